@@ -1,0 +1,44 @@
+"""What the benchmarks share: interleaved timing and peak memory."""
+
+from __future__ import annotations
+
+import gc
+import statistics
+import time
+from collections.abc import Callable, Mapping
+
+from torch.profiler import ProfilerActivity, profile
+
+Call = Callable[[], object]
+
+
+def interleaved(calls: Mapping[str, Call], rounds: int = 9, burst_seconds: float = 0.02) -> dict[str, float]:
+    """Return each call's median seconds. The calls take turns, so a slow moment of the machine hits all."""
+    repeats = {}
+    for name, call in calls.items():
+        call()
+        start = time.perf_counter()
+        call()
+        repeats[name] = max(1, round(burst_seconds / (time.perf_counter() - start)))
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    gc.collect()
+    for _ in range(rounds):
+        for name, call in calls.items():
+            start = time.perf_counter()
+            for _ in range(repeats[name]):
+                call()
+            times[name].append((time.perf_counter() - start) / repeats[name])
+    return {name: statistics.median(samples) for name, samples in times.items()}
+
+
+def peak_tensor_bytes(call: Call) -> int:
+    """Return the most memory that the call held at once in torch's allocator, beyond what it started with."""
+    gc.collect()
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as run:
+        call()
+    changes = [event for event in run.profiler.kineto_results.events() if event.name() == "[memory]"]
+    held = peak = 0
+    for event in sorted(changes, key=lambda event: event.start_ns()):
+        held += event.nbytes()
+        peak = max(peak, held)
+    return peak

@@ -1,0 +1,30 @@
+"""Reinforcement-learning losses for PyTorch that read nested TensorDict batches.
+
+The losses are in ``rlcore.objectives``, and the estimators in ``rlcore.objectives.value``.
+"""
+
+from rlcore.batch.episodes import pad_episodes
+from rlcore.batch.transitions import Transitions
+from rlcore.networks.calling import set_direct_calls
+from rlcore.objectives import CombinedLoss, LossModule
+from rlcore.objectives.symptoms import Finding
+from rlcore.training.checkpoint import CheckpointError
+from rlcore.training.distributed import distribute
+from rlcore.training.export import export_policy, load_policy
+from rlcore.training.learner import Learner, NonFiniteGradientError
+
+__version__ = "0.1.0"
+__all__ = [
+    "CheckpointError",
+    "CombinedLoss",
+    "Finding",
+    "Learner",
+    "LossModule",
+    "NonFiniteGradientError",
+    "Transitions",
+    "distribute",
+    "export_policy",
+    "load_policy",
+    "pad_episodes",
+    "set_direct_calls",
+]

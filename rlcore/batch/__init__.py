@@ -1,0 +1,1 @@
+"""The reader: every rule about keys, shapes, dtypes, masks and episode boundaries."""

@@ -1,0 +1,104 @@
+"""Time in a batch: which dimension it is, where trajectories end, and episodes of uneven length."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase
+from torch import Tensor
+
+from rlcore.functional.shapes import InputError, any_to, resolve_dim, shift_back
+
+TRAJECTORY_IDS = ("collector", "traj_ids")
+PADDING_MASK = ("collector", "mask")
+# With fewer neighbours than this, short unflagged trajectories cannot be told from a shuffle.
+_SIZEABLE = 24
+
+
+def time_dim_of(batch: TensorDictBase, chosen: int | None) -> int:
+    """Return ``chosen``, else the batch dimension named "time", else the last."""
+    if not batch.ndim:
+        raise InputError("the batch has no batch dimension, so it has no time. Set batch_size=[..., steps].")
+    if chosen is not None:
+        return resolve_dim(chosen, batch.ndim)
+    names = batch.names if batch._has_names() else []
+    return names.index("time") if "time" in names else batch.ndim - 1
+
+
+def trajectory_ends(ids: Tensor, dim: int) -> Tensor:
+    """Flag the steps whose successor belongs to another trajectory."""
+    return ids != shift_back(ids, dim, ids)
+
+
+def is_shuffled(ids: Tensor, flagged: Tensor, live: Tensor | None, dim: int, ndim: int) -> Tensor:
+    """Say whether, in a sizeable batch, most neighbours differ in id with no flag between them."""
+    live = torch.ones_like(ids, dtype=torch.bool) if live is None else live
+    live = any_to(live, ndim)
+    pairs = live & shift_back(live, dim, 0)
+    jumps = any_to(trajectory_ends(ids, dim), ndim) & ~any_to(flagged, ndim) & pairs
+    return (pairs.sum() >= _SIZEABLE) & (2 * jumps.sum() > pairs.sum())
+
+
+def ragged_error(what: str) -> InputError:
+    """Return the error for episodes of different lengths that were stacked without padding."""
+    return InputError(
+        f"{what} is ragged: its rows differ in length. Pad the episodes with rlcore.pad_episodes(batch), which "
+        "also writes their mask, or join them in time with torch.cat."
+    )
+
+
+def is_ragged(node: Any, name: str) -> bool:
+    """Say whether the members of a lazy stack disagree on the shape of an entry."""
+    if not isinstance(node, LazyStackedTensorDict):
+        return False
+    entries = [member.get(name, None) for member in node.tensordicts]
+    return len({entry.shape for entry in entries if isinstance(entry, Tensor)}) > 1
+
+
+def check_rectangular(batch: Any) -> None:
+    """Refuse what is not a TensorDict with at least one step."""
+    if isinstance(batch, list | tuple):
+        raise ragged_error("a list of episodes")
+    if not hasattr(batch, "batch_size"):
+        raise InputError(
+            f"the batch is a {type(batch).__name__}. Pass TensorDict(entries, batch_size=[...])."
+        )
+    for size in batch.batch_size:
+        if size < 0:
+            raise ragged_error("the batch")
+        if size == 0:
+            raise InputError(
+                f"the batch is empty (batch size {list(batch.batch_size)}). Pass at least one step."
+            )
+
+
+def pad_episodes(episodes: Sequence[TensorDictBase] | TensorDictBase) -> TensorDictBase:
+    """Stack episodes of different lengths into ``[episodes, longest]``, padded with zeros.
+
+    Takes a list or a ragged stack, with time as each entry's first dimension. Writes
+    ``("collector", "mask")``, which every loss and estimator reads.
+
+    >>> episodes = [TensorDict(observation=torch.ones(steps, 7), batch_size=[steps]) for steps in (3, 1)]
+    >>> pad_episodes(episodes)["collector", "mask"]
+    tensor([[ True,  True,  True],
+            [ True, False, False]])
+    """
+    rows = list(episodes.tensordicts if isinstance(episodes, LazyStackedTensorDict) else episodes)
+    if not rows:
+        raise InputError("pad_episodes: there are no episodes. Pass at least one.")
+    rows = [row if row.ndim else row.copy().auto_batch_size_(1) for row in rows]
+    if any(row.ndim != 1 for row in rows):
+        sizes = [list(row.batch_size) for row in rows]
+        raise InputError(f"pad_episodes: the batch sizes are {sizes}. Give each episode batch_size=[steps].")
+    longest = max(len(row) for row in rows)
+    padded = []
+    for row in rows:
+        row = row.copy()
+        row.names = None
+        if row.get(PADDING_MASK, None) is None:
+            row.set(PADDING_MASK, torch.ones(len(row), dtype=torch.bool, device=row.device))
+        padded.append(torch.cat([row, row.new_zeros(longest - len(row))]))
+    batch: TensorDict = TensorDict.maybe_dense_stack(padded)
+    return batch.refine_names(None, "time")

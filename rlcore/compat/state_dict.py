@@ -1,0 +1,75 @@
+"""Translates a state dict that the same TorchRL loss saved."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# TorchRL's entries that rlcore keeps under another name, or derives and does not keep.
+_RENAMED = {
+    "target_entropy": "_target_entropy",
+    "target_entropy_buffer": "_target_entropy",
+    "gamma": "_value_estimator.gamma",
+}
+_DERIVED = ("_target_entropy", "alpha_init", "_value_estimator.")
+
+
+def is_torchrl(state: Mapping[str, Any], prefix: str, marker: str) -> bool:
+    """Say whether the entries under ``prefix`` are TorchRL's, which lack rlcore's format ``marker``."""
+    return prefix + marker not in state and any(key.startswith(prefix) for key in state)
+
+
+def translate(
+    state: dict[str, Any],
+    prefix: str,
+    own: Mapping[str, Any],
+    homes: Mapping[str, Sequence[str]],
+    optional: Sequence[str],
+    errors: list[str],
+) -> None:
+    """Rewrite the entries under ``prefix`` in place.
+
+    Args:
+        own: the loss's present state dict.
+        homes: for each of TorchRL's ``*_params``, the prefix of each member that it stacks.
+        optional: entries that TorchRL may not have saved; they keep their present value.
+        errors: receives a message for each entry that does not fit.
+    """
+    theirs = {key[len(prefix) :]: state.pop(key) for key in list(state) if key.startswith(prefix)}
+    mine: dict[str, Any] = {}
+    for key, value in theirs.items():
+        holder, _, rest = key.partition(".")
+        if rest.endswith(("__batch_size", "__device")):
+            continue
+        if holder not in homes:
+            name = key if key in own else _RENAMED.get(key, key)
+            if name in ("min_action", "max_action") and name in own and own[name].ndim > value.ndim:
+                value = value.expand_as(own[name])
+            if name in own or not name.startswith(_DERIVED):
+                mine[name] = value
+            continue
+        names = [f"{home}.{rest}" for home in homes[holder]]
+        if names[0] not in own:
+            mine[key] = value  # Reported as unexpected, under the name that the user's file has.
+            continue
+        expected = None if torch.nn.parameter.is_lazy(own[names[0]]) else own[names[0]].shape
+        members: Sequence[Tensor] = (
+            [value]
+            if len(names) == 1 and expected in (None, value.shape)
+            else value.unbind(0)
+            if value.ndim
+            else []
+        )
+        if len(members) != len(names) or expected not in (None, members[0].shape):
+            errors.append(
+                f"{prefix}{key} has shape {list(value.shape)}, and this loss has {len(names)} network(s) in which "
+                f"it has shape {list(expected or ())}. Build the loss with the same networks and num_qvalue_nets."
+            )
+            members = [own[name] for name in names]
+        mine.update(zip(names, members, strict=True))
+    for name in optional:
+        mine.setdefault(name, own[name])
+    state.update({prefix + key: value for key, value in mine.items()})

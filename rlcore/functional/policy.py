@@ -1,0 +1,55 @@
+"""Policy objectives and divergences, one number for each element."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+# exp(40) squared is still finite in float32. A larger ratio carries no usable gradient.
+MAX_LOG_RATIO = 40.0
+
+
+def ratio_of(log_ratio: Tensor) -> Tensor:
+    """Return ``exp(log_ratio)``, capped so that it and its gradient stay finite."""
+    return log_ratio.clamp_max(MAX_LOG_RATIO).exp()
+
+
+def clipped_surrogate(
+    log_ratio: Tensor, advantage: Tensor, low: Tensor, high: Tensor
+) -> tuple[Tensor, Tensor]:
+    """``-min(r A, clip(r, 1 - low, 1 + high) A)``, and where ``r`` is clipped (Schulman et al., 2017).
+
+    The minimum is the upper clip for a positive advantage and the lower clip for a negative one, so a
+    single clamp with bounds for each element does it.
+    """
+    floor, ceiling = (-low).log1p().to(log_ratio.dtype), high.log1p().to(log_ratio.dtype)
+    negative = advantage < 0
+    bounded = log_ratio.clamp(
+        torch.where(negative, floor, -torch.inf), torch.where(negative, MAX_LOG_RATIO, ceiling)
+    )
+    free = log_ratio.detach()
+    return bounded.exp() * -advantage, free.clamp(floor, ceiling) != free
+
+
+def normal_kl(mean_p: Tensor, std_p: Tensor, mean_q: Tensor, std_q: Tensor) -> Tensor:
+    """``KL(p || q)`` of two normal distributions, for each dimension."""
+    spread = std_p / std_q
+    return 0.5 * (spread.square() + ((mean_p - mean_q) / std_q).square() - 1) - spread.log()
+
+
+def normal_log_prob(x: Tensor, mean: Tensor, std: Tensor) -> Tensor:
+    """The log-density of a normal distribution, for each dimension."""
+    z = (x - mean) / std
+    return torch.addcmul(-0.5 * math.log(2 * math.pi) - std.log(), z, z, value=-0.5)
+
+
+def mpo_weights(q: Tensor, log_prior: Tensor, temperature: Tensor, epsilon: Tensor) -> tuple[Tensor, Tensor]:
+    """MPO's E-step over the first dimension (Abdolmaleki et al., 2018).
+
+    Returns the detached weights ``prior * exp(Q / eta)``, normalised, and the temperature's dual
+    ``eta (epsilon + log E_prior exp(Q / eta))``.
+    """
+    scores = q / temperature + log_prior
+    return scores.detach().softmax(0), temperature * (scores.logsumexp(0) + epsilon)

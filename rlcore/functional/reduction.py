@@ -1,0 +1,179 @@
+"""Means, sums and normalisation that leave out masked steps, in one process or across several."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from rlcore.functional.shapes import align, any_to, resolve_dim
+
+
+class Reducer:
+    """The statistics of one batch.
+
+    Attributes:
+        mask: which steps count, or ``None`` for all. It may have a dimension of agents.
+        weights: importance weights, or ``None``. They enter ``reduce`` only.
+        reduction: "mean", "sum" or "none".
+        distributed: whether statistics span all ranks. No collective is called otherwise.
+    """
+
+    def __init__(
+        self,
+        mask: Tensor | None = None,
+        weights: Tensor | None = None,
+        reduction: str = "mean",
+        distributed: bool = False,
+    ) -> None:
+        self.mask = mask
+        self.weights = weights
+        self.reduction = reduction
+        self.distributed = distributed
+        self._aligned: dict[int, tuple[torch.Size, Tensor, Tensor]] = {}
+
+    def _masking(self, x: Tensor, mask: Tensor) -> tuple[torch.Size, Tensor, Tensor]:
+        """Return the shape of ``x``, the steps to drop from it and the number of elements that stay."""
+        found = self._aligned.get(x.ndim)
+        if found is None or found[0] != x.shape:
+            # A team's quantity counts while any agent lives.
+            live = align(any_to(mask, x.ndim), x.shape, "the mask").expand_as(x)
+            found = self._aligned[x.ndim] = (x.shape, ~live, live.sum().clamp_min(1))
+        return found
+
+    def live(self, x: Tensor) -> Tensor:
+        """Return, in the shape of ``x``, which elements count."""
+        if self.mask is None:
+            return torch.ones_like(x, dtype=torch.bool)
+        return ~self._masking(x, self.mask)[1]
+
+    def keep(self, x: Tensor, fill: float = 0) -> Tensor:
+        """Return ``x`` with ``fill`` at masked steps."""
+        return x if self.mask is None else x.masked_fill(self._masking(x, self.mask)[1], fill)
+
+    def keep_each(self, stack: Tensor) -> Tensor:
+        """``keep`` for tensors stacked along a first dimension, such as an ensemble's values."""
+        return stack if self.mask is None else stack.masked_fill(self._masking(stack[0], self.mask)[1], 0)
+
+    def reduce_each(self, stack: Tensor) -> Tensor:
+        """``reduce`` over steps and over a first dimension, which stays first where nothing is reduced."""
+        if self.reduction == "none":
+            return self.reduce(stack.movedim(0, -1)).movedim(-1, 0)
+        return self.reduce(stack.mean(0) if self.reduction == "mean" else stack.sum(0))
+
+    def reduce(self, x: Tensor, reduction: str | None = None) -> Tensor:
+        """Turn a loss for each step into the output: masked, weighted, and reduced as the user asked."""
+        reduction = reduction or self.reduction
+        if self.weights is None:
+            if reduction == "mean":
+                return self.mean(x)
+            return self.keep(x) if reduction == "none" else self.sum(x)
+        weights = self.keep(align(self.weights, x.shape, "the priority weight").to(x.dtype).expand_as(x))
+        weighted = self.keep(x) * weights
+        if reduction == "none":
+            return weighted
+        total = self._across_ranks(weighted.sum())
+        if reduction == "sum":
+            return total
+        return total / self._across_ranks(weights.sum()).clamp_min(torch.finfo(x.dtype).tiny)
+
+    def sum(self, x: Tensor, dims: Sequence[int] | None = None) -> Tensor:
+        """Sum over live steps. ``dims``, when given, are kept with size 1."""
+        return self._across_ranks(self.keep(x).sum() if dims is None else self.keep(x).sum(dims, True))
+
+    def count(self, x: Tensor, dims: Sequence[int] | None = None) -> Tensor:
+        """Count the live elements of ``x``."""
+        return self.sum(torch.ones_like(x), dims)
+
+    def mean(self, x: Tensor, dims: Sequence[int] | None = None) -> Tensor:
+        """Average over live steps; zero when there are none."""
+        if not self.distributed:
+            if self.mask is None:
+                return x.mean() if dims is None else x.mean(dims, True)
+            if dims is None:
+                _, dropped, count = self._masking(x, self.mask)
+                return x.masked_fill(dropped, 0).sum() / count
+        return self.sum(x, dims) / self.count(x, dims).clamp_min(1)
+
+    def variance(self, x: Tensor, dims: Sequence[int], correction: int = 0) -> Tensor:
+        """Variance over live steps, with ``dims`` kept."""
+        if self.mask is None and not self.distributed:
+            count = torch.Size([x.shape[dim] for dim in dims]).numel()
+            return x.var(tuple(dims), correction=min(correction, count - 1), keepdim=True)
+        x = self.keep(x)
+        count_live = self.count(x, dims)
+        centred = x - self.sum(x, dims) / count_live.clamp_min(1)
+        return self.sum(centred.square(), dims) / (count_live - correction).clamp_min(1)
+
+    def max(self, x: Tensor) -> Tensor:
+        """The largest value on a live step, detached; zero when there is none."""
+        largest = self.keep(x.detach(), -torch.inf).max()
+        if self.distributed:
+            dist.all_reduce(largest, dist.ReduceOp.MAX)
+        return largest if self.mask is None else largest.nan_to_num(torch.nan, torch.inf, 0.0)
+
+    def standardize(self, x: Tensor, eps: float, exclude_dims: Sequence[int] = ()) -> Tensor:
+        """Return ``(x - mean) / max(std, eps)``, with separate statistics along ``exclude_dims``."""
+        excluded = [resolve_dim(dim, x.ndim, "an excluded dimension") for dim in exclude_dims]
+        dims = [dim for dim in range(x.ndim) if dim not in excluded]
+        if not dims:
+            return x
+        std = self.variance(x, dims, correction=1).clamp_min(eps * eps).sqrt()
+        standard = (x - self.mean(x, dims)) / std
+        # A lone value has no spread, and is left as it is.
+        if self.mask is None and not self.distributed:
+            return standard if x.numel() > 1 else x
+        return self.keep(torch.where(self.count(x) > 1, standard, x))
+
+    def standardize_groups(self, x: Tensor, groups: Tensor, eps: float) -> Tensor:
+        """Standardise within each set of elements that share an id in ``groups``."""
+        flat, live = self.keep(x).flatten(), self.live(x).flatten()
+        ids = groups.expand_as(x).flatten()
+        known = self.gather(ids).sort().values
+        slot = torch.searchsorted(known, ids.contiguous())
+
+        def per_group(values: Tensor) -> Tensor:
+            return self._across_ranks(flat.new_zeros(known.shape).index_add(0, slot, values))[slot]
+
+        count = per_group(live.to(x.dtype))
+        centred = (flat - per_group(flat) / count.clamp_min(1)).masked_fill(~live, 0)
+        variance = per_group(centred.square()) / (count - 1).clamp_min(1)
+        return (centred / variance.clamp_min(eps * eps).sqrt()).view(x.shape)
+
+    def shares(self, live: Tensor, parts: int) -> Tensor:
+        """Deal the live steps of all ranks into equal consecutive parts, and return each step's part."""
+        counts = self.gather(live.sum()[None])
+        before = counts[: dist.get_rank() if self.distributed else 0].sum()
+        place = (before + live.flatten().cumsum(0) - 1).clamp_min(0).view(live.shape)
+        return place * parts // counts.sum().clamp_min(1)
+
+    def agreed(self, drawn: Tensor) -> Tensor:
+        """Return the first rank's random draw, so that all ranks compute one loss."""
+        if self.distributed:
+            drawn = drawn.contiguous()
+            dist.broadcast(drawn, 0)
+        return drawn
+
+    def gather(self, rows: Tensor) -> Tensor:
+        """Return the rows of every rank, joined along the first dimension."""
+        if not self.distributed:
+            return rows
+        sizes = rows.new_zeros(dist.get_world_size(), dtype=torch.long)
+        sizes[dist.get_rank()] = len(rows)
+        dist.all_reduce(sizes)
+        joined = rows.new_zeros(int(sizes.sum()), *rows.shape[1:])
+        joined.narrow(0, int(sizes[: dist.get_rank()].sum()), len(rows)).copy_(rows)
+        dist.all_reduce(joined)
+        return joined
+
+    def _across_ranks(self, partial: Tensor) -> Tensor:
+        if not self.distributed:
+            return partial
+        total = partial.detach().clone()
+        dist.all_reduce(total)
+        if not partial.requires_grad:
+            return total
+        # The value is global. The gradient is this rank's share, scaled because DDP averages the ranks.
+        return total + (partial - partial.detach()) * dist.get_world_size()

@@ -1,0 +1,128 @@
+"""Returns and advantages, on tensors that already share one shape and a dtype of float32 or wider.
+
+``terminated`` drops the bootstrap, ``done`` cuts the trace, and ``dim`` is time counted from the left.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from rlcore.functional.scan import cpu_kernel, is_plain, scan
+from rlcore.functional.shapes import shift_back
+
+Factor = float | Tensor
+
+
+def _tensor(factor: Factor, like: Tensor) -> Tensor:
+    return factor if isinstance(factor, Tensor) else like.new_full((), factor)
+
+
+def td0(gamma: Factor, next_value: Tensor, reward: Tensor, terminated: Tensor) -> Tensor:
+    """``r + gamma V'``. The bootstrap is selected away at a termination, so a NaN there does no harm."""
+    return torch.addcmul(reward, next_value.masked_fill(terminated, 0), _tensor(gamma, reward))
+
+
+def td_lambda(
+    gamma: Factor,
+    lmbda: Factor,
+    next_value: Tensor,
+    reward: Tensor,
+    done: Tensor,
+    terminated: Tensor,
+    dim: int,
+) -> Tensor:
+    """``G = r + gamma ((1 - lambda) V' + lambda G')`` (Sutton, 1988)."""
+    cut = done | terminated
+    cut.select(dim, -1).fill_(True)
+    gamma, lmbda = _tensor(gamma, reward), _tensor(lmbda, reward)
+    share = torch.where(cut, gamma.to(reward), (gamma * (1 - lmbda)).to(reward))
+    return scan(td0(share, next_value, reward, terminated), gamma * lmbda, cut, dim)
+
+
+def td_lambda_from_each_start(
+    gamma: Factor,
+    lmbda: Factor,
+    next_value: Tensor,
+    reward: Tensor,
+    done: Tensor,
+    terminated: Tensor,
+    dim: int,
+) -> Tensor:
+    """TD(lambda) in which step t uses its own gamma and lambda for its whole future. Time is O(T^2)."""
+    gammas, lmbdas = (_tensor(factor, reward).to(reward).expand_as(reward) for factor in (gamma, lmbda))
+    returns = []
+    for t in range(reward.shape[dim]):
+        future = [x.narrow(dim, t, reward.shape[dim] - t) for x in (next_value, reward, done, terminated)]
+        ahead = td_lambda(gammas.narrow(dim, t, 1), lmbdas.narrow(dim, t, 1), *future, dim)  # type: ignore[call-arg, arg-type]
+        returns.append(ahead.narrow(dim, 0, 1).clone())
+    return torch.cat(returns, dim)
+
+
+def gae(
+    gamma: Factor,
+    lmbda: Factor,
+    value: Tensor,
+    next_value: Tensor,
+    reward: Tensor,
+    done: Tensor,
+    terminated: Tensor,
+    dim: int,
+) -> tuple[Tensor, Tensor]:
+    """``A = delta + gamma lambda A'`` with ``delta = r + gamma V' - V``, and ``A + V`` (Schulman, 2015)."""
+    factors = [factor for factor in (gamma, lmbda) if isinstance(factor, Tensor)]
+    if value.is_cpu and is_plain(value, next_value, reward, *factors) and not any(f.ndim for f in factors):
+        inputs = (value, next_value, reward, done, terminated)
+        fused: tuple[Tensor, Tensor] = cpu_kernel().gae(float(gamma), float(lmbda), inputs, dim)
+        return fused
+    delta = td0(gamma, next_value, reward, terminated) - value
+    advantage = scan(delta, _tensor(gamma * lmbda, reward), done | terminated, dim)
+    return advantage, advantage + value
+
+
+def _truncated(log_ratio: Tensor, ceiling: Factor) -> Tensor:
+    # exp(80) is finite in float32, so the gradient of a clipped ratio is 0 and not 0 * inf.
+    return log_ratio.clamp_max(80).exp().clamp_max(ceiling)
+
+
+def vtrace(
+    gamma: Factor,
+    log_ratio: Tensor,
+    value: Tensor,
+    next_value: Tensor,
+    reward: Tensor,
+    done: Tensor,
+    terminated: Tensor,
+    dim: int,
+    rho_thresh: Factor,
+    c_thresh: Factor,
+) -> tuple[Tensor, Tensor]:
+    """``v = V + rho delta + gamma c (v' - V')``, ``A = rho (r + gamma v' - V)`` (Espeholt et al., 2018)."""
+    cut = done | terminated
+    rho, c = _truncated(log_ratio, rho_thresh), _truncated(log_ratio, c_thresh)
+    delta = td0(gamma, next_value, reward, terminated) - value
+    target = value + scan(rho * delta, gamma * c, cut, dim)
+    next_target = torch.where(cut, next_value, shift_back(target, dim, next_value))
+    return rho * (td0(gamma, next_target, reward, terminated) - value), target
+
+
+def retrace(
+    gamma: Factor,
+    lmbda: Factor,
+    log_ratio: Tensor,
+    action_value: Tensor,
+    next_value: Tensor,
+    reward: Tensor,
+    done: Tensor,
+    terminated: Tensor,
+    dim: int,
+) -> Tensor:
+    """``G = r + gamma (V' + c' (G' - Q'))`` with ``c = lambda min(1, pi / mu)`` (Munos et al., 2016)."""
+    next_c = shift_back(lmbda * _truncated(log_ratio, 1.0), dim, 0)
+    delta = td0(gamma, next_value, reward, terminated) - action_value
+    return action_value + scan(delta, gamma * next_c, done | terminated, dim)
+
+
+def discounted_sum(gamma: Factor, reward: Tensor, done: Tensor, dim: int) -> Tensor:
+    """``G = r + gamma G'``, with no bootstrap."""
+    return scan(reward, _tensor(gamma, reward), done, dim)

@@ -1,0 +1,58 @@
+"""Losses that fit a value to its target, one number for each element."""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from rlcore.functional.shapes import InputError
+
+DISTANCES = ("l1", "l2", "smooth_l1")
+
+
+def distance_loss(v1: Tensor, v2: Tensor, loss_function: str, strict_shape: bool = True) -> Tensor:
+    """Return ``|d|`` ("l1"), ``d^2`` ("l2") or Huber's loss ("smooth_l1") of ``d = v1 - v2``, unreduced.
+
+    The shapes must be equal unless ``strict_shape=False``, which lets them broadcast.
+
+    >>> distance_loss(torch.tensor([1.0, 3.0]), torch.zeros(2), "smooth_l1")
+    tensor([0.5000, 2.5000])
+    """
+    if v1.shape != v2.shape:
+        if strict_shape:
+            raise InputError(
+                f"a value of shape {list(v1.shape)} is compared with a target of shape {list(v2.shape)}. "
+                "Make the network give one value for each target."
+            )
+        v1, v2 = torch.broadcast_tensors(v1, v2)  # type: ignore[no-untyped-call]
+    if v1.dtype is not v2.dtype:
+        dtype = torch.promote_types(v1.dtype, v2.dtype)
+        v1, v2 = v1.to(dtype), v2.to(dtype)
+    if loss_function == "l2":
+        return F.mse_loss(v1, v2, reduction="none")
+    if loss_function == "smooth_l1":
+        return F.smooth_l1_loss(v1, v2, reduction="none")
+    if loss_function == "l1":
+        return F.l1_loss(v1, v2, reduction="none")
+    raise InputError(f"the distance is {loss_function!r}. Choose one of {DISTANCES}.")
+
+
+def ensemble_distance(values: Tensor, target: Tensor, loss_function: str) -> Tensor:
+    """Return each critic's distance to the one target. The critics are the first dimension."""
+    return distance_loss(values, target.expand(values.shape[0], *target.shape), loss_function)
+
+
+def clipped_value_loss(
+    value: Tensor, old_value: Tensor, target: Tensor, clip: Tensor, loss_function: str
+) -> tuple[Tensor, Tensor]:
+    """``max(d(V, G), d(V_old + clip(V - V_old), G))``, and where the clip was hit (PPO2 in Baselines)."""
+    change = value - old_value
+    allowed = change.clamp(-clip, clip)
+    free = distance_loss(value, target, loss_function)
+    return torch.maximum(free, distance_loss(old_value + allowed, target, loss_function)), allowed != change
+
+
+def expectile_loss(residual: Tensor, expectile: Tensor | float) -> Tensor:
+    """``|tau - 1(u < 0)| u^2`` (Kostrikov et al., 2021)."""
+    return (expectile - (residual <= 0).to(residual.dtype)).abs() * residual.square()

@@ -1,0 +1,271 @@
+"""Action distributions: closed forms for the common ones, and a wrapper for all others."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+import torch.distributions as D
+import torch.nn.functional as F
+from torch import Tensor
+from torchrl import modules as rl
+
+from rlcore.functional.policy import normal_kl, normal_log_prob
+from rlcore.functional.shapes import InputError, align, sum_to, widen
+from rlcore.networks.actions import action_index
+
+_HALF_LOG_TAU = 0.5 * math.log(2 * math.pi)
+# A stand-in for a logit of -inf: its probability is exactly zero, and products with it cannot overflow.
+_IMPOSSIBLE = -1e9
+_CATEGORICAL = (D.Categorical, rl.MaskedCategorical)
+_ONE_HOT = (D.OneHotCategorical, rl.OneHotCategorical, rl.MaskedOneHotCategorical)
+
+
+class Head:
+    """One distribution over one action entry. It wraps a torch distribution unless a subclass knows better.
+
+    Attributes:
+        shape: the shape of a log-probability.
+        elementwise: whether each action dimension has a log-probability of its own.
+    """
+
+    def __init__(self, distribution: Any) -> None:
+        self.distribution = distribution
+        self.shape = distribution.batch_shape
+        self.elementwise = not distribution.event_shape
+
+    def log_prob(self, action: Tensor, live: Tensor | None = None) -> Tensor:
+        """The log-probability of a stored action. Steps outside ``live`` may hold an invalid one."""
+        action = _fit(action, self.shape + self.distribution.event_shape)
+        if live is not None:
+            action = torch.where(align(live, action.shape, "the mask"), action, self.distribution.sample())
+        return widen(self.distribution.log_prob(action))
+
+    def rsample(self, count: int | None = None) -> tuple[Tensor, Tensor]:
+        """An action, reparameterised where possible, and its log-probability; or ``count`` of each."""
+        shape = torch.Size([] if count is None else [count])
+        if hasattr(self.distribution, "rsample_and_log_prob"):
+            action, log_prob = self.distribution.rsample_and_log_prob(shape)
+            return action, widen(log_prob)
+        action = (self.distribution.rsample if self.distribution.has_rsample else self.distribution.sample)(
+            shape
+        )
+        return action, widen(self.distribution.log_prob(action))
+
+    def entropy(self, samples: int) -> Tensor:
+        """The entropy, from ``samples`` draws if it has no closed form."""
+        base = self.distribution
+        while isinstance(base, D.Independent):
+            base = base.base_dist
+        if type(base).entropy is D.Distribution.entropy:
+            return self._sampled_entropy(samples)
+        return widen(self.distribution.entropy())
+
+    def _sampled_entropy(self, samples: int) -> Tensor:
+        return -self.rsample()[1] if samples == 1 else -self.rsample(samples)[1].mean(0)
+
+    def kl(self, other: Head, samples: int) -> Tensor:
+        """``KL(self || other)``, from ``samples`` draws if it has no closed form."""
+        try:
+            return widen(D.kl_divergence(self.distribution, other.distribution))
+        except NotImplementedError:
+            actions = self.distribution.sample((samples,))
+            return widen(self.distribution.log_prob(actions) - other.distribution.log_prob(actions)).mean(0)
+
+    def mode(self) -> Tensor:
+        """The action of the deterministic policy."""
+        for name in ("deterministic_sample", "mode", "mean"):
+            try:
+                action: Tensor = getattr(self.distribution, name)
+            except (AttributeError, NotImplementedError):
+                continue
+            return action
+        raise InputError(f"{type(self.distribution).__name__} has no deterministic action. Give it a mode.")
+
+    def closed_form(self) -> Head:
+        """Return this distribution as a ``Gaussian`` or a ``Discrete`` if it is one, else as it is."""
+        known, events = self.distribution, len(self.distribution.event_shape)
+        if isinstance(known, rl.TanhNormal):
+            return Gaussian(known.loc, known.scale, events, (known.low, known.high))
+        while isinstance(known, D.Independent):
+            known = known.base_dist
+        if isinstance(known, D.Normal):
+            return Gaussian(known.loc, known.scale, events)
+        if isinstance(known, _CATEGORICAL + _ONE_HOT) and not getattr(known, "_sparse_mask", False):
+            if known is self.distribution:
+                return Discrete(known.logits, isinstance(known, _ONE_HOT))
+        return self
+
+
+def _fit(action: Tensor, shape: torch.Size) -> Tensor:
+    """Let ``[B]`` and ``[B, 1]`` stand for each other, and refuse any other difference in shape."""
+    if action.shape == shape:
+        return action
+    if action.shape == (*shape, 1) or (*action.shape, 1) == shape:
+        return action.reshape(shape)
+    raise InputError(
+        f"the stored action has shape {list(action.shape)} and the policy's actions have shape {list(shape)}. "
+        "Check that the action key and the policy belong to the same agents."
+    )
+
+
+class Gaussian(Head):
+    """A diagonal normal distribution, squashed by tanh into ``bounds`` if those are given."""
+
+    def __init__(
+        self, loc: Tensor, scale: Tensor, events: int, bounds: tuple[Any, Any] | None = None
+    ) -> None:
+        self.loc, self.scale = widen(loc), widen(scale)
+        if scale.shape != loc.shape:
+            self.loc, self.scale = torch.broadcast_tensors(self.loc, self.scale)  # type: ignore[no-untyped-call]
+        self.shape = self.loc.shape[: self.loc.ndim - events]
+        self.elementwise, self.events, self.bounds, self._dtype = not events, events, bounds, loc.dtype
+        self._affine = None
+        if bounds is not None and (
+            isinstance(bounds[0], Tensor) or isinstance(bounds[1], Tensor) or bounds != (-1, 1)
+        ):
+            low, high = (torch.as_tensor(bound, dtype=self.loc.dtype, device=loc.device) for bound in bounds)
+            self._affine = ((high + low) / 2, (high - low) / 2)
+
+    def _total(self, x: Tensor) -> Tensor:
+        return x.sum(-1) if self.events == 1 else sum_to(x, x.ndim - self.events)
+
+    def log_prob(self, action: Tensor, live: Tensor | None = None) -> Tensor:
+        x = _fit(action, self.loc.shape).to(self.loc.dtype)
+        if self.bounds is None:
+            return self._total(normal_log_prob(x, self.loc, self.scale))
+        if self._affine is not None:
+            x = (x - self._affine[0]) / self._affine[1]
+        limit = 1 - torch.finfo(x.dtype).resolution  # An action on its bound has a finite preimage.
+        x = x.clamp(-limit, limit)
+        slope = (1 - x) * (1 + x) if self._affine is None else (1 - x) * (1 + x) * self._affine[1]
+        z = (x.atanh() - self.loc) / self.scale
+        return self._total(
+            torch.addcmul((self.scale * (slope * math.sqrt(2 * math.pi))).log(), z, z, value=0.5)
+        ).neg()
+
+    def rsample(self, count: int | None = None) -> tuple[Tensor, Tensor]:
+        x, log_prob = self._draw(count)
+        return self.squash(x), log_prob
+
+    def _draw(self, count: int | None) -> tuple[Tensor, Tensor]:
+        noise = torch.randn_like(
+            self.loc if count is None else self.loc.expand(count, *self.loc.shape),
+            memory_format=torch.contiguous_format,
+        )
+        x = torch.addcmul(self.loc, noise, self.scale)
+        constant = -_HALF_LOG_TAU if self.bounds is None else -_HALF_LOG_TAU - math.log(4)
+        log_prob = torch.addcmul(noise.new_full((), constant), noise, noise, value=-0.5)
+        if self._affine is not None:
+            log_prob = log_prob - self._affine[1].log()
+        log_prob = log_prob - self.scale.log()
+        if self.bounds is not None:  # -log(1 - tanh(x)^2) = 2 log(e^x + e^-x) - log 4
+            log_prob = log_prob.add(F.softplus(x, 2, 40), alpha=4).sub(x, alpha=2)
+        return x, self._total(log_prob)
+
+    def squash(self, x: Tensor) -> Tensor:
+        """Turn a point of the underlying normal distribution into an action."""
+        if self.bounds is not None:
+            x = (
+                x.tanh()
+                if self._affine is None
+                else torch.addcmul(self._affine[0], x.tanh(), self._affine[1])
+            )
+        return x if x.dtype is self._dtype else x.to(self._dtype)
+
+    def entropy(self, samples: int) -> Tensor:
+        if self.bounds is None:
+            return self._total(self.scale.log() + (0.5 + _HALF_LOG_TAU))
+        return -self._draw(None)[1] if samples == 1 else -self._draw(samples)[1].mean(0)
+
+    def kl(self, other: Head, samples: int) -> Tensor:
+        other = other.closed_form()
+        assert isinstance(other, Gaussian)
+        return self._total(normal_kl(self.loc, self.scale, other.loc, other.scale))
+
+    def mode(self) -> Tensor:
+        return self.squash(self.loc)
+
+    def closed_form(self) -> Head:
+        return self
+
+
+class Discrete(Head):
+    """A categorical distribution. Logits may be -inf, even all of a row's.
+
+    Attributes:
+        log_probs: the log-probability of every action.
+    """
+
+    def __init__(self, logits: Tensor, one_hot: bool) -> None:
+        self.log_probs = widen(logits).clamp_min(_IMPOSSIBLE).log_softmax(-1)
+        self.shape, self.elementwise, self.one_hot = logits.shape[:-1], True, one_hot
+
+    def log_prob(self, action: Tensor, live: Tensor | None = None) -> Tensor:
+        return self.pick(self.log_probs, action)
+
+    def pick(self, values: Tensor, action: Tensor) -> Tensor:
+        """The stored action's entry, of a value for each action."""
+        return values.gather(-1, action_index(action, values.shape, self.one_hot)).squeeze(-1)
+
+    def expectation(self, values: Tensor) -> Tensor:
+        """The mean of a value for each action. An impossible action's value is not read."""
+        if values.shape != self.log_probs.shape:
+            raise InputError(
+                f"the action values have shape {list(values.shape)} and the policy's logits have shape "
+                f"{list(self.log_probs.shape)}. Make both give one number for each action."
+            )
+        probs = self.log_probs.exp()
+        return (probs * values.masked_fill(probs == 0, 0)).sum(-1)
+
+    def rsample(self, count: int | None = None) -> tuple[Tensor, Tensor]:
+        log_probs = self.log_probs if count is None else self.log_probs.expand(count, *self.log_probs.shape)
+        index = (log_probs - (-torch.rand_like(log_probs).log()).log()).argmax(-1, keepdim=True)
+        log_prob = log_probs.gather(-1, index).squeeze(-1)
+        if not self.one_hot:
+            return index.squeeze(-1), log_prob
+        probs = log_probs.exp()  # The straight-through gradient.
+        return torch.zeros_like(probs).scatter(-1, index, 1) + (probs - probs.detach()), log_prob
+
+    def entropy(self, samples: int) -> Tensor:
+        return -(self.log_probs.exp() * self.log_probs).sum(-1)
+
+    def kl(self, other: Head, samples: int) -> Tensor:
+        other = other.closed_form()
+        assert isinstance(other, Discrete)
+        return self.expectation(self.log_probs - other.log_probs)
+
+    def mode(self) -> Tensor:
+        index = self.log_probs.argmax(-1)
+        return F.one_hot(index, self.log_probs.shape[-1]) if self.one_hot else index
+
+    def closed_form(self) -> Head:
+        return self
+
+
+def wrap(distribution: Any) -> Head:
+    """Return the head of a torch distribution. The categorical ones get the form that is safe at -inf."""
+    head = Head(distribution)
+    return head.closed_form() if type(distribution) in _CATEGORICAL + _ONE_HOT else head
+
+
+def from_parameters(kind: Any, given: dict[str, Any]) -> Head | None:
+    """Return the closed form of ``kind(**given)`` without building it, or ``None`` if there is none."""
+    if kind in _CATEGORICAL + _ONE_HOT:
+        logits, legal = given.get("logits"), given.get("mask")
+        if logits is None or len(given) != 1 + (legal is not None):
+            return None
+        return Discrete(logits if legal is None else logits.masked_fill(~legal, -torch.inf), kind in _ONE_HOT)
+    loc, scale = given.get("loc"), given.get("scale")
+    if not isinstance(loc, Tensor) or not isinstance(scale, Tensor) or not loc.ndim or given.get("tanh_loc"):
+        return None
+    options = [name for name in given if name not in ("loc", "scale", "tanh_loc", "upscale", "safe_tanh")]
+    if kind is rl.TanhNormal and all([name in ("low", "high", "event_dims") for name in options]):
+        events = given.get("event_dims")
+        return Gaussian(
+            loc, scale, 1 if events is None else events, (given.get("low", -1), given.get("high", 1))
+        )
+    if kind is rl.IndependentNormal and not options:
+        return Gaussian(loc, scale, 1)
+    return Gaussian(loc, scale, 0) if kind is D.Normal and len(given) == 2 else None

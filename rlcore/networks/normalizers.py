@@ -1,0 +1,46 @@
+"""Feeds torchrl's running value normalisers with the steps that count."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlcore.functional.reduction import Reducer
+
+
+def in_columns(function: Callable[[Tensor], Tensor], x: Tensor, normalizer: Any) -> Tensor:
+    """Apply one of the normaliser's functions to numbers that have lost their last dimension of size 1."""
+    if tuple(getattr(normalizer, "shape", (1,)))[-1] != 1:
+        return function(x)
+    return function(x.unsqueeze(-1)).squeeze(-1)
+
+
+@torch.no_grad()
+def update_normalizer(normalizer: Any, values: Tensor, steps: Reducer) -> None:
+    """Update the running statistics from the live elements of ``values``, on every rank."""
+    shape = tuple(getattr(normalizer, "shape", (1,)))
+    rows = values.detach().reshape(-1, *shape)
+    if steps.mask is None and not steps.distributed:
+        normalizer.update(rows)
+        return
+    live = steps.gather(steps.live(values).reshape(rows.shape).to(rows.dtype)) > 0
+    rows = steps.gather(rows)
+    used = live.flatten(1).any(1)
+    rows, live = rows[used], live[used]
+    if rows.shape[1:].numel() > 1:
+        # Each agent has its own statistics. A dead one's places are filled so that its mean and spread stay.
+        count = live.sum(0).clamp_min(1)
+        mean = rows.masked_fill(~live, 0).sum(0) / count
+        rows = mean + (rows - mean).masked_fill(~live, 0) * (len(rows) / count).sqrt()
+    if not torch.compiler.is_compiling():
+        if len(rows):
+            normalizer.update(rows)
+        return
+    # Compiled code cannot branch on the count, so an update from no rows is undone instead.
+    before = [buffer.clone() for buffer in normalizer.buffers()]
+    normalizer.update(rows)
+    for buffer, old in zip(normalizer.buffers(), before, strict=True):
+        buffer.copy_(torch.where(used.any(), buffer, old))

@@ -1,0 +1,181 @@
+"""A policy's distribution at one instant, with one log-probability for each step and agent."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tensordict import TensorDictBase
+from tensordict.nn import CompositeDistribution
+from torch import Tensor
+
+from rlcore.batch.errors import show
+from rlcore.batch.frame import Frame
+from rlcore.batch.keys import Key, each, is_under, join, normalise, parts
+from rlcore.functional.shapes import InputError, any_to, sum_to, widen
+from rlcore.networks import distributions
+from rlcore.networks.calling import SAMPLERS, Scope
+from rlcore.networks.distributions import Discrete, Head
+
+
+def heads_of(distribution: Any) -> Head | dict[Key, Head]:
+    """Return a distribution's head, or for a composite one the head of each action key."""
+    if isinstance(distribution, CompositeDistribution):
+        return {
+            normalise(key, "a head"): distributions.wrap(part) for key, part in distribution.dists.items()
+        }
+    return distributions.wrap(distribution)
+
+
+def build_heads(sampler: Any, scope: Scope) -> Head | dict[Key, Head]:
+    """Return the heads that a probabilistic module makes of the parameters in ``scope``."""
+    if scope.direct and type(sampler) in SAMPLERS:
+        given = dict(sampler.distribution_kwargs.items())
+        for name, key in zip(sampler.dist_keys, sampler.in_keys, strict=True):
+            given[parts(name)[-1]] = scope.values.get(key)
+        head = distributions.from_parameters(sampler.distribution_class, given)
+        if head is not None:
+            return head
+    return heads_of(sampler.get_dist(scope.tensordict()))
+
+
+def policy_keys(actor: Any, log_prob_role: str | None) -> dict[str, Any]:
+    """Return the keys under which a probabilistic actor writes its action and log-probability."""
+    found = {}
+    for role, attribute in (("action", "dist_sample_keys"), (log_prob_role, "log_prob_keys")):
+        keys = [key for key in getattr(actor, attribute, None) or () if key is not None]
+        if keys and role:
+            found[role] = keys if len(keys) > 1 else keys[0]
+    return found
+
+
+class Policy:
+    """The distribution over actions in a frame. Composite actions have their joint probability.
+
+    Args:
+        heads: one head, or one for each key of a composite action.
+        frame: the frame, with everything that the actor wrote.
+        like: a tensor with one number for each step and agent, such as the advantage. It tells dimensions of
+            agents from those of actions.
+    """
+
+    def __init__(self, heads: Head | dict[Key, Head], frame: Frame, like: Tensor | None = None) -> None:
+        self.frame, self.step = frame, frame.step
+        self.composite = isinstance(heads, dict)
+        self.heads = heads if isinstance(heads, dict) else {each(self.step.key("action"))[0]: heads}
+        self._like = like
+        self._ndim: int | None = None
+
+    @property
+    def head(self) -> Head:
+        """The only head."""
+        if len(self.heads) > 1:
+            raise InputError(
+                "the policy has composite actions, which this loss cannot use. Give it one head."
+            )
+        return next(iter(self.heads.values()))
+
+    @property
+    def discrete(self) -> Discrete:
+        """The only head, which must be categorical."""
+        head = self.head.closed_form()
+        if not isinstance(head, Discrete):
+            raise InputError(
+                "the policy is not categorical. Use Categorical, OneHotCategorical or a masked one."
+            )
+        return head
+
+    @property
+    def ndim(self) -> int:
+        """How many leading dimensions are steps and agents. Log-probabilities are summed over the rest."""
+        if self._ndim is None:
+            self._ndim = self._count_step_dims()
+        return self._ndim
+
+    def _count_step_dims(self) -> int:
+        step = self.step
+        key, head = next(iter(self.heads.items()))
+        fewest = min([len(one.shape) for one in self.heads.values()])
+        if fewest <= step.ndim or not (self.composite or head.elementwise):
+            return fewest
+        holder = step.lookup(parts(key)[0]) if len(parts(key)) > 1 else None
+        grouped = step.keys.group is not None and is_under(key, step.keys.group)
+        shown = [one.ndim for one in (self._like, holder, step.mask) if one is not None]
+        known = max([step.ndim + grouped, *shown])
+        if self.composite or known > step.ndim:
+            return min(known, fewest)
+        if fewest > step.ndim + 1:
+            return fewest - 1
+        if holder is not None and head.shape[-1] > 1:
+            raise InputError(
+                f"the log-probability of {show(key)} has shape {list(head.shape)}, and its last dimension may be "
+                f"agents or parts of one action. For agents call set_group({show(parts(key)[0])}); for one action "
+                "wrap the distribution in torch.distributions.Independent."
+            )
+        return step.ndim
+
+    def _joint(self, per_head: list[Tensor], lead: int = 0) -> Tensor:
+        total = sum_to(per_head[0], self.ndim + lead)
+        for other in per_head[1:]:
+            total = total + sum_to(other, self.ndim + lead)
+        return total
+
+    def log_prob(self) -> Tensor:
+        """The log-probability of the stored action."""
+        step, results = self.step, []
+        live = None if step.input_mask is None else any_to(step.input_mask, self.ndim)
+        for key, head in self.heads.items():
+            action = step.input(key) if self.composite else step.action
+            if action is None:
+                raise step.missing(key, "action")
+            results.append(head.log_prob(action.detach() if action.requires_grad else action, live))
+        return self._joint(results)
+
+    def behaviour_log_prob(self) -> Tensor:
+        """The stored log-probability of the stored action, under the policy that collected it."""
+        step, stored = self.step, []
+        role = "sample_log_prob"
+        keys = getattr((step.keys if role in step.keys else step.flow_keys).names, role)
+        for key in each(keys):
+            value = step.lookup(key)
+            if value is None:
+                raise step.missing(key, role)
+            if step.log is not None:
+                step.log.append((role, key, value, ""))
+            stored += list(value.values(True, True)) if isinstance(value, TensorDictBase) else [value]
+        total = self._joint([widen(value.detach() if value.requires_grad else value) for value in stored])
+        shape = next(iter(self.heads.values())).shape[: self.ndim]
+        if total.shape != shape and (*total.shape, 1) != shape:
+            raise InputError(
+                f"{show(keys)} has shape {list(total.shape)} and the policy's log-probability has shape "
+                f"{list(shape)}. Store one for each step and agent."
+            )
+        return step.keep(total if total.shape == shape else total.unsqueeze(-1))
+
+    def log_ratio(self, ndim: int) -> Tensor:
+        """``log pi - log mu`` of the stored action. Agents beyond ``ndim`` dimensions act jointly."""
+        return sum_to(self.step.keep(self.log_prob() - self.behaviour_log_prob()), ndim)
+
+    def rsample(self, count: int | None = None) -> tuple[Any, Tensor]:
+        """A reparameterised action and its log-probability; or ``count`` of each, along a new first dimension."""
+        drawn = {key: head.rsample(count) for key, head in self.heads.items()}
+        log_probs = [pair[1] for pair in drawn.values()]
+        # With nothing to tell agents from action dimensions yet, the critic's value will.
+        undecided = self._like is None and not self.composite
+        log_prob = log_probs[0] if undecided else self._joint(log_probs, count is not None)
+        actions = {key: pair[0] for key, pair in drawn.items()}
+        return (actions if self.composite else next(iter(actions.values()))), log_prob
+
+    def entropies(self, samples: int) -> dict[Key, Tensor]:
+        """The entropy of each head, under the head's key with "_entropy" appended."""
+        return {
+            join(parts(key)[:-1], parts(key)[-1] + "_entropy"): sum_to(head.entropy(samples), self.ndim)
+            for key, head in self.heads.items()
+        }
+
+    def entropy(self, samples: int = 1) -> Tensor:
+        """The entropy, from ``samples`` draws where it has no closed form."""
+        return self._joint([head.entropy(samples) for head in self.heads.values()])
+
+    def kl(self, other: Policy, samples: int = 1) -> Tensor:
+        """``KL(self || other)``."""
+        return self._joint([head.kl(other.heads[key], samples) for key, head in self.heads.items()])

@@ -1,0 +1,78 @@
+"""Losses, under the names that ``torchrl.objectives`` gives them."""
+
+from typing import Any
+
+from rlcore.compat.types import missing_name
+from rlcore.objectives.a2c import A2CLoss
+from rlcore.objectives.bc import BCLoss
+from rlcore.objectives.combined import CombinedLoss
+from rlcore.objectives.common import AUTO_LOSS_MASK_KEYS, LossModule
+from rlcore.objectives.cql import CQLLoss, DiscreteCQLLoss
+from rlcore.objectives.crossq import CrossQLoss
+from rlcore.objectives.ddpg import DDPGLoss
+from rlcore.objectives.dqn import DistributionalDQNLoss, DQNLoss
+from rlcore.objectives.dreamer import DreamerActorLoss, DreamerModelLoss, DreamerValueLoss
+from rlcore.objectives.iql import DiscreteIQLLoss, IQLLoss
+from rlcore.objectives.mpo import MPOLoss
+from rlcore.objectives.multiagent import IPPOLoss, MAPPOLoss, QMixerLoss
+from rlcore.objectives.off_policy import TransitionKeys
+from rlcore.objectives.ppo import ClipPPOLoss, KLPENPPOLoss, PPOLoss
+from rlcore.objectives.redq import REDQLoss
+from rlcore.objectives.reinforce import ReinforceLoss
+from rlcore.objectives.sac import DiscreteSACLoss, SACLoss
+from rlcore.objectives.td3 import TD3BCLoss, TD3Loss
+from rlcore.objectives.tqc import TQCLoss
+from rlcore.objectives.utils import (
+    HardUpdate,
+    SoftUpdate,
+    TargetNetUpdater,
+    ValueEstimators,
+    default_value_kwargs,
+    distance_loss,
+    group_optimizers,
+)
+
+__all__ = [
+    "AUTO_LOSS_MASK_KEYS",
+    "A2CLoss",
+    "BCLoss",
+    "CQLLoss",
+    "ClipPPOLoss",
+    "CombinedLoss",
+    "CrossQLoss",
+    "DDPGLoss",
+    "DQNLoss",
+    "DiscreteCQLLoss",
+    "DiscreteIQLLoss",
+    "DiscreteSACLoss",
+    "DistributionalDQNLoss",
+    "DreamerActorLoss",
+    "DreamerModelLoss",
+    "DreamerValueLoss",
+    "HardUpdate",
+    "IPPOLoss",
+    "IQLLoss",
+    "KLPENPPOLoss",
+    "LossModule",
+    "MAPPOLoss",
+    "MPOLoss",
+    "PPOLoss",
+    "QMixerLoss",
+    "REDQLoss",
+    "ReinforceLoss",
+    "SACLoss",
+    "SoftUpdate",
+    "TD3BCLoss",
+    "TD3Loss",
+    "TQCLoss",
+    "TargetNetUpdater",
+    "TransitionKeys",
+    "ValueEstimators",
+    "default_value_kwargs",
+    "distance_loss",
+    "group_optimizers",
+]
+
+
+def __getattr__(name: str) -> Any:
+    raise missing_name(__name__, name)

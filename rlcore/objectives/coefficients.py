@@ -1,0 +1,81 @@
+"""Numbers that may be assigned during training, such as ``entropy_coeff`` or ``gamma``."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from tensordict.nn import TensorDictModuleBase
+from torch import Tensor, nn
+
+from rlcore.functional.shapes import InputError, check_unit_interval
+
+_UNIT_INTERVAL = ("gamma", "lmbda", "expectile")
+_PER_STEP = ("gamma", "lmbda")
+
+
+class Coefficients(TensorDictModuleBase):  # type: ignore[misc]
+    """A module whose coefficients are float64 buffers.
+
+    Assigning a number writes into the buffer, so compiled code needs no recompile. A coefficient follows
+    ``.to(device)`` and ignores ``.to(dtype)``: in bfloat16, a gamma of 0.999 would be 1.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._coefficients: list[str] = []
+
+    def add_coefficients(self, **values: float | Tensor | None) -> None:
+        """Register each number as an attribute that can be annealed, and that the state dict holds."""
+        for name, value in values.items():
+            self._coefficients.append(name)
+            self.register_buffer(name, None)
+            setattr(self, name, value)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self.__dict__.get("_coefficients", ()):
+            self._assign(name, value)
+        elif isinstance(value, int | float) and name in self.__dict__.get("_parameters", ()):
+            self._parameters[name].data.fill_(value)
+        elif isinstance(value, int | float) and self.__dict__.get("_buffers", {}).get(name) is not None:
+            self._buffers[name].fill_(value)
+        else:
+            super().__setattr__(name, value)
+
+    def _assign(self, name: str, value: Any) -> None:
+        label = f"{type(self).__name__}: {name}"
+        if value is not None and (isinstance(value, bool) or not isinstance(value, int | float | Tensor)):
+            if not hasattr(value, "__float__") or isinstance(value, bool):
+                raise TypeError(f"{label} is {value!r}. Pass a number or a tensor.")
+            value = float(value)
+        if isinstance(value, Tensor) and value.numel() != 1 and name not in _PER_STEP:
+            raise InputError(f"{name} has shape {list(value.shape)}. Pass one number.")
+        if value is not None and name in _UNIT_INTERVAL:
+            check_unit_interval(value, name)
+        current = self._buffers[name]
+        if value is None or (isinstance(value, Tensor) and value.requires_grad):
+            self._buffers[name] = value  # A learnt coefficient stays the user's own tensor.
+            return
+        fresh = torch.as_tensor(value, dtype=torch.float64).clone()
+        fresh = fresh.reshape(()) if fresh.numel() == 1 else fresh
+        if current is not None and current.shape == fresh.shape and not current.requires_grad:
+            current.copy_(fresh)
+        else:
+            self._buffers[name] = fresh
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        held = {name: self._buffers[name] for name in self._coefficients if self._buffers[name] is not None}
+        self._buffers.update(dict.fromkeys(held))
+        try:
+            nn.Module._apply(self, fn, recurse)
+        finally:
+            self._buffers.update(held)
+        for name, value in held.items():
+            device = fn(torch.empty(0, device=value.device)).device
+            # Metal has no float64, and a single number on the CPU works with tensors anywhere.
+            self._buffers[name] = value if device.type == "mps" else value.to(device)
+        return self
+
+    def _move_coefficients(self, device: torch.device | str) -> None:
+        self._apply(lambda tensor: tensor.to(device), recurse=False)

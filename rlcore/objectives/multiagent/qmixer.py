@@ -1,0 +1,148 @@
+"""Value decomposition for cooperative teams."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from tensordict.nn import TensorDictModule, TensorDictSequential
+from torch import Tensor, nn
+
+from rlcore.batch.errors import check_choice, show
+from rlcore.batch.frame import Frame
+from rlcore.batch.keys import Key, join, parts
+from rlcore.batch.transitions import Transitions
+from rlcore.functional.shapes import InputError, align, all_to, as_flag, sum_to
+from rlcore.functional.value import distance_loss
+from rlcore.networks.network import Network
+from rlcore.objectives.common import Outputs
+from rlcore.objectives.off_policy import TransitionKeys
+from rlcore.objectives.q_learning import GreedyLoss
+
+__all__ = ["QMixerLoss"]
+
+
+class QMixerLoss(GreedyLoss):
+    """QMIX (Rashid et al., 2018) and VDN (Sunehag et al., 2017)::
+
+        loss = d(mix(Q_1(s, a_1), ..., Q_n(s, a_n)), r + gamma mix'(max Q'_1(s'), ..., max Q'_n(s')))
+
+    Reads the networks' inputs, ``action``, and the team's reward and flags. Writes ``td_error``. Returns ``loss``.
+    A dead agent adds zero to the mixer's input. For TD(lambda) targets call ``make_value_estimator("tdlambda")``.
+
+    >>> from torchrl.modules import VDNMixer
+    >>> from rlcore import toy
+    >>> from rlcore.objectives import SoftUpdate
+    >>> loss = QMixerLoss(toy.q_network("agents"), VDNMixer(2, "cpu"), reward_aggregation="mean")
+    >>> updater = SoftUpdate(loss, tau=0.005)
+    >>> loss(toy.batch("agents", discrete=True))["loss"].backward()
+
+    Args:
+        mixer_network: reads ``local_value``, of shape ``[..., agents, 1]``, and writes ``global_value``.
+        double_dqn: the trained network picks the next actions.
+        reward_aggregation: "sum" or "mean" makes the team's reward from those of its living agents.
+    """
+
+    @dataclass
+    class _AcceptedKeys(TransitionKeys):
+        advantage: Key = "advantage"
+        value_target: Key = "value_target"
+        local_value: Key = ("agents", "chosen_action_value")
+        global_value: Key = "chosen_action_value"
+        action_value: Key = ("agents", "action_value")
+        action: Key = ("agents", "action")
+
+    _value_role, _greedy_role = "global_value", "local_value"
+
+    def __init__(
+        self,
+        local_value_network: Any,
+        mixer_network: Any,
+        *,
+        loss_function: str = "l2",
+        delay_value: bool = True,
+        action_space: Any = None,
+        use_prioritized_weights: str | bool = "auto",
+        double_dqn: bool = False,
+        reward_aggregation: str | None = None,
+        reduction: str | None = None,
+    ) -> None:
+        super().__init__(loss_function, reduction, use_prioritized_weights)
+        check_choice("reward_aggregation", reward_aggregation, (None, "sum", "mean"))
+        self.reward_aggregation = reward_aggregation
+        self._add_q_network("local_value_network", local_value_network, action_space, delay_value, double_dqn)
+        if isinstance(mixer_network, nn.Module) and not hasattr(mixer_network, "in_keys"):
+            mixer_network = TensorDictModule(
+                mixer_network, [self.tensor_keys.local_value], [self.tensor_keys.global_value]
+            )
+        self.mixer = self.add_network("mixer_network", mixer_network, "global_value", target=delay_value)
+
+    def compute(self, step: Transitions) -> Outputs:
+        def taken(critic: Network, mixer: Network) -> Tensor:
+            return self._mix(mixer, step.now, self._taken(step, critic(step.now)))
+
+        value = taken(self.critic, self.mixer)
+        with torch.no_grad():
+            next_value = self._mix(
+                self.mixer.target, step.next, self._of_survivors(step, self._next_value(step))
+            )
+        current = torch.no_grad()(lambda: taken(self.critic.target, self.mixer.target))
+        target = self.value_estimator.target(step, next_value, current, reward=self._team_reward(step, value))
+        self.write_priority(step, (value.detach() - target).square().unsqueeze(-1))
+        return {"loss": step.reduce(distance_loss(value, target, self.loss_function))}
+
+    def _mix(self, mixer: Network, frame: Frame, utilities: Tensor) -> Tensor:
+        key = self.tensor_keys.local_value
+        if key not in mixer.module.in_keys:
+            raise InputError(
+                f"mixer_network reads {show(list(mixer.module.in_keys))} and not {show(key)}. "
+                "Name the agents' values with set_keys(local_value=...), or call set_group."
+            )
+        like = next(mixer.module.parameters(), utilities)
+        return mixer.value(
+            frame.with_entries({key: utilities.unsqueeze(-1).to(like.dtype).contiguous()}, (key,))
+        )
+
+    def _of_survivors(self, step: Transitions, utilities: Tensor) -> Tensor:
+        """Zero the next utilities of agents that are gone after the step. At a time limit none is gone."""
+        utilities = step.keep(utilities)
+        if self._keys.group is not None:
+            own = step.lookup(join("next", self._keys.group, "terminated"))
+            if own is not None:
+                utilities = utilities.masked_fill(align(as_flag(own), utilities.shape, "terminated"), 0)
+        if step.terminated.ndim > step.ndim:
+            utilities = utilities.masked_fill(align(step.terminated, utilities.shape, "terminated"), 0)
+        alive = step.next_alive
+        if alive is not None:
+            over = align(all_to(step.keep(step.flagged, True), step.ndim), alive.shape, "done")
+            utilities = utilities.masked_fill(~(alive | over), 0)
+        return utilities
+
+    def _team_reward(self, step: Transitions, value: Tensor) -> Tensor:
+        own = step.lookup(join("next", parts(self.tensor_keys.action)[:-1], "reward"))
+        team = step.lookup(join("next", self.tensor_keys.reward))
+        use_own = own is not None and (self.reward_aggregation is not None or team is None)
+        reward = step.tidy(own) if use_own and not step.flow_keys.is_required("reward") else step.reward
+        if reward.ndim <= value.ndim:
+            return reward
+        if self.reward_aggregation is None:
+            raise InputError(
+                f'the "reward" has shape {list(reward.shape)}, one for each agent, and the mixer gives the team '
+                f"a value of shape {list(value.shape)}. Pass reward_aggregation='sum' or 'mean'."
+            )
+        total = sum_to(reward, value.ndim)
+        return (
+            total
+            if self.reward_aggregation == "sum"
+            else total / sum_to(step.live(reward), value.ndim).clamp_min(1)
+        )
+
+    def _estimator_critic(self) -> Any:
+        ready = "mixer_network" in self._modules
+        return TensorDictSequential(self.local_value_network, self.mixer_network) if ready else None
+
+    def _input_keys(self) -> list[Key]:
+        inputs = self._estimator_critic().in_keys
+        flow = self._next_keys("reward", "done", "terminated")
+        return [self.tensor_keys.action, *flow, *inputs, *[join("next", key) for key in inputs]]

@@ -1,0 +1,271 @@
+"""The faults that ``loss.check`` looks for. Unlike a loss, these read values and may stall a device."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlcore.batch.episodes import TRAJECTORY_IDS, is_shuffled
+from rlcore.batch.errors import show
+from rlcore.batch.keys import Key, each, join, parts
+from rlcore.batch.transitions import TIME_ROLE, Read, Transitions
+from rlcore.functional.shapes import all_to, any_to, per_step, shift_back
+from rlcore.networks.actions import action_index
+from rlcore.networks.calling import find_sampler, state_keys
+from rlcore.networks.distributions import Discrete, Gaussian
+from rlcore.networks.specs import action_bounds, fit_bound
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One thing that ``loss.check`` found.
+
+    Attributes:
+        kind: "error", "all_masked", "non_finite", "illegal_action", "log_prob_mismatch", "shuffled",
+            "time_limit_as_termination", "reset_observation", "no_updater" or "no_gradient".
+        key: the entry concerned, if there is one.
+        problem: what is wrong.
+        fix: what to do.
+    """
+
+    kind: str
+    key: Key | None
+    problem: str
+    fix: str
+
+    def __str__(self) -> str:
+        return f"[{self.kind}] {self.problem} {self.fix}"
+
+
+def _live(step: Transitions, like: Tensor) -> Tensor:
+    return step.live(torch.empty(step.batch_size, device=like.device))
+
+
+def _observations(loss: Any, step: Transitions) -> tuple[Key, Tensor, Tensor]:
+    """Return the first observation's key, and all observations as a row for each step, now and next."""
+    modules = loss._modules_in_use()
+    skipped = [key for module in modules for key in state_keys(module)] + each(
+        getattr(loss.tensor_keys, "action", None)
+    )
+    keys = [key for key in modules[0].in_keys if key not in skipped and parts(key)[-1] != "is_init"]
+    pairs = [(step.now[key], step.next[key]) for key in keys]
+    now, ahead = (
+        torch.cat([x.reshape(*step.batch_size, -1).float() for x in side], -1)
+        for side in zip(*pairs, strict=True)
+    )
+    return keys[0], now, ahead
+
+
+def all_masked(loss: Any, step: Transitions, reads: list[Read]) -> Iterator[Finding]:
+    if step.mask is not None and not step.mask.any():
+        yield Finding(
+            "all_masked",
+            None,
+            "Every step is masked, so the loss is zero.",
+            "A mask is true on real steps: invert it.",
+        )
+
+
+def non_finite(loss: Any, step: Transitions, reads: list[Read]) -> Iterator[Finding]:
+    reward_keys = (
+        [join("next", key) for key in step.flow_keys.candidates("reward")]
+        if "reward" in step.flow_keys
+        else []
+    )
+    for key in dict.fromkeys([*[key for _, key, _, _ in reads if key is not None], *loss.in_keys]):
+        is_state = parts(key)[0] == "next" and key not in reward_keys and "done" in step.flow_keys
+        value = step.input(join(parts(key)[1:]), True) if is_state else step.input(key)
+        if isinstance(value, Tensor) and value.is_floating_point():
+            masks_actions = "logits" in parts(key)[-1] or "mask" in parts(key)[-1]
+            bad = ~value.isfinite() & ~(value.isneginf() & masks_actions)
+            if bad.any():
+                problem = f"{show(key)} has {int(bad.sum())} NaN or infinite value(s) on live steps, first at {bad.nonzero()[0].tolist()}."
+                yield Finding("non_finite", key, problem, "Fix their source, or mask those steps.")
+
+
+def illegal_actions(loss: Any, step: Transitions, reads: list[Read]) -> Iterator[Finding]:
+    actor, space = getattr(loss, "actor", None), getattr(loss, "_space", None)
+    heads: dict[Key, Any] = {}
+    if actor is not None and find_sampler(actor.module) is not None and "action" in step.keys:
+        heads = {key: head.closed_form() for key, head in actor.policy(step.now).heads.items()}
+    elif actor is not None:
+        heads = {
+            key: None
+            for key in actor.module.out_keys
+            if step.lookup(key) is not None and parts(key)[-1] == "action"
+        }
+    elif "action_value" in step.keys:
+        values = loss.critic(step.now)
+        values = values if space is not None else values.amax(-2)
+        if space is None or space.name in ("categorical", "one_hot"):
+            heads = {
+                step.key("action"): Discrete(
+                    torch.where(values > torch.finfo(values.dtype).min / 2, 0.0, -torch.inf), True
+                )
+            }
+    for key, head in heads.items():
+        action, why = step.now[key], "outside their spec"
+        if isinstance(head, Discrete):
+            index = action_index(action, head.log_probs.shape, head.one_hot)
+            inside = index.clamp(0, head.log_probs.shape[-1] - 1)
+            bad, why = (
+                (index != inside) | (head.log_probs.gather(-1, inside) < -1e7),
+                "outside their spec or action mask",
+            )
+        else:
+            bounds = _bounds(loss, key, head)
+            if bounds is None:
+                continue
+            low, high = (
+                fit_bound(torch.as_tensor(x, device=action.device), action, step.ndim) for x in bounds
+            )
+            slack = 1e-5 * (high - low)
+            bad = (action < low - slack) | (action > high + slack)
+        count = int(step.keep(bad, False).sum())
+        if count:
+            fix = "Store the action that the policy chose, before any rescaling, with the mask of the same step."
+            yield Finding("illegal_action", key, f"{count} value(s) of {show(key)} are {why}.", fix)
+
+
+def _bounds(loss: Any, key: Key, head: Any) -> Any:
+    if hasattr(loss, "min_action"):
+        return loss.min_action, loss.max_action
+    if isinstance(head, Gaussian) and head.bounds is not None:
+        return head.bounds
+    spec = getattr(loss, "_action_spec", None)
+    return action_bounds(getattr(loss.actor.module, "spec", None) if spec is None else spec, [key])
+
+
+def log_prob_mismatch(loss: Any, step: Transitions, reads: list[Read]) -> Iterator[Finding]:
+    keys = [key for role, key, _, _ in reads if role == "sample_log_prob"]
+    corrects_for_it = loss._learns == "action" or loss.value_estimator.learns is not None
+    if not keys or corrects_for_it:
+        return
+    policy = loss.actor.policy(step.now, like=loss.critic and loss.critic.value(step.now))
+    gap = (policy.log_prob() - policy.behaviour_log_prob()).abs()
+    # A few saturated actions cannot be scored exactly, so only a broad mismatch counts.
+    if step.mean((gap > 0.01).float()) > 0.1:
+        yield Finding(
+            "log_prob_mismatch",
+            keys[0],
+            f"{show(keys[0])} differs from the policy's log-probability, by {float(step.mean(gap)):.3g} on average.",
+            "On a fresh batch they are equal. Check that the collector has the current weights, that the action is "
+            "stored as sampled, and that dropout and observation statistics are the same in both.",
+        )
+
+
+def shuffled_time(loss: Any, step: Transitions, reads: list[Read]) -> Iterator[Finding]:
+    if not any(role == TIME_ROLE for role, _, _, _ in reads):
+        return
+    dim, ids = step.time_dim, step.lookup(TRAJECTORY_IDS)
+    _, now, ahead = _observations(loss, step)
+    live = _live(step, now)
+    inside = live & shift_back(live, dim, 0) & ~any_to(step.flagged, step.ndim)
+    follows = (ahead == shift_back(now, dim, ahead)).all(-1)
+    # A successor that is somewhere else in the batch shows that the order was lost.
+    _, identity = torch.cat([now.flatten(0, -2), ahead[inside]]).unique(dim=0, return_inverse=True)
+    present = torch.isin(identity[live.numel() :], identity[: live.numel()])
+    scattered = inside.sum() >= 4 and (present & ~follows[inside]).float().mean() > 0.5
+    scattered = scattered and step.lookup("steps_to_next_obs") is None
+    counts = step.lookup("step_count")
+    if counts is not None and inside.sum() >= 4:
+        scattered = (
+            scattered
+            or any_to(shift_back(counts, dim, 0) != counts + 1, step.ndim)[inside].float().mean() > 0.5
+        )
+    if scattered or (
+        ids is not None and is_shuffled(per_step(ids, step.ndim), step.flagged, step.mask, dim, step.ndim)
+    ):
+        problem = f"The steps along dimension {dim} do not follow each other in time, and the estimator needs them to."
+        yield Finding(
+            "shuffled", None, problem, "Estimate before shuffling, sample whole slices, or set time_dim."
+        )
+
+
+def time_limit_as_termination(loss: Any, step: Transitions, reads: list[Read]) -> Iterator[Finding]:
+    if "done" not in step.flow_keys:
+        return
+    dim = step.time_dim
+    live = _live(step, step.terminated)
+    ended, terminated = (
+        all_to(step.keep(flag, True), step.ndim) & live for flag in (step.done, step.terminated)
+    )
+    counts = step.lookup(("next", "step_count"))
+    if counts is not None:
+        age = counts.reshape(*step.batch_size, -1)[..., 0]
+    else:
+        ended, terminated, live = (x.movedim(dim, -1) for x in (ended, terminated, live))
+        time = torch.arange(1, ended.shape[-1] + 1, device=ended.device)
+        start = torch.nn.functional.pad((time * ended).cummax(-1).values[..., :-1], (1, 0))
+        age = time - start
+        if (terminated & (start > 0)).sum() >= 3:  # A row's first episode may have begun before the batch.
+            terminated = terminated & (start > 0)
+    limit, ages = age[live].max(), age[terminated]
+    at_limit = int((ages == limit).sum())
+    if (
+        limit > 1
+        and at_limit >= 2
+        and at_limit >= 0.8 * len(ages)
+        and not (ended & ~terminated & (age == limit) & (counts is not None)).any()
+    ):
+        yield Finding(
+            "time_limit_as_termination",
+            join("next", step.flow_keys.candidates("terminated")[-1]),
+            f'{at_limit} of {len(ages)} episodes are "terminated" after exactly {int(limit)} steps, which looks like a time limit.',
+            'A time limit must be "truncated", so that it bootstraps: use StepCounter(n), not VmasEnv(max_steps=n).',
+        )
+
+
+def reset_observation(loss: Any, step: Transitions, reads: list[Read]) -> Iterator[Finding]:
+    if "done" not in step.flow_keys or getattr(loss.value_estimator, "auto_reset_env", False):
+        return
+    key, now, ahead = _observations(loss, step)
+    dim, live = step.time_dim, _live(step, now)
+    ends = all_to(step.flagged, step.ndim) & live & shift_back(live, dim, 0)
+    repeats = (ahead == shift_back(now, dim, ahead)).all(-1)[ends]
+    if len(repeats) and repeats.float().mean() >= 0.9 and (now != ahead).any():
+        yield Finding(
+            "reset_observation",
+            join("next", key),
+            f"At {int(repeats.sum())} episode end(s), {show(join('next', key))} is the following episode's first observation.",
+            "A time limit then bootstraps from the wrong state. Store the final observation from before the reset, "
+            "or pass GAE(auto_reset_env=True).",
+        )
+
+
+def without_gradient(loss: Any, total: Tensor) -> list[Finding]:
+    """Report trainable parameters that the loss does not reach, and networks whose whole gradient is zero."""
+    named = {name: p for name, p in loss.named_parameters() if p.requires_grad}
+    grads = (
+        torch.autograd.grad(total, list(named.values()), allow_unused=True)
+        if total.requires_grad
+        else [None] * len(named)
+    )
+    by_id = {id(p): grad for p, grad in zip(named.values(), grads, strict=True)}
+    dead = {key for key, grad in by_id.items() if grad is None}
+    for module in loss._modules_in_use():
+        own = [id(p) for p in module.parameters() if id(p) in by_id]
+        if not any(grad is not None and grad.any() for grad in map(by_id.get, own)):
+            dead.update(own)
+    names = [name for name, p in named.items() if id(p) in dead]
+    if named and not names:
+        return []
+    listed = ", ".join(names[:6]) + (f" and {len(names) - 6} more" if len(names) > 6 else "")
+    problem = f"No gradient reaches {listed}." if named else "Every parameter is frozen."
+    fix = "Look for a detach, a no_grad, an unused output or a zero coefficient; or freeze them on purpose."
+    return [Finding("no_gradient", None, problem, fix)]
+
+
+IN_THE_DATA = (
+    all_masked,
+    non_finite,
+    illegal_actions,
+    log_prob_mismatch,
+    shuffled_time,
+    time_limit_as_termination,
+    reset_observation,
+)

@@ -1,0 +1,176 @@
+"""Twin delayed DDPG, and its offline form with behaviour cloning."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlcore.batch.keys import Key
+from rlcore.batch.transitions import Transitions
+from rlcore.functional.shapes import InputError, widen
+from rlcore.functional.value import distance_loss
+from rlcore.networks.specs import action_bounds, as_bounds, fit_bound
+from rlcore.objectives.common import Outputs, Term, term
+from rlcore.objectives.off_policy import OffPolicyLoss, TransitionKeys
+
+__all__ = ["TD3BCLoss", "TD3Loss"]
+
+
+class TD3Loss(OffPolicyLoss):
+    """Twin delayed DDPG (Fujimoto et al., 2018)::
+
+        a'          = clip(mu'(s') + clip(policy_noise * N(0, 1), -noise_clip, noise_clip), low, high)
+        loss_qvalue = sum_i d(Q_i(s, a), r + gamma min_j Q'_j(s', a'))
+        loss_actor  = -Q_1(s, mu(s))
+
+    Reads the networks' inputs, ``action``, reward and flags. Writes ``td_error``. Also returns ``pred_value``,
+    ``state_action_value_actor``, ``next_state_value`` and ``target_value``. Pass ``action_spec`` or ``bounds``. The
+    paper has ``loss_function="l2"``, and steps the actor every second update: ``Learner(actor_delay=2)``.
+
+    >>> from rlcore import toy
+    >>> from rlcore.objectives import SoftUpdate
+    >>> loss = TD3Loss(toy.deterministic_actor(), toy.action_critic(), bounds=(-1, 1))
+    >>> updater = SoftUpdate(loss, tau=0.005)
+    >>> loss.total(loss(toy.batch())).backward()
+    """
+
+    @dataclass
+    class _AcceptedKeys(TransitionKeys):
+        action: Key = "action"
+        state_action_value: Key = "state_action_value"
+
+    _value_role = "state_action_value"
+    policy_noise: Tensor
+    noise_clip: Tensor
+
+    def __init__(
+        self,
+        actor_network: Any,
+        qvalue_network: Any,
+        *,
+        action_spec: Any = None,
+        bounds: tuple[Any, Any] | None = None,
+        num_qvalue_nets: int = 2,
+        policy_noise: float = 0.2,
+        noise_clip: float = 0.5,
+        loss_function: str = "smooth_l1",
+        delay_actor: bool = True,
+        delay_qvalue: bool = True,
+        separate_losses: bool = False,
+        reduction: str | None = None,
+        deactivate_vmap: bool = False,
+        use_prioritized_weights: str | bool = "auto",
+    ) -> None:
+        super().__init__(loss_function, reduction, use_prioritized_weights)
+        self.delay_actor = delay_actor
+        self.actor = self.add_network("actor_network", actor_network, "action", target=delay_actor)
+        self._add_critics(
+            qvalue_network,
+            num_qvalue_nets,
+            "state_action_value",
+            target=delay_qvalue,
+            separate=separate_losses,
+        )
+        self.add_coefficients(policy_noise=policy_noise, noise_clip=noise_clip)
+        limits = bounds if action_spec is None else action_bounds(action_spec, actor_network.out_keys)
+        if limits is None or (bounds is not None and action_spec is not None):
+            raise InputError(
+                "the action's range is needed once. Pass a Bounded action_spec, or bounds=(low, high)."
+            )
+        device = next((parameter.device for parameter in self.parameters()), None)
+        for name, bound in zip(("min_action", "max_action"), as_bounds(*limits), strict=True):
+            self.register_buffer(name, bound.to(device))
+
+    def compute(self, step: Transitions) -> Outputs:
+        loss_actor, actor_statistics = self.actor_loss(step)
+        loss_qvalue, statistics = self.value_loss(step)
+        self.write_priority(step, statistics.pop("td_error").amax(0))
+        return {"loss_actor": loss_actor, "loss_qvalue": loss_qvalue, **actor_statistics, **statistics}
+
+    @term
+    def actor_loss(self, step: Transitions) -> Term:
+        """Return the actor's loss, and every critic's value of its actions."""
+        acted = self.actor.run(step.now, acts=True)
+        values = self.critic.frozen.value(acted, members=[0])
+        loss = step.reduce(values.squeeze(0)).neg()
+        with torch.no_grad():
+            others = (
+                [self.critic.value(acted, range(1, self.num_qvalue_nets))] if self.num_qvalue_nets > 1 else []
+            )
+            return loss, {"state_action_value_actor": torch.cat([values, *others])}
+
+    @term
+    def value_loss(self, step: Transitions) -> Term:
+        """Return the critics' loss and their statistics; ``td_error`` has a row for each critic."""
+        with torch.no_grad():
+            ahead = self.actor.target.run(step.next, acts=True)
+            action = self.actor.written(ahead, "action")
+            noise = (torch.randn_like(action) * self.policy_noise).clamp(-self.noise_clip, self.noise_clip)
+            low, high = (fit_bound(bound, action, step.ndim) for bound in (self.min_action, self.max_action))
+            next_value = self.critic.target.value(ahead.with_action((action + noise).clamp(low, high))).amin(
+                0
+            )
+        values = self.critic.value(step.now.with_entries({self.tensor_keys.action: step.action}))
+        target = self._target(step, next_value)
+        loss, errors = self._fit(step, values, target)
+        statistics = {
+            "next_state_value": next_value,
+            "pred_value": values.detach(),
+            "target_value": target.detach(),
+        }
+        return loss, {"td_error": step.keep_each(errors.square()), **statistics}
+
+    def _output_keys(self) -> list[Key]:
+        return [
+            "loss_actor",
+            "loss_qvalue",
+            "pred_value",
+            "state_action_value_actor",
+            "next_state_value",
+            "target_value",
+        ]
+
+
+class TD3BCLoss(TD3Loss):
+    """TD3 for offline data, with the actor held near the stored actions (Fujimoto and Gu, 2021)::
+
+        loss_actor = -lmbd Q_1(s, mu(s)) + mean (mu(s) - a)^2,    lmbd = alpha / mean |Q_1|
+
+    Has ``TD3Loss``'s keys and options. Also returns ``bc_loss`` and ``lmbd``.
+
+    >>> from rlcore import toy
+    >>> from rlcore.objectives import SoftUpdate
+    >>> loss = TD3BCLoss(toy.deterministic_actor(), toy.action_critic(), bounds=(-1, 1))
+    >>> updater = SoftUpdate(loss, tau=0.005)
+    >>> loss.total(loss(toy.batch())).backward()
+    """
+
+    alpha: Tensor
+
+    def __init__(self, actor_network: Any, qvalue_network: Any, *, alpha: float = 2.5, **kwargs: Any) -> None:
+        super().__init__(actor_network, qvalue_network, **kwargs)
+        self.add_coefficients(alpha=alpha)
+
+    @term
+    def actor_loss(self, step: Transitions) -> Term:
+        """Return the actor's loss and its parts."""
+        acted = self.actor.run(step.now, acts=True)
+        value = self.critic.frozen.value(acted, members=[0]).squeeze(0)
+        cloning = step.mean(
+            distance_loss(widen(self.actor.written(acted, "action")), widen(step.action), "l2")
+        )
+        lmbd = self.alpha.to(value.dtype) / step.mean(value.detach().abs()).clamp_min(1e-12)
+        statistics = {"state_action_value_actor": value.detach(), "bc_loss": cloning.detach(), "lmbd": lmbd}
+        return step.reduce(cloning - lmbd * value), statistics
+
+    @term
+    def qvalue_loss(self, step: Transitions) -> Term:
+        """Return the critics' loss and their statistics, as ``TD3Loss.value_loss`` does."""
+        return self.value_loss(step)
+
+    def _output_keys(self) -> list[Key]:
+        keys = super()._output_keys()
+        return [*keys[:2], "bc_loss", "lmbd", *keys[2:]]

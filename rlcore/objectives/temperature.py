@@ -1,0 +1,122 @@
+"""The entropy temperature of SAC and its kin (Haarnoja et al., 2018b)."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rlcore.batch.frame import Frame
+from rlcore.batch.transitions import Transitions
+from rlcore.functional.shapes import InputError, sum_to
+from rlcore.networks.network import Network
+from rlcore.networks.policy import Policy
+from rlcore.networks.specs import action_size
+from rlcore.objectives.common import Outputs
+from rlcore.objectives.summaries import SummarisingLoss
+
+
+class EntropyLoss(SummarisingLoss):
+    """A loss that rewards entropy by ``alpha``, and learns ``alpha`` so that the entropy meets a target."""
+
+    actor: Network
+    log_alpha: Tensor
+    min_log_alpha: Tensor | None
+    max_log_alpha: Tensor | None
+    _target_entropy: Tensor | None
+
+    def _add_temperature(
+        self, initial: float, lowest: float | None, highest: float | None, fixed: bool, target: Any, spec: Any
+    ) -> None:
+        if initial <= 0 or highest == 0 or (lowest or 0) > (highest or math.inf):
+            raise InputError(
+                f"alpha_init is {initial}, in [{lowest}, {highest}]. Pass positive numbers, in order."
+            )
+        if isinstance(target, str) and target != "auto":
+            raise InputError(f"target_entropy is {target!r}. Pass a number or 'auto'.")
+        like = next((p for p in self.parameters() if p.is_floating_point()), torch.empty(0))
+        dtype = torch.promote_types(like.dtype, torch.float32)
+        log_alpha = torch.tensor(math.log(initial), dtype=dtype, device=like.device)
+        if fixed:
+            self.register_buffer("log_alpha", log_alpha)
+        else:
+            self.log_alpha = nn.Parameter(log_alpha)
+        self.fixed_alpha, self._action_spec = fixed, spec
+        self.add_coefficients(
+            alpha_init=initial,
+            min_log_alpha=math.log(lowest) if lowest else None,
+            max_log_alpha=math.log(highest) if highest else None,
+            _target_entropy=None if isinstance(target, str) else target,
+        )
+
+    @property
+    def target_entropy(self) -> Tensor:
+        """The entropy that ``alpha`` steers to. "auto" is minus the size of one agent's action."""
+        if self._target_entropy is not None:
+            return self._target_entropy
+        spec = getattr(self.actor_network, "spec", None) if self._action_spec is None else self._action_spec
+        size = action_size(spec, self.tensor_keys.action)
+        if size is None:
+            raise InputError(
+                f"{type(self).__name__}: the action's size is unknown. Pass action_spec or target_entropy."
+            )
+        return torch.tensor(-float(size), device=self.log_alpha.device)
+
+    @target_entropy.setter
+    def target_entropy(self, value: float | Tensor) -> None:
+        self._target_entropy = value  # type: ignore[assignment]
+
+    @property
+    def alpha(self) -> Tensor:
+        """The temperature, detached and within its bounds."""
+        log_alpha = self.log_alpha.detach()
+        if self.min_log_alpha is not None or self.max_log_alpha is not None:
+            log_alpha = log_alpha.clamp(self.min_log_alpha, self.max_log_alpha).to(log_alpha.dtype)
+        return log_alpha.exp()
+
+    _alpha = alpha
+
+    def _project_alpha(self) -> None:
+        """Put ``log_alpha`` back within its bounds, so that it does not wind up beyond them."""
+        bounded = self.min_log_alpha is not None or self.max_log_alpha is not None
+        if bounded and self.training and torch.is_grad_enabled():
+            self.log_alpha.data.clamp_(self.min_log_alpha, self.max_log_alpha)
+
+    def _explore(self, frame: Frame, actor: Network | None = None) -> tuple[Frame, Tensor]:
+        """Return the frame with an action drawn from the policy, and that action's log-probability."""
+        policy = (actor or self.actor).exploring_policy(frame)
+        return self._act(policy)
+
+    def _act(self, policy: Policy) -> tuple[Frame, Tensor]:
+        action, log_prob = policy.rsample()
+        parts = action.values() if isinstance(action, dict) else [action]
+        policy.step.notes["action_numel"] = sum([part.numel() for part in parts])
+        return policy.frame.with_action(action), log_prob
+
+    @staticmethod
+    def _per_value(step: Transitions, log_prob: Tensor, value: Tensor) -> Tensor:
+        """Return one log-probability for each value: a team's critic goes with the joint action."""
+        if log_prob.ndim > value.ndim:
+            log_prob = sum_to(step.keep(log_prob), value.ndim)
+        if log_prob.shape != value.shape:
+            raise InputError(
+                f"the policy's log-probability has shape {list(log_prob.shape)} and the critic's value has shape "
+                f"{list(value.shape)}. Make the critic give one value for each step, or each step and agent."
+            )
+        return log_prob
+
+    def _entropy_gap(self, step: Transitions, log_prob: Tensor) -> Tensor:
+        """Return the sampled entropy's shortfall. The automatic target is taken from the sampled action."""
+        if self._target_entropy is None and "action_numel" in step.notes:
+            return log_prob - step.notes["action_numel"] // log_prob.numel()
+        return log_prob + self.target_entropy
+
+    def alpha_loss(self, log_prob: Tensor) -> Tensor:
+        """Return ``-log alpha (log pi + target entropy)`` for each step."""
+        return -self.log_alpha * (log_prob.detach() + self.target_entropy)
+
+    def _temperature_terms(self, step: Transitions, log_prob: Tensor) -> Outputs:
+        loss = step.reduce(self._entropy_gap(step, log_prob).neg() * self.log_alpha)
+        return {"loss_alpha": loss, "alpha": self.alpha, "entropy": step.mean(log_prob).neg()}

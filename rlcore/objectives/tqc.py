@@ -1,0 +1,88 @@
+"""Truncated quantile critics (Kuznetsov et al., 2020)."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlcore.batch.transitions import Transitions
+from rlcore.functional.distributional import quantile_huber
+from rlcore.functional.shapes import InputError
+from rlcore.objectives.common import Term, term
+from rlcore.objectives.sac import SACLoss
+
+__all__ = ["TQCLoss"]
+
+
+class TQCLoss(SACLoss):
+    """SAC with critics of quantiles, whose highest are left out of the target (Kuznetsov et al., 2020)::
+
+        y_k         = r + gamma (z'_(k)(s', a') - alpha log pi(a' | s'))    for the lowest pooled quantiles
+        loss_qvalue = sum_i mean_{m, k} quantile_huber_m(y_k - z_im(s, a))
+        loss_actor  = alpha log pi(a~ | s) - mean z(s, a~)
+
+    The critic writes its quantiles along the last dimension of ``state_action_value``. Keys, outputs and the
+    other options are ``SACLoss``'s.
+
+    >>> from rlcore import toy
+    >>> from rlcore.objectives import SoftUpdate
+    >>> loss = TQCLoss(toy.gaussian_actor(), toy.action_critic(outputs=25))
+    >>> updater = SoftUpdate(loss, tau=0.005)
+    >>> loss.total(loss(toy.batch())).backward()
+    """
+
+    def __init__(
+        self,
+        actor_network: Any,
+        qvalue_network: Any,
+        *,
+        num_qvalue_nets: int = 5,
+        top_quantiles_to_drop_per_net: int = 2,
+        **kwargs: Any,
+    ) -> None:
+        for name in {"loss_function", "delay_actor", "delay_value"} & set(kwargs):
+            raise TypeError(f"TQCLoss: {name} has no meaning here. Leave it out.")
+        if top_quantiles_to_drop_per_net < 0:
+            raise InputError(
+                f"top_quantiles_to_drop_per_net is {top_quantiles_to_drop_per_net}. Pass 0 or more."
+            )
+        super().__init__(actor_network, qvalue_network, num_qvalue_nets=num_qvalue_nets, **kwargs)
+        self.top_quantiles_to_drop_per_net = top_quantiles_to_drop_per_net
+
+    @term
+    def actor_loss(self, step: Transitions) -> Term:
+        """Return the actor's loss, and the ``log_prob`` of the actions that it drew."""
+        acted, log_prob = self._explore(step.now)
+        value = self.critic.frozen(acted).mean((0, -1))
+        log_prob = self._per_value(step, log_prob, value)
+        return step.reduce(self.alpha * log_prob - value), {"log_prob": log_prob.detach()}
+
+    def _lowest(self, quantiles: Tensor) -> Tensor:
+        """Pool the critics' quantiles, sorted, without the highest."""
+        kept = quantiles.shape[-1] - self.top_quantiles_to_drop_per_net
+        if kept < 1:
+            raise InputError(
+                f"the critic gives {quantiles.shape[-1]} quantile(s) and top_quantiles_to_drop_per_net is "
+                f"{self.top_quantiles_to_drop_per_net}. Drop fewer."
+            )
+        return quantiles.movedim(0, -2).flatten(-2).sort().values[..., : kept * len(quantiles)]
+
+    @term
+    def compute_target(self, step: Transitions) -> Tensor:
+        """Return the target quantiles."""
+        with torch.no_grad():
+            acted, log_prob = self._explore(self._ahead(step))
+            quantiles = self._lowest(self.critic.target(acted))
+            next_value = quantiles - self.alpha * self._per_value(
+                step, log_prob, quantiles[..., 0]
+            ).unsqueeze(-1)
+        return self._target(step, next_value, lambda: self._lowest(self.critic.target(step.now)))
+
+    @term
+    def qvalue_v2_loss(self, step: Transitions) -> Term:
+        """Return the critics' loss, and ``td_error``."""
+        target = self.compute_target(step)
+        loss, errors = quantile_huber(self.critic(step.now), target)
+        return step.reduce(loss.sum(0)), {"td_error": errors.amax(0)}

@@ -1,0 +1,95 @@
+"""Evaluates a critic on a batch's current and next states, with as few rows as give the same numbers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rlcore.batch.frame import Frame
+from rlcore.batch.keys import Key
+from rlcore.batch.transitions import Transitions
+from rlcore.functional.shapes import InputError, any_to, resolve_dim
+from rlcore.networks.network import Network
+
+Evaluate = Callable[[Frame], Tensor]
+_PROBES = 2
+
+
+def _part(frame: Frame, take: Callable[[Any], Any], size: torch.Size) -> Frame:
+    def source(key: Key) -> Any:
+        value = frame.get(key)
+        return None if value is None else take(value)
+
+    return Frame(frame.step, frame.is_next, source=source, batch_size=size)
+
+
+def in_chunks(network: Network, size: int | None, count: int | None, dim: int) -> Evaluate:
+    """Return a call of the network that bounds memory by splitting one batch dimension."""
+    if (size is None and count is None) or network.is_recurrent or network.has_batch_stats:
+        return network  # Splitting would change these networks' numbers.
+
+    def evaluate(frame: Frame) -> Tensor:
+        axis = resolve_dim(dim, len(frame.batch_size), "value_chunk_dim")
+        length, outputs = frame.batch_size[axis], []
+        stride = size or -(-length // (count or 1))
+        for start in range(0, length, stride):
+            span = (slice(None),) * axis + (slice(start, start + stride),)
+            shape = [*frame.batch_size[:axis], min(stride, length - start), *frame.batch_size[axis + 1 :]]
+            outputs.append(network(_part(frame, lambda x, span=span: x[span], torch.Size(shape))))  # type: ignore[misc]
+        return torch.cat(outputs, axis)
+
+    return evaluate
+
+
+def next_values(network: Network, evaluate: Evaluate, step: Transitions, value: Tensor) -> Tensor:
+    """Return V(next), copied from the following step's ``value`` wherever their inputs are equal."""
+    fresh = _differs_from_following(network, step)
+    if fresh is None:
+        return evaluate(step.next)
+    rows, known = fresh.flatten().nonzero().squeeze(1), (~fresh).flatten().nonzero().squeeze(1)
+    if len(rows) >= len(known):
+        return evaluate(step.next)
+    # A few known rows ride along. They disagree if the network mixes rows or draws noise.
+    probes = known[torch.linspace(0, len(known) - 1, _PROBES, dtype=torch.float64).long()]
+    picked = torch.cat([probes, rows])
+    size = torch.Size([1] * (step.ndim - 1) + [len(picked)])
+    places = torch.unravel_index(picked, step.batch_size)
+    try:
+        computed = evaluate(_part(step.next, lambda x: x[places].unflatten(0, size), size))
+    except (RuntimeError, InputError):  # The network needs the batch's own shape.
+        return evaluate(step.next)
+    computed = computed.flatten(0, step.ndim - 1)
+    result = value.detach().roll(-1, step.time_dim).flatten(0, step.ndim - 1)
+    tolerance = 64 * torch.finfo(result.dtype).eps
+    if not torch.allclose(computed[:_PROBES], result[probes], rtol=tolerance, atol=tolerance):
+        return evaluate(step.next)
+    return result.index_copy(0, rows, computed[_PROBES:]).view(value.shape)
+
+
+def _differs_from_following(network: Network, step: Transitions) -> Tensor | None:
+    """Flag the steps whose next inputs are not the following step's inputs; ``None`` if none can be reused."""
+    module = network.module
+    noisy = any(
+        isinstance(layer, nn.modules.dropout._DropoutNd) and layer.training for layer in module.modules()
+    )
+    if (
+        torch.compiler.is_compiling()
+        or network.is_recurrent
+        or noisy
+        or (network.has_batch_stats and module.training)
+    ):
+        return None
+    dim, fresh = step.time_dim, None
+    steps = step.batch_size[dim] - 1
+    for key in module.in_keys:
+        now, ahead = step.input(key), step.input(key, True)
+        if not isinstance(now, Tensor) or not isinstance(ahead, Tensor) or now.shape != ahead.shape:
+            return None
+        differs = any_to(ahead.narrow(dim, 0, steps) != now.narrow(dim, 1, steps), step.ndim)
+        fresh = differs if fresh is None else fresh | differs
+    if fresh is None or not steps:
+        return None
+    return torch.cat([fresh, torch.ones_like(fresh.narrow(dim, 0, 1))], dim)

@@ -1,0 +1,159 @@
+"""Tiny networks and random batches, for trying a loss and for the manual's examples.
+
+Observations have 3 features. A continuous action has 2, and a discrete one 4 choices. With a ``group``, the entries
+lie under that key and have a dimension of 2 agents.
+"""
+
+from __future__ import annotations
+
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+from tensordict.nn import NormalParamExtractor, TensorDictModule, TensorDictSequential
+from torch import Tensor, nn
+from torchrl import modules as rl
+from torchrl.data import Bounded, Composite, Unbounded
+from torchrl.envs import DreamerEnv
+
+from rlcore.batch.keys import Key, join
+
+__all__ = [
+    "action_critic",
+    "batch",
+    "categorical_actor",
+    "deterministic_actor",
+    "dreamer",
+    "dreamer_batch",
+    "gaussian_actor",
+    "q_network",
+    "state_critic",
+]
+
+
+def _keys(group: str | None, *names: str) -> list[Key]:
+    return [join(group or (), name) for name in names]
+
+
+def _mlp(inputs: int, outputs: Any) -> Any:
+    return rl.MLP(inputs, outputs, num_cells=[16])
+
+
+def gaussian_actor(group: str | None = None) -> Any:
+    """A ``TanhNormal`` policy."""
+    observation, loc, scale, action = _keys(group, "observation", "loc", "scale", "action")
+    trunk = TensorDictModule(nn.Sequential(_mlp(3, 4), NormalParamExtractor()), [observation], [loc, scale])
+    return rl.ProbabilisticActor(
+        trunk, [loc, scale], [action], distribution_class=rl.TanhNormal, return_log_prob=True
+    )
+
+
+def categorical_actor(group: str | None = None) -> Any:
+    """A categorical policy whose actions are indices."""
+    observation, logits, action = _keys(group, "observation", "logits", "action")
+    trunk, kind = TensorDictModule(_mlp(3, 4), [observation], [logits]), torch.distributions.Categorical
+    return rl.ProbabilisticActor(trunk, [logits], [action], distribution_class=kind, return_log_prob=True)
+
+
+def deterministic_actor(group: str | None = None) -> Any:
+    """A policy with actions in [-1, 1]."""
+    return TensorDictModule(
+        nn.Sequential(_mlp(3, 2), nn.Tanh()), _keys(group, "observation"), _keys(group, "action")
+    )
+
+
+def state_critic(group: str | None = None) -> Any:
+    """V(s)."""
+    return TensorDictModule(_mlp(3, 1), _keys(group, "observation"), _keys(group, "state_value"))
+
+
+def action_critic(group: str | None = None, outputs: int = 1) -> Any:
+    """Q(s, a) of a continuous action, or ``outputs`` quantiles of it."""
+    return TensorDictModule(
+        _mlp(5, outputs), _keys(group, "observation", "action"), _keys(group, "state_action_value")
+    )
+
+
+def q_network(group: str | None = None, support: Tensor | None = None) -> Any:
+    """A greedy policy with a value for each action, or a distribution of values over ``support``."""
+    if support is not None:
+        return rl.DistributionalQValueActor(_mlp(3, (len(support), 4)), support, action_space="categorical")
+    observation, *outputs = _keys(group, "observation", "action", "action_value", "chosen_action_value")
+    head = rl.QValueModule("categorical", outputs[1], out_keys=outputs)
+    return TensorDictSequential(TensorDictModule(_mlp(3, 4), [observation], [outputs[1]]), head)
+
+
+def batch(group: str | None = None, discrete: bool = False, size: tuple[int, ...] = (8,)) -> TensorDict:
+    """Random transitions, in which time is the last dimension of ``size`` and no episode ends."""
+    shape = size if group is None else (*size, 2)
+    visited = torch.randn(*size[:-1], size[-1] + 1, *shape[len(size) :], 3)
+    now = {
+        "observation": visited.narrow(len(size) - 1, 0, size[-1]).clone(),
+        "action": torch.randint(4, shape) if discrete else torch.rand(*shape, 2) * 2 - 1,
+        "action_log_prob": torch.full(shape, 0.25).log(),
+    }
+    ahead = {
+        "observation": visited.narrow(len(size) - 1, 1, size[-1]).clone(),
+        "reward": torch.randn(*shape, 1),
+    }
+    data = TensorDict(
+        {("next", name): torch.zeros(*size, 1, dtype=torch.bool) for name in ("done", "terminated")}, size
+    )
+    if group is None:
+        return data.update({**now, "next": ahead})
+    return data.update({group: TensorDict(now, shape), ("next", group): TensorDict(ahead, shape)})
+
+
+def dreamer(observations: int = 3, actions: int = 2, width: int = 8, latent: int = 4) -> SimpleNamespace:
+    """Dreamer's ``world_model``, imagined ``env``, ``actor`` and ``critic`` for vector observations."""
+
+    def net(inputs: int, outputs: int, reads: list[Key], writes: Key) -> Any:
+        return TensorDictModule(
+            rl.MLP(inputs, outputs, num_cells=[width] * 2, activation_class=nn.ELU), reads, [writes]
+        )
+
+    action_spec, features = Bounded(-1.0, 1.0, (actions,)), latent + width
+    now: list[Key] = ["state", "belief"]
+    ahead = [join("next", key) for key in now]
+    prior = rl.RSSMPrior(action_spec, width, width, latent, action_dim=actions)
+    posterior = rl.RSSMPosterior(
+        hidden_dim=width, state_dim=latent, rnn_hidden_dim=width, obs_embed_dim=width
+    )
+    rollout = rl.RSSMRollout(
+        TensorDictModule(
+            prior, [*now, "action"], [("next", "prior_mean"), ("next", "prior_std"), "_", ahead[1]]
+        ),
+        TensorDictModule(
+            posterior,
+            [ahead[1], ("next", "encoded")],
+            [("next", "posterior_mean"), ("next", "posterior_std"), ahead[0]],
+        ),
+    )
+    encoder = net(observations, width, [("next", "observation")], ("next", "encoded"))
+    decoder, reward = (
+        net(features, observations, ahead, ("next", "reco_observation")),
+        net(features, 1, ahead, ("next", "reward")),
+    )
+    imagination = rl.WorldModelWrapper(
+        TensorDictModule(prior, [*now, "action"], ["_", "_", *now]),
+        TensorDictModule(reward.module, now, ["reward"]),
+    )
+    env = DreamerEnv(imagination, torch.Size([latent]), torch.Size([width]))
+    env.observation_spec = Composite(state=Unbounded(latent), belief=Unbounded(width))
+    env.state_spec, env.action_spec, env.reward_spec = env.observation_spec.clone(), action_spec, Unbounded(1)
+    trunk = TensorDictSequential(
+        net(features, 2 * actions, now, "moments"),
+        TensorDictModule(NormalParamExtractor(), ["moments"], ["loc", "scale"]),
+    )
+    return SimpleNamespace(
+        world_model=rl.WorldModelWrapper(TensorDictSequential(encoder, rollout, decoder), reward),
+        env=env,
+        actor=rl.ProbabilisticActor(trunk, ["loc", "scale"], distribution_class=rl.TanhNormal),
+        critic=net(features, 1, now, "state_value"),
+    )
+
+
+def dreamer_batch(size: tuple[int, int] = (2, 5)) -> TensorDict:
+    """``batch`` with the latent state that ``dreamer()``'s networks start from."""
+    return batch(size=size).update({"state": torch.randn(*size, 4), "belief": torch.randn(*size, 8)})

@@ -1,0 +1,1 @@
+"""What runs a loss for a long time: the learner, checkpoints, many processes, and exported policies."""

@@ -1,0 +1,160 @@
+"""A learner's checkpoint: one ``torch.save`` file of plain data, described in ``docs/training.md``."""
+
+from __future__ import annotations
+
+import copy
+import io
+import pickle
+import random
+import zipfile
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from rlcore.training.files import StrPath, replace_file
+
+if TYPE_CHECKING:
+    from rlcore.training.learner import Learner
+
+FORMAT = "rlcore.Learner"
+VERSION = 1
+
+
+class CheckpointError(ValueError):
+    """A checkpoint or an exported policy cannot be used. Nothing was changed."""
+
+
+def _rank() -> int:
+    return dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
+
+
+def _random_state() -> dict[str, Any]:
+    numpy_state: Any = np.random.get_state()
+    return {
+        "rank": _rank(),
+        "torch": torch.get_rng_state(),
+        "cuda": torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else [],  # type: ignore[no-untyped-call]
+        "python": random.getstate(),
+        "numpy": (numpy_state[0], numpy_state[1].tolist(), *numpy_state[2:]),
+    }
+
+
+def _restore_random(state: dict[str, Any]) -> None:
+    if state["rank"] != _rank():  # The ranks must not all draw the same noise.
+        return
+    torch.set_rng_state(state["torch"])
+    if len(state["cuda"]) == torch.cuda.device_count() > 0:
+        torch.cuda.set_rng_state_all(state["cuda"])
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+
+
+def _snapshot(learner: Learner) -> dict[str, Any]:
+    updater = learner.target_updater
+    return {
+        "format": FORMAT,
+        "version": VERSION,
+        "kinds": {
+            "loss": type(learner.loss).__name__,
+            "optimizer": type(learner.optimizer).__name__,
+            "updater": type(updater).__name__,
+        },
+        "loss": learner.loss.state_dict(),
+        "optimizer": learner.optimizer.state_dict(),
+        "updater": None if updater is None else updater.state_dict(),
+        "steps": learner.steps,
+        "random": _random_state(),
+    }
+
+
+def _restore(learner: Learner, state: Mapping[str, Any]) -> None:
+    learner.loss.load_state_dict(state["loss"])
+    learner.optimizer.load_state_dict(state["optimizer"])
+    if learner.target_updater is not None:
+        learner.target_updater.load_state_dict(state["updater"])
+    learner.steps = int(state["steps"])
+    _restore_random(state["random"])
+
+
+def save(learner: Learner, path: StrPath, extra: Mapping[str, Any] | None) -> None:
+    """Write the learner's checkpoint."""
+    content = io.BytesIO()
+    torch.save({**_snapshot(learner), "extra": dict(extra or {})}, content)
+    content.seek(0)
+    unsafe = torch.serialization.get_unsafe_globals_in_checkpoint(content)
+    if unsafe:
+        raise TypeError(
+            f"Learner.save: {unsafe} could not be loaded safely. Save tensors, numbers, strings, lists and dicts."
+        )
+    replace_file(path, content.getbuffer())
+
+
+def check_archive(path: StrPath, what: str) -> None:
+    """Refuse a file that is not a whole zip archive. torch itself does not verify the checksums."""
+    with open(path, "rb") as file:
+        try:
+            intact = zipfile.ZipFile(file).testzip() is None
+        except (zipfile.BadZipFile, OSError, EOFError, ValueError, RuntimeError):
+            intact = False
+    if not intact:
+        raise CheckpointError(f"{path} is truncated, damaged, or not {what}. Use an earlier copy.")
+
+
+def _read(path: StrPath) -> dict[str, Any]:
+    check_archive(path, "an rlcore checkpoint")
+    try:
+        state = torch.load(path, map_location="cpu", weights_only=True)
+    except (pickle.UnpicklingError, RuntimeError):
+        state = None
+    if (
+        not isinstance(state, dict)
+        or state.get("format") != FORMAT
+        or not isinstance(state.get("version"), int)
+    ):
+        raise CheckpointError(f"{path} is not an rlcore checkpoint. Pass a file that Learner.save wrote.")
+    if state["version"] > VERSION:
+        raise CheckpointError(
+            f"{path} has format version {state['version']}, newer than this rlcore's {VERSION}. Upgrade rlcore."
+        )
+    return state
+
+
+def _mismatch(saved: dict[str, Any], own: dict[str, Any]) -> str | None:
+    for part, kind in own["kinds"].items():
+        if saved["kinds"][part] != kind:
+            return f"its {part} is {saved['kinds'][part]} and this learner's is {kind}"
+    for name in sorted(saved["loss"].keys() ^ own["loss"].keys()):
+        return f"only {'the file' if name in saved['loss'] else 'this loss'} has the entry {name}"
+    for name, value in own["loss"].items():
+        built = isinstance(value, Tensor) and not torch.nn.parameter.is_lazy(value)
+        if built and saved["loss"][name].shape != value.shape:
+            return (
+                f"{name} has shape {list(saved['loss'][name].shape)} in the file and {list(value.shape)} here"
+            )
+    sizes = [[len(group["params"]) for group in state["optimizer"]["param_groups"]] for state in (saved, own)]
+    return (
+        None
+        if sizes[0] == sizes[1]
+        else f"its optimiser has groups of {sizes[0]} parameters and this one has {sizes[1]}"
+    )
+
+
+def load(learner: Learner, path: StrPath) -> dict[str, Any]:
+    """Restore the learner, wholly or not at all, and return the checkpoint's ``extra``."""
+    saved, before = _read(path), copy.deepcopy(_snapshot(learner))
+    try:
+        problem = _mismatch(saved, before)
+        if problem is None:
+            extra = dict(saved["extra"])
+            _restore(learner, saved)
+            return extra
+    except (KeyError, ValueError, TypeError, RuntimeError, AttributeError) as error:
+        _restore(learner, before)
+        problem = f"{type(error).__name__}: {error}"
+    raise CheckpointError(
+        f"{path} does not match this learner: {problem}. Build the learner as it was when it was saved."
+    )

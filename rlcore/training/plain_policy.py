@@ -1,0 +1,96 @@
+"""A TensorDict policy's deterministic step on plain tensors, whose batch size a tracer can leave open."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from tensordict.nn import ProbabilisticTensorDictModule, TensorDictSequential
+from torch import Tensor, nn
+from torchrl import modules as rl
+
+from rlcore.batch.keys import Key, join, parts
+from rlcore.networks import calling
+from rlcore.networks.calling import Scope
+from rlcore.networks.policy import build_heads
+
+
+def flat_name(key: Key) -> str:
+    """Return the name that a key has in an exported program."""
+    return ".".join(parts(key))
+
+
+def _recur(module: Any, scope: Scope) -> None:
+    """One step of torchrl's LSTMModule or GRUModule, which keep their state as ``[batch, layers, hidden]``."""
+    x, *state = (scope.values[key] for key in module.in_keys if parts(key)[-1] != "is_init")
+    state = [one.transpose(0, 1).contiguous() for one in state]
+    if isinstance(module, rl.LSTMModule):
+        y, state = module.lstm(x.unsqueeze(1), tuple(state))
+    else:
+        y, *state = module.gru(x.unsqueeze(1), state[0])
+    for key, value in zip(
+        module.out_keys, (y.squeeze(1), *[one.transpose(0, 1) for one in state]), strict=True
+    ):
+        scope.write(key, value)
+
+
+def _act(module: Any, scope: Scope) -> None:
+    if isinstance(module, rl.LSTMModule | rl.GRUModule):
+        _recur(module, scope)
+    elif isinstance(module, ProbabilisticTensorDictModule):
+        heads = build_heads(module, scope)
+        for key, head in (heads if isinstance(heads, dict) else {module.dist_sample_keys[0]: heads}).items():
+            scope.write(key, head.mode())
+    elif type(module) in (rl.QValueModule, rl.DistributionalQValueModule) and module.action_space in (
+        "categorical",
+        "one_hot",
+    ):
+        calling.call(module, scope, wanted=module.in_keys[0])
+        q = scope.values[module.in_keys[0]]
+        q = (q.exp() * module.support.unsqueeze(-1)).sum(-2) if hasattr(module, "support") else q
+        best = (
+            q.argmax(-1) if module.action_space == "categorical" else (q == q.amax(-1, keepdim=True)).long()
+        )
+        scope.write(module.out_keys[0], best)
+    elif isinstance(module, TensorDictSequential):
+        for member in module.module._modules.values():
+            _act(member, scope)
+    else:
+        calling.call(module, scope)
+
+
+class PlainPolicy(nn.Module):
+    """Maps dicts ``(inputs, state)`` to dicts ``(actions, next state)``."""
+
+    def __init__(
+        self,
+        policy: Any,
+        inputs: list[Key],
+        states: list[Key],
+        actions: list[Key],
+        markers: dict[Key, torch.Size],
+    ) -> None:
+        super().__init__()
+        self.policy, self.inputs, self.states, self.actions, self.markers = (
+            policy,
+            inputs,
+            states,
+            actions,
+            markers,
+        )
+
+    def forward(
+        self, inputs: dict[str, Tensor], state: dict[str, Tensor]
+    ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        given = {**inputs, **state}
+        values: dict[Key, Any] = {key: given[flat_name(key)] for key in self.inputs + self.states}
+        first = values[self.inputs[0]]
+        for key, shape in self.markers.items():  # The caller starts an episode by passing the initial state.
+            values[key] = first.new_zeros(first.shape[0], *shape, dtype=torch.bool)
+        scope = Scope(values, first.shape[:1])
+        scope.direct = True
+        _act(self.policy, scope)
+        return (
+            {flat_name(key): values[key] for key in self.actions},
+            {flat_name(key): values[join("next", key)] for key in self.states},
+        )

@@ -1,0 +1,214 @@
+"""One row for each loss. The contract, parity, compile and distributed suites all read this table."""
+
+import warnings
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+from tensordict.nn import TensorDictModule
+from torchrl.modules import MLP, QMixer
+
+from rlcore import objectives, toy
+
+
+def key(group, name):
+    return name if group is None else (group, name)
+
+
+def values(group, name):
+    return TensorDictModule(MLP(3, 4, num_cells=[16]), [key(group, "observation")], [key(group, name)])
+
+
+def mixer(group):
+    module = QMixer(state_shape=(2, 3), mixing_embed_dim=8, n_agents=2, device="cpu")
+    return TensorDictModule(
+        module, [(group, "chosen_action_value"), (group, "observation")], ["chosen_action_value"]
+    )
+
+
+def distributional(group):
+    actor = toy.q_network(support=torch.linspace(-4, 4, 9))
+    if group is not None:
+        for module in (actor, *actor.module):
+            module.in_keys = [(group, name) for name in module.in_keys]
+            module.out_keys = [(group, name) for name in module.out_keys]
+        actor[0]._out_keys = [(group, "action_value")]
+    return actor
+
+
+@dataclass
+class Case:
+    name: str
+    networks: tuple
+    options: dict = field(default_factory=dict)
+    discrete: bool = False
+    group: str | None = None
+    variants: tuple = ()  # Further options, for the comparison with TorchRL.
+    own_options: dict = field(default_factory=dict)  # Those that TorchRL lacks.
+
+    @property
+    def on_policy(self):
+        return self.networks[1:] == (toy.state_critic,)
+
+    @property
+    def bootstraps(self):
+        return self.name != "BCLoss"
+
+    def modules(self, group=None):
+        return [make(group or self.group) for make in self.networks]
+
+    def build(self, group=None, modules=None, **options):
+        """Return the loss in float64, with targets that differ from the networks."""
+        group = group or self.group
+        loss = getattr(objectives, self.name)(
+            *(modules or self.modules(group)), **{**self.options, **self.own_options, **options}
+        )
+        if group is not None:
+            loss.set_group(group)
+        if loss._target_networks():
+            objectives.SoftUpdate(loss, tau=0.1)
+        for name, tensor in loss.state_dict().items():
+            if name.startswith("target_") and tensor.is_floating_point() and "support" not in name:
+                tensor.add_(0.1 * torch.randn_like(tensor))
+        return loss.double()
+
+    def peer(self, library, modules, **options):
+        with warnings.catch_warnings(action="ignore"):
+            return getattr(library, self.name)(*modules, **{**self.options, **options})
+
+    def batch(self, size=(8,), group=None, ends=True):
+        """Return float64 transitions in which step 1 terminates and step 3 meets a time limit."""
+        group = group or self.group
+        data = toy.batch(group, self.discrete, size)
+        if self.name == "KLPENPPOLoss":
+            shape = data[key(group, "action")].shape
+            data[key(group, "loc")], data[key(group, "scale")] = (
+                torch.randn(shape) * 0.1,
+                torch.rand(shape) + 0.5,
+            )
+        if ends and size[-1] > 3:
+            data["next", "terminated"][..., 1, :] = True
+            data["next", "done"][..., [1, 3], :] = True
+            for t in (1, 3):
+                final = data["next", key(group, "observation")].select(len(size) - 1, t)
+                final.copy_(torch.randn_like(final))
+        return data.apply(lambda x: x.double() if x.is_floating_point() else x)
+
+    def __repr__(self):
+        return self.name
+
+
+POLICY = (toy.gaussian_actor, toy.state_critic)
+SOFT = (toy.gaussian_actor, toy.action_critic)
+TWIN = (toy.deterministic_actor, toy.action_critic)
+ENTROPY = {"target_entropy": -2.0}
+INDEX = {"action_space": "categorical"}
+SUMS = ({"reduction": "sum"}, {"reduction": "none"})
+PPO = (
+    *SUMS,
+    {"normalize_advantage": True, "loss_critic_type": "l2", "critic_coeff": 0.5, "entropy_coeff": 0.1},
+    {"clip_value": 0.05, "samples_mc_entropy": 3},
+    {"entropy_bonus": False, "critic_coeff": 0, "max_importance_ratio": 1.1},
+    {"delay_actor": True, "max_importance_ratio": 2.0},
+)
+ALPHA = (
+    *SUMS,
+    {"alpha_init": 0.3, "fixed_alpha": True},
+    {"alpha_init": 3.0, "min_alpha": 0.5, "max_alpha": 2.0},
+)
+L1 = {"loss_function": "l1"}
+
+CASES = [
+    Case("PPOLoss", POLICY, variants=PPO),
+    Case("ClipPPOLoss", POLICY, variants=(*PPO, {"clip_epsilon": (0.1, 0.3)}, {"clip_value": True})),
+    Case("KLPENPPOLoss", POLICY, variants=(*PPO, {"beta": 0.3})),
+    Case("MAPPOLoss", POLICY, group="agents", variants=({"clip_value": 0.1},)),
+    Case("IPPOLoss", POLICY, group="agents"),
+    Case(
+        "A2CLoss",
+        POLICY,
+        variants=(*SUMS, {"clip_value": 0.05}, {"entropy_bonus": False, "critic_coeff": None}),
+    ),
+    Case("ReinforceLoss", POLICY, variants=(*SUMS, {"delay_value": True}, {"clip_value": 0.05})),
+    Case(
+        "DQNLoss",
+        (toy.q_network,),
+        INDEX,
+        True,
+        variants=(*SUMS, L1, {"double_dqn": True}, {"delay_value": False}),
+    ),
+    Case(
+        "DistributionalDQNLoss",
+        (distributional,),
+        {"gamma": 0.9},
+        True,
+        variants=(*SUMS, {"delay_value": False}),
+    ),
+    Case(
+        "QMixerLoss",
+        (toy.q_network, mixer),
+        INDEX,
+        True,
+        "agents",
+        (L1, {"delay_value": False}),
+        {"reward_aggregation": "mean"},
+    ),
+    Case("DDPGLoss", TWIN, variants=(*SUMS, L1, {"delay_actor": True})),
+    Case(
+        "TD3Loss",
+        TWIN,
+        {"bounds": (-1.0, 0.5)},
+        variants=(*SUMS, {"num_qvalue_nets": 3, "delay_actor": False, "policy_noise": 0.9}),
+    ),
+    Case("TD3BCLoss", TWIN, {"bounds": (-1.0, 1.0)}, variants=(*SUMS, {"alpha": 1.0, **L1})),
+    Case("SACLoss", SOFT, ENTROPY, variants=(*ALPHA, {"num_qvalue_nets": 1, "delay_qvalue": False, **L1})),
+    Case(
+        "SACLoss",
+        (*SOFT, toy.state_critic),
+        ENTROPY,
+        variants=(*SUMS, {"delay_actor": True, "delay_value": False}),
+    ),
+    Case(
+        "DiscreteSACLoss",
+        (toy.categorical_actor, partial(values, name="action_value")),
+        {**INDEX, "num_actions": 4},
+        True,
+        variants=ALPHA,
+    ),
+    Case("REDQLoss", SOFT, {**ENTROPY, "num_qvalue_nets": 4}, variants=(*ALPHA, {"sub_sample_len": 3})),
+    Case("CrossQLoss", SOFT, ENTROPY, variants=ALPHA),
+    Case(
+        "TQCLoss",
+        (toy.gaussian_actor, partial(toy.action_critic, outputs=5)),
+        {**ENTROPY, "num_qvalue_nets": 2},
+        variants=(*ALPHA, {"top_quantiles_to_drop_per_net": 0}),
+    ),
+    Case(
+        "IQLLoss",
+        (*SOFT, toy.state_critic),
+        variants=(*SUMS, {"expectile": 0.8, "temperature": 30.0, "num_qvalue_nets": 1}),
+    ),
+    Case(
+        "DiscreteIQLLoss",
+        (toy.categorical_actor, partial(values, name="state_action_value"), toy.state_critic),
+        INDEX,
+        True,
+        variants=SUMS,
+    ),
+    Case(
+        "CQLLoss",
+        SOFT,
+        {**ENTROPY, "num_random": 3},
+        variants=(
+            *ALPHA,
+            {"with_lagrange": True, "lagrange_thresh": 2.0},
+            {"max_q_backup": True, "temperature": 0.5, "min_q_weight": 3.0},
+            {"deterministic_backup": False},
+        ),
+    ),
+    Case("DiscreteCQLLoss", (toy.q_network,), INDEX, True, variants=(*SUMS, L1)),
+    Case("BCLoss", (toy.gaussian_actor,), variants=(*SUMS, L1)),
+    Case("BCLoss", (toy.deterministic_actor,), variants=SUMS),
+    Case("MPOLoss", SOFT, {"num_samples": 3}),
+    Case("MPOLoss", (toy.categorical_actor, partial(values, name="action_value")), discrete=True),
+]

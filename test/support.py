@@ -1,0 +1,95 @@
+"""Plain loops and small tools that the tests share."""
+
+import torch
+from tensordict import TensorDictBase
+from torch.overrides import TorchFunctionMode
+from torch.testing import assert_close
+
+
+class FixedNoise(TorchFunctionMode):
+    """Every row gets the same draw, so results compare across libraries, paddings and ranks."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        name = getattr(func, "__name__", "")
+
+        def pattern(like):
+            return (
+                (torch.arange(like.shape[-1], dtype=like.dtype) * 0.7 + 0.4).sin().expand(like.shape).clone()
+            )
+
+        if name == "randn_like":
+            return pattern(args[0])
+        if name == "normal_":
+            return args[0].copy_(pattern(args[0]))
+        if name == "normal":
+            return args[0] + args[1] * pattern(args[0])
+        if name == "rand_like":
+            return pattern(args[0]) * 0.4 + 0.5
+        if name == "uniform_":
+            return args[0].copy_(args[1] + (args[2] - args[1]) * (pattern(args[0]) * 0.4 + 0.5))
+        if name == "randperm":
+            return torch.arange(args[0]).flip(0)
+        return func(*args, **(kwargs or {}))
+
+
+def outputs(result):
+    return result[0] if isinstance(result, tuple) else result
+
+
+def gradients(loss, total):
+    named = {name: p for name, p in loss.named_parameters() if p.requires_grad}
+    grads = torch.autograd.grad(total, list(named.values()), allow_unused=True)
+    return {
+        name: torch.zeros_like(p) if g is None else g
+        for (name, p), g in zip(named.items(), grads, strict=True)
+    }
+
+
+def evaluate(loss, batch):
+    """Return the one-number outputs and the gradient of the total, under fixed noise."""
+    with FixedNoise():
+        out = outputs(loss(batch.clone()))
+    numbers = {
+        name: value.detach().reshape(())
+        for name, value in out.items()
+        if not isinstance(value, TensorDictBase) and value.numel() == 1
+    }
+    return numbers, gradients(loss, loss.total(out))
+
+
+def assert_same(first, second, tolerance=1e-5):
+    shared = first[0].keys() & second[0].keys()
+    assert any(name.startswith("loss") for name in shared)
+    assert_close(
+        *[{name: one[0][name] for name in shared} for one in (first, second)], rtol=tolerance, atol=tolerance
+    )
+    assert_close(first[1], second[1], rtol=tolerance, atol=tolerance)
+
+
+def loop_estimate(kind, gamma, lmbda, value, next_value, reward, done, terminated, ratio=None):
+    """Return (advantage, target) for one row of Python floats, straight from the papers."""
+    steps = len(reward)
+    advantage, target = [0.0] * steps, [0.0] * steps
+    for t in reversed(range(steps)):
+        cut = done[t] or terminated[t] or t == steps - 1
+        ahead = 0.0 if terminated[t] else next_value[t]
+        delta = reward[t] + gamma[t] * ahead - value[t]
+        if kind == "td0":
+            target[t] = reward[t] + gamma[t] * ahead
+        elif kind in ("td1", "tdlambda"):
+            mix = 1.0 if kind == "td1" else lmbda[t]
+            target[t] = reward[t] + gamma[t] * (ahead if cut else (1 - mix) * ahead + mix * target[t + 1])
+        elif kind in ("gae", "magae"):
+            target[t] = value[t] + delta + (0.0 if cut else gamma[t] * lmbda[t] * advantage[t + 1])
+        elif kind == "vtrace":
+            rho = min(1.0, ratio[t])
+            target[t] = (
+                value[t] + rho * delta + (0.0 if cut else gamma[t] * rho * (target[t + 1] - value[t + 1]))
+            )
+        elif kind == "retrace":
+            trace = 0.0 if cut else lmbda[t + 1] * min(1.0, ratio[t + 1]) * (target[t + 1] - value[t + 1])
+            target[t] = reward[t] + gamma[t] * (ahead + trace)
+        advantage[t] = target[t] - value[t]
+        if kind == "vtrace":
+            advantage[t] = rho * (reward[t] + gamma[t] * (ahead if cut else target[t + 1]) - value[t])
+    return advantage, target
