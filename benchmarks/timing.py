@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import operator
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -28,7 +29,13 @@ def interleaved(calls: Mapping[str, Call], rounds: int = 9, burst_seconds: float
             for _ in range(repeats[name]):
                 call()
             times[name].append((time.perf_counter() - start) / repeats[name])
-    return {name: statistics.median(samples) for name, samples in times.items()}
+    # Each round is scaled by how slow it was for all contenders, so that their ratios hold on a busy machine.
+    paces = [statistics.geometric_mean(turn) for turn in zip(*times.values(), strict=True)]
+    usual = statistics.median(paces)
+    return {
+        name: usual * statistics.median(map(operator.truediv, samples, paces))
+        for name, samples in times.items()
+    }
 
 
 def peak_tensor_bytes(call: Call) -> int:

@@ -135,7 +135,9 @@ def main() -> None:
         rows = results[threads, width] = {}
         for algorithm, masked in itertools.product(args.only, (False, True)):
             calls = contenders(algorithm, width, masked)
-            seconds = rows[algorithm + " masked" * masked] = interleaved(calls, burst_seconds=0.04)
+            seconds = rows[algorithm + " masked" * masked] = interleaved(
+                calls, rounds=25, burst_seconds=0.015
+            )
             memory = peak_tensor_bytes(calls["rlcore"]) / peak_tensor_bytes(calls["TorchRL"])
             by_hand = f"{seconds['rlcore'] / seconds['plain']:.2f}" if "plain" in seconds else "-"
             print(

@@ -41,7 +41,7 @@ def build(library: ModuleType, algorithm: str, width: int) -> Any:
         return rl.ValueOperator(mlp(OBSERVATIONS, 1, central=True), [observation], [(*group, "state_value")])
 
     def critic() -> nn.Module:
-        return rl.ValueOperator(mlp(OBSERVATIONS + ACTIONS, 1), [observation, action])
+        return rl.ValueOperator(mlp(OBSERVATIONS + ACTIONS, 1), [observation, action], ["state_action_value"])
 
     if algorithm in ON_POLICY:
         loss = getattr(library, {"PPO": "ClipPPO"}.get(algorithm, algorithm) + "Loss")(actor(), value())

@@ -68,7 +68,12 @@ class Case:
         if loss._target_networks():
             objectives.SoftUpdate(loss, tau=0.1)
         for name, tensor in loss.state_dict().items():
-            if name.startswith("target_") and tensor.is_floating_point() and "support" not in name:
+            if (
+                name.startswith("target_")
+                and "network" in name
+                and "support" not in name
+                and tensor.is_floating_point()
+            ):
                 tensor.add_(0.1 * torch.randn_like(tensor))
         return loss.double()
 

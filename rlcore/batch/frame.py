@@ -47,6 +47,16 @@ class Frame:
             return self.written[key]
         return self.step.input(key, self.is_next) if self.source is None else self.source(key)
 
+    def tensors(self, keys: Sequence[Key]) -> list[Tensor] | None:
+        """Return the entries if all of them are tensors, else ``None``."""
+        values = []
+        for key in keys:
+            value = self.get(key)
+            if not isinstance(value, Tensor):
+                return None
+            values.append(value)
+        return values
+
     def __getitem__(self, key: Key) -> Any:
         value = self.get(key)
         if value is None:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rlcore.batch.errors import show
 from rlcore.batch.keys import Key, is_under, parts
-from rlcore.functional.shapes import InputError, align, any_to, as_flag, per_step
+from rlcore.functional.shapes import InputError, align, all_to, as_flag, per_step
 
 
 def combine(masks: Sequence[tuple[Key, Tensor]], batch_ndim: int) -> tuple[Tensor | None, tuple[str, ...]]:
@@ -39,8 +39,8 @@ def either(first: Tensor, second: Tensor, name: str) -> Tensor:
     return first | align(second, first.shape, name)
 
 
-def spread(flag: Tensor, key: Key, entry: Tensor, group: Key, batch_ndim: int, team: str) -> Tensor:
-    """Line a flag up with an entry. An entry that is not per agent gets the team's flag, "any" or "all"."""
+def spread(flag: Tensor, key: Key, entry: Tensor, group: Key, batch_ndim: int) -> Tensor:
+    """Line a flag up with an entry. An entry that is not per agent is flagged where all agents are."""
     if flag.ndim > batch_ndim:
         in_group = is_under(key, group) if group else entry.ndim > flag.ndim or not entry.is_floating_point()
         if in_group and entry.shape[: flag.ndim] != flag.shape and entry.ndim > flag.ndim and group:
@@ -49,9 +49,9 @@ def spread(flag: Tensor, key: Key, entry: Tensor, group: Key, batch_ndim: int, t
                 "Give the group one mask and one set of flags for each agent."
             )
         if not in_group or entry.shape[: flag.ndim] != flag.shape:
-            flag = any_to(flag, batch_ndim) if team == "any" else ~any_to(~flag, batch_ndim)
+            flag = all_to(flag, batch_ndim)
     extra = entry.ndim - flag.ndim
-    return flag.view(flag.shape + (1,) * extra) if extra else flag
+    return flag.unsqueeze(-1) if extra == 1 else flag[(..., *[None] * extra)] if extra else flag
 
 
 def blank(entry: Tensor, dropped: Tensor) -> Tensor:

@@ -65,37 +65,40 @@ class Transitions(Reducer):
         self.batch = batch
         self.batch_size = batch.batch_size
         self.ndim = len(self.batch_size)
+        self._ahead = self.lookup("next")
         self.keys, self.flow_keys = keys, flow_keys
         self.burn_in, self.log, self._time_dim = burn_in, log, time_dim
         self._inputs: tuple[dict[Key, Any], dict[Key, Any]] = ({}, {})
         self._flags: dict[str, Tensor | None] = {}
         self._flag_group: tuple[str, ...] = ()
         self.notes: dict[str, Any] = {}  # What one term of a loss leaves for the next.
+        self.input_mask: Tensor | None = None
+        self._mask_group: tuple[str, ...] = ()
+        self._blanks: dict[int, Tensor] = {}
         found = [(key, self.lookup(key)) for key in optional_masks]
+        found = [pair for pair in found if pair[1] is not None]
         if group_mask and flow_keys.group is not None:
-            found.append(self._alive(flow_keys.group))
+            found += self._alive(flow_keys.group)
         for key, setting in required_masks:
             found.append((key, self.lookup(key)))
             if found[-1][1] is None:
                 raise missing_entry(batch, key, None, f"Add it, or change {setting}.")
-        found = [(key, mask) for key, mask in found if mask is not None]
-        if log is not None:
-            log.extend(("mask", key, mask, "") for key, mask in found)
-        # Burn-in steps reach the networks and count in nothing, so they are in one mask and not the other.
-        self.input_mask, self._mask_group = masks.combine(found, self.ndim)
-        self.mask = self.input_mask
-        self._dropped = None if self.mask is None else ~self.mask
-        if burn_in:
+        if found:
+            self.input_mask, self._mask_group = masks.combine(found, self.ndim)
+            self.mask = self.input_mask
+            if log is not None:
+                log.extend(("mask", key, mask, "") for key, mask in found)
+        if burn_in:  # These steps reach the networks and count in nothing, so only one mask drops them.
             counted = ~burn_in_steps(self)
             self.mask = counted if self.mask is None else masks.both(self.mask, counted, "the mask")
 
-    def _alive(self, group: Key) -> tuple[Key, Tensor | None]:
+    def _alive(self, group: Key) -> list[tuple[Key, Tensor]]:
         key = join(group, "mask")
         mask = self.lookup(key)
         # With more dimensions than the agents have, the entry of that name is an action mask.
-        if mask is not None and per_step(mask, self.ndim).ndim > max(self.ndim + 1, self.lookup(group).ndim):
-            return key, None
-        return key, mask
+        if mask is None or per_step(mask, self.ndim).ndim > max(self.ndim + 1, self.lookup(group).ndim):
+            return []
+        return [(key, mask)]
 
     # Frames are made on access: a stored one would keep the batch alive in a reference cycle.
     @property
@@ -136,19 +139,19 @@ class Transitions(Reducer):
         """Return the key that plays ``role``."""
         return getattr(self.keys.names, role)
 
-    def lookup(self, key: Key) -> Any:
-        """Return an entry just as it is stored, or ``None``."""
-        node: Any = self.batch
-        for name in (key,) if isinstance(key, str) else key:
+    def lookup(self, key: Key, ahead: bool = False) -> Any:
+        """Return an entry just as it is stored, or ``None``. ``ahead`` looks under "next"."""
+        node: Any = self._ahead if ahead else self.batch
+        for name in (key,) if type(key) is str else key:
             if type(node) is TensorDict:
                 node = node._tensordict.get(name)  # Several times faster than TensorDict.get.
-            elif is_tensor_collection(node):
-                if is_ragged(node, name):
-                    raise ragged_error(show(key))
-                node = node.get(name, None)
-            else:
+            elif node is None or not is_tensor_collection(node):
                 return None
-        if isinstance(node, Tensor) and node.is_nested:
+            elif is_ragged(node, name):
+                raise ragged_error(show(key))
+            else:
+                node = node.get(name, None)
+        if type(node) is Tensor and node.is_nested:
             raise ragged_error(show(key))
         return node
 
@@ -158,16 +161,15 @@ class Transitions(Reducer):
 
     def find(self, role: str, ahead: bool = False, required: bool = True) -> tuple[Key, Any]:
         """Return the key and the stored entry of a role; ``None`` if it is absent and may be."""
-        keys = self.flow_keys if (ahead or role not in self.keys) and role in self.flow_keys else self.keys
+        flows = role in self.flow_keys.defaults and (ahead or role not in self.keys.defaults)
+        keys = self.flow_keys if flows else self.keys
         candidates = keys.candidates(role)
         for key in candidates:
-            full = join("next", key) if ahead else key
-            value = self.lookup(full)
+            value = self.lookup(key, ahead)
             if value is not None:
                 if self.log is not None:
-                    self.log.append(
-                        (role, full, value, "" if key == candidates[0] else f"no {show(candidates[0])}")
-                    )
+                    fallback = "" if key == candidates[0] else f"no {show(candidates[0])}"
+                    self.log.append((role, join("next", key) if ahead else key, value, fallback))
                 return key, value
         if required or keys.is_required(role):
             raise self.missing(join("next", candidates[0]) if ahead else candidates[0], role)
@@ -186,7 +188,7 @@ class Transitions(Reducer):
         if stored is not None:
             self._inputs[False][key] = masks.blank(stored, align(padding, stored.shape, "pad_mask"))
         self.mask = ~padding if self.mask is None else masks.both(self.mask, ~padding, "pad_mask")
-        self._aligned.clear()
+        self._drops, self._shares = {}, {}
 
     def scalar(self, role: str, ahead: bool = False) -> Tensor:
         """Return a number for each step, or for each step and agent."""
@@ -200,12 +202,12 @@ class Transitions(Reducer):
         """Return an entry as a network may see it: blank at masked steps, and finite in terminal states."""
         cache = self._inputs[ahead]
         if key not in cache:
-            value = self.lookup(join("next", key) if ahead else key)
+            value = self.lookup(key, ahead)
             if self.log is not None and value is not None:
                 self.log.append(("input", join("next", key) if ahead else key, value, ""))
             if isinstance(value, Tensor):
                 value = self._clean(key, value, ahead).contiguous()  # Some modules call view on it.
-            elif isinstance(value, TensorDictBase) and (ahead or self._dropped is not None):
+            elif isinstance(value, TensorDictBase) and (ahead or self.input_mask is not None):
                 value = value.copy()
                 for full, leaf in masks.leaves(key, value):
                     value.set(full[len(parts(key)) :], self._clean(full, leaf, ahead))
@@ -215,7 +217,7 @@ class Transitions(Reducer):
     def blanked(self) -> TensorDictBase:
         """Return a shallow copy of the batch, blank at masked steps, for a module that needs all of it."""
         data = self.batch.copy()
-        if self._dropped is not None:
+        if self.input_mask is not None:
             for key, value in self.batch.items(True, True):
                 if isinstance(value, Tensor) and value.dtype is not torch.bool:
                     data.set(key, self._clean(key, value, False))
@@ -225,21 +227,23 @@ class Transitions(Reducer):
         if ahead:
             terminal = self._terminal(key, value)
             value = masks.defuse(value, terminal)
-            alive = self.next_alive
+            alive = self.next_alive if self._mask_group else None
             if alive is not None:  # An agent that just died must look as it will on the following step.
-                gone = masks.spread(~alive, key, value, self._mask_group, self.ndim, "all")
+                gone = masks.spread(~alive, key, value, self._mask_group, self.ndim)
                 value = (
                     masks.blank(value, gone & terminal) if gone.shape[: alive.ndim] == alive.shape else value
                 )
-        if self._dropped is not None:
-            value = masks.blank(
-                value, masks.spread(self._dropped, key, value, self._mask_group, self.ndim, "all")
-            )
-        return value
+        mask = self.input_mask
+        if mask is None:
+            return value
+        if mask.ndim > self.ndim:
+            return masks.blank(value, masks.spread(~mask, key, value, self._mask_group, self.ndim))
+        if value.ndim not in self._blanks:
+            self._blanks[value.ndim] = masks.spread(~mask, key, value, (), self.ndim)
+        return masks.blank(value, self._blanks[value.ndim])
 
     def _terminal(self, key: Key, value: Tensor) -> Tensor:
-        terminated = self.terminated
-        return masks.spread(terminated, key, value, self._flag_group, self.ndim, "all")
+        return masks.spread(self.terminated, key, value, self._flag_group, self.ndim)
 
     @property
     def next_alive(self) -> Tensor | None:

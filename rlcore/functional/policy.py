@@ -21,16 +21,14 @@ def clipped_surrogate(
 ) -> tuple[Tensor, Tensor]:
     """``-min(r A, clip(r, 1 - low, 1 + high) A)``, and where ``r`` is clipped (Schulman et al., 2017).
 
-    The minimum is the upper clip for a positive advantage and the lower clip for a negative one, so a
-    single clamp with bounds for each element does it.
+    Where the minimum is the clipped term, the ratio is replaced by that constant.
     """
-    floor, ceiling = (-low).log1p().to(log_ratio.dtype), high.log1p().to(log_ratio.dtype)
-    negative = advantage < 0
-    bounded = log_ratio.clamp(
-        torch.where(negative, floor, -torch.inf), torch.where(negative, MAX_LOG_RATIO, ceiling)
-    )
-    free = log_ratio.detach()
-    return bounded.exp() * -advantage, free.clamp(floor, ceiling) != free
+    ratio = ratio_of(log_ratio)
+    fixed = ratio.detach()
+    clipped = fixed.clamp(1 - low, 1 + high)
+    change = clipped - fixed
+    cost = -advantage
+    return torch.where(change * cost.detach() > 0, clipped, ratio) * cost, change.bool()
 
 
 def normal_kl(mean_p: Tensor, std_p: Tensor, mean_q: Tensor, std_q: Tensor) -> Tensor:

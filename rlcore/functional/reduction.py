@@ -10,6 +10,9 @@ from torch import Tensor
 
 from rlcore.functional.shapes import align, any_to, resolve_dim
 
+# Beyond this many elements, torch's pairwise sum is more accurate than a dot product.
+_DOT_PRODUCT_UP_TO = 1 << 14
+
 
 class Reducer:
     """The statistics of one batch.
@@ -32,30 +35,44 @@ class Reducer:
         self.weights = weights
         self.reduction = reduction
         self.distributed = distributed
-        self._aligned: dict[int, tuple[torch.Size, Tensor, Tensor]] = {}
+        self._drops: dict[int, Tensor] = {}
+        self._shares: dict[int, tuple[torch.Size, Tensor]] = {}
 
-    def _masking(self, x: Tensor, mask: Tensor) -> tuple[torch.Size, Tensor, Tensor]:
-        """Return the shape of ``x``, the steps to drop from it and the number of elements that stay."""
-        found = self._aligned.get(x.ndim)
-        if found is None or found[0] != x.shape:
-            # A team's quantity counts while any agent lives.
-            live = align(any_to(mask, x.ndim), x.shape, "the mask").expand_as(x)
-            found = self._aligned[x.ndim] = (x.shape, ~live, live.sum().clamp_min(1))
-        return found
+    def _dropped_from(self, x: Tensor, mask: Tensor) -> Tensor:
+        """Return, in the shape of ``x``, the elements that do not count."""
+        dropped = self._drops.get(x.ndim)
+        if dropped is None or dropped.shape != x.shape:
+            if mask.shape != x.shape:  # A team's quantity counts while any agent lives.
+                ndim = x.ndim - (x.ndim == mask.ndim and x.shape[-1:] == (1,))
+                mask = align(any_to(mask, ndim), x.shape, "the mask").expand_as(x)
+            dropped = self._drops[x.ndim] = ~mask
+        return dropped
+
+    def _shares_of(self, x: Tensor) -> Tensor:
+        """Return each element's share of a mean, flat. A product with it is the cheapest mean, forwards and back."""
+        known = self._shares.get(x.ndim)
+        if known is None or known[0] != x.shape or known[1].dtype is not x.dtype:
+            if self.mask is None:
+                shares = x.new_full((x.numel(),), 1 / x.numel())
+            else:
+                live = self.live(x).flatten().to(x.dtype)
+                shares = live / live.sum().clamp_min(1)
+            known = self._shares[x.ndim] = (x.shape, shares)
+        return known[1]
 
     def live(self, x: Tensor) -> Tensor:
         """Return, in the shape of ``x``, which elements count."""
         if self.mask is None:
             return torch.ones_like(x, dtype=torch.bool)
-        return ~self._masking(x, self.mask)[1]
+        return self.mask if self.mask.shape == x.shape else ~self._dropped_from(x, self.mask)
 
     def keep(self, x: Tensor, fill: float = 0) -> Tensor:
         """Return ``x`` with ``fill`` at masked steps."""
-        return x if self.mask is None else x.masked_fill(self._masking(x, self.mask)[1], fill)
+        return x if self.mask is None else x.masked_fill(self._dropped_from(x, self.mask), fill)
 
     def keep_each(self, stack: Tensor) -> Tensor:
         """``keep`` for tensors stacked along a first dimension, such as an ensemble's values."""
-        return stack if self.mask is None else stack.masked_fill(self._masking(stack[0], self.mask)[1], 0)
+        return stack if self.mask is None else stack.masked_fill(self._dropped_from(stack[0], self.mask), 0)
 
     def reduce_each(self, stack: Tensor) -> Tensor:
         """``reduce`` over steps and over a first dimension, which stays first where nothing is reduced."""
@@ -90,12 +107,17 @@ class Reducer:
     def mean(self, x: Tensor, dims: Sequence[int] | None = None) -> Tensor:
         """Average over live steps; zero when there are none."""
         if not self.distributed:
+            if dims is None and x.numel() <= _DOT_PRODUCT_UP_TO:
+                return torch.dot(self.keep(x) if x.ndim == 1 else self.keep(x).flatten(), self._shares_of(x))
             if self.mask is None:
                 return x.mean() if dims is None else x.mean(dims, True)
-            if dims is None:
-                _, dropped, count = self._masking(x, self.mask)
-                return x.masked_fill(dropped, 0).sum() / count
         return self.sum(x, dims) / self.count(x, dims).clamp_min(1)
+
+    def column_means(self, stack: Tensor) -> Tensor:
+        """Average each of the stacked tensors over its first dimension only."""
+        if stack.ndim == 2 and not self.distributed:
+            return (self.keep_each(stack) * self._shares_of(stack[0])).sum(1)
+        return self.mean(stack.movedim(0, -1), [0])[0].movedim(-1, 0)
 
     def variance(self, x: Tensor, dims: Sequence[int], correction: int = 0) -> Tensor:
         """Variance over live steps, with ``dims`` kept."""

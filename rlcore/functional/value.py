@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from rlcore.functional.shapes import InputError
 
+_unreduced = torch._C._nn  # The wrappers in torch.nn.functional cost twice the operation at these sizes.
 DISTANCES = ("l1", "l2", "smooth_l1")
 
 
@@ -30,11 +30,11 @@ def distance_loss(v1: Tensor, v2: Tensor, loss_function: str, strict_shape: bool
         dtype = torch.promote_types(v1.dtype, v2.dtype)
         v1, v2 = v1.to(dtype), v2.to(dtype)
     if loss_function == "l2":
-        return F.mse_loss(v1, v2, reduction="none")
+        return _unreduced.mse_loss(v1, v2, 0)
     if loss_function == "smooth_l1":
-        return F.smooth_l1_loss(v1, v2, reduction="none")
+        return _unreduced.smooth_l1_loss(v1, v2, 0)
     if loss_function == "l1":
-        return F.l1_loss(v1, v2, reduction="none")
+        return (v1 - v2).abs()
     raise InputError(f"the distance is {loss_function!r}. Choose one of {DISTANCES}.")
 
 

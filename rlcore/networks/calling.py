@@ -135,7 +135,8 @@ def _members(module: Any) -> list[Any] | None:
     return list(members._modules.values())
 
 
-def _inner(module: Any) -> Any:
+def inner(module: Any) -> Any:
+    """Return what a wrapper wraps."""
     return module._modules["module"] if "module" in module._modules else module.module
 
 
@@ -153,7 +154,7 @@ def _call_directly(module: Any, scope: Scope, frozen: bool, wanted: Key | None) 
         inputs = [values.get(key) for key in module._in_keys]
         if not _is_simple_wrapper(module) or not all([isinstance(value, Tensor) for value in inputs]):
             return False
-        _record(layers.run(_inner(module), inputs, frozen), module._out_keys, scope)
+        record(layers.run(inner(module), inputs, frozen), module._out_keys, scope)
         return True
     if kind in _SEQUENCES and layers.is_untouched(module):
         members = _members(module)
@@ -176,7 +177,8 @@ def _call_directly(module: Any, scope: Scope, frozen: bool, wanted: Key | None) 
     return False
 
 
-def _record(outputs: Any, keys: Sequence[Key], scope: Scope) -> None:
+def record(outputs: Any, keys: Sequence[Key], scope: Scope) -> None:
+    """Write what a wrapped module returned under its wrapper's keys."""
     if isinstance(outputs, dict | TensorDictBase) and all(key in outputs for key in keys):
         outputs = tuple(outputs[key] for key in keys)
     elif not isinstance(outputs, tuple):
@@ -188,21 +190,16 @@ def _record(outputs: Any, keys: Sequence[Key], scope: Scope) -> None:
             scope.write(key, value)
 
 
-def call_ensemble(modules: Sequence[Any], scope: Scope, frozen: bool, wanted: Key) -> Tensor | None:
-    """Return the stacked outputs of wrapped plain MLPs from one batched pass, or ``None``."""
-    if not scope.direct:
-        return None
-    for module in modules:
-        if (
-            not _is_simple_wrapper(module)
-            or module._in_keys != modules[0]._in_keys
-            or module._out_keys != [wanted]
-        ):
+def sole_wrapper(module: Any, wanted: Key) -> Any:
+    """Return the one wrapped module that makes ``wanted`` and is all there is to run, or ``None``."""
+    if type(module) in _SEQUENCES:
+        members = _members(module) if layers.is_untouched(module) else None
+        if members is None or len(members) != 2 or type(members[1]) is not _Q_HEADS[0]:
             return None
-    inputs = [scope.values.get(key) for key in modules[0]._in_keys]
-    if not all([isinstance(value, Tensor) for value in inputs]):
-        return None
-    return layers.run_ensemble([_inner(module) for module in modules], inputs, frozen)
+        if members[1]._in_keys != [wanted] or not layers.is_untouched(members[1]):
+            return None
+        module = members[0]
+    return module if _is_simple_wrapper(module) and module._out_keys == [wanted] else None
 
 
 def split_policy(module: Any) -> tuple[list[Any], Any] | None:

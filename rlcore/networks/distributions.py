@@ -138,12 +138,18 @@ class Gaussian(Head):
         if self._affine is not None:
             x = (x - self._affine[0]) / self._affine[1]
         limit = 1 - torch.finfo(x.dtype).resolution  # An action on its bound has a finite preimage.
-        x = x.clamp(-limit, limit)
-        slope = (1 - x) * (1 + x) if self._affine is None else (1 - x) * (1 + x) * self._affine[1]
-        z = (x.atanh() - self.loc) / self.scale
-        return self._total(
-            torch.addcmul((self.scale * (slope * math.sqrt(2 * math.pi))).log(), z, z, value=0.5)
-        ).neg()
+        x = x.clamp(-limit, limit).atanh()
+        z = (x - self.loc) / self.scale
+        return self._from_surprise(
+            torch.addcmul((self.scale / x.cosh().square()).log(), z, z, value=0.5), 0.0
+        )
+
+    def _from_surprise(self, surprise: Tensor, constant: float) -> Tensor:
+        """Return the log-probability, from its negative in each dimension, less the constant terms."""
+        if self._affine is not None:
+            surprise = surprise + self._affine[1].log()
+        dimensions = self.loc.shape[self.loc.ndim - self.events :].numel()
+        return torch.rsub(self._total(surprise), -dimensions * (_HALF_LOG_TAU + constant))
 
     def rsample(self, count: int | None = None) -> tuple[Tensor, Tensor]:
         x, log_prob = self._draw(count)
@@ -155,14 +161,14 @@ class Gaussian(Head):
             memory_format=torch.contiguous_format,
         )
         x = torch.addcmul(self.loc, noise, self.scale)
-        constant = -_HALF_LOG_TAU if self.bounds is None else -_HALF_LOG_TAU - math.log(4)
-        log_prob = torch.addcmul(noise.new_full((), constant), noise, noise, value=-0.5)
-        if self._affine is not None:
-            log_prob = log_prob - self._affine[1].log()
-        log_prob = log_prob - self.scale.log()
-        if self.bounds is not None:  # -log(1 - tanh(x)^2) = 2 log(e^x + e^-x) - log 4
-            log_prob = log_prob.add(F.softplus(x, 2, 40), alpha=4).sub(x, alpha=2)
-        return x, self._total(log_prob)
+        surprise = torch.addcmul(self.scale.log(), noise, noise, value=0.5)
+        if self.bounds is None:
+            return x, self._from_surprise(surprise, 0.0)
+        # log(1 - tanh(x)^2) = log 4 - 2 softplus(2x) + 2x, which cannot overflow.
+        doubled = x + x
+        return x, self._from_surprise(
+            (surprise + doubled).sub(F.softplus(doubled, 1, 40), alpha=2), math.log(4)
+        )
 
     def squash(self, x: Tensor) -> Tensor:
         """Turn a point of the underlying normal distribution into an action."""

@@ -5,7 +5,7 @@ Only exactly known types without hooks are run here. Nothing is cached, so a mod
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -13,28 +13,28 @@ import torch
 import torch.nn.functional as F
 from tensordict import TensorDict
 from tensordict.nn import NormalParamExtractor
+from tensordict.nn.utils import biased_softplus
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torchrl.modules import MLP, MultiAgentMLP
 
-# Each activation, and the form that may overwrite a fresh output of a linear layer.
-_ACTIVATIONS: dict[type, tuple[Callable[[Tensor], Tensor], Callable[[Tensor], Tensor]]] = {
-    nn.ReLU: (torch.relu, torch.relu_),
-    nn.Tanh: (torch.tanh, torch.tanh_),
-    nn.SiLU: (F.silu, F.silu),
-    nn.Sigmoid: (torch.sigmoid, torch.sigmoid_),
-}
-Layer = tuple[Tensor, Tensor | None] | type  # a linear layer's weight and bias, or an activation's type
+from rlcore.networks import mlp
+
+# From this many members on, one batched product beats a loop over them.
+_BATCHED_FROM = 3
+_ACTIVATIONS: dict[type, str] = {nn.ReLU: "relu", nn.Tanh: "tanh"}
+Stack = tuple[list[str], list[Tensor]]  # what follows each linear layer; their weights and biases in turn
 
 
 def is_untouched(module: nn.Module) -> bool:
     """Say whether calling the module does nothing but run its class's ``forward``."""
+    state = module.__dict__
     return not (
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or "forward" in module.__dict__
+        state["_forward_hooks"]
+        or state["_forward_pre_hooks"]
+        or state["_backward_hooks"]
+        or state["_backward_pre_hooks"]
+        or "forward" in state
     )
 
 
@@ -62,76 +62,72 @@ def call_frozen(module: Any, *inputs: Any) -> Any:
         return module(*inputs)
 
 
-def _layers(module: nn.Module, weights: Any = None) -> list[Layer] | None:
-    """Return a stack of linear layers and activations as a list, or ``None`` if it is anything else."""
+def _stack(module: Any, weights: Any = None) -> Stack | None:
+    """Return a sequence of linear layers and known activations as data, or ``None`` if it is anything else."""
     kind = type(module)
-    if not is_untouched(module):
+    if not (kind is nn.Sequential or (kind is MLP and not module._reshape_out)) or not is_untouched(module):
         return None
-    if kind is nn.Linear:
-        own: Any = module._parameters
-        return [(own["weight"], own["bias"])] if "weight" in own and "bias" in own else None
-    if not (kind is nn.Sequential or (kind is MLP and not module._reshape_out)):
-        return None
-    layers: list[Layer] = []
-    child: Any
+    activations: list[str] = []
+    params: list[Tensor] = []
     for name, child in module._modules.items():
         kind = type(child)
+        if kind is nn.Linear:
+            own = child._parameters
+            weight = own.get("weight") if weights is None else weights.get(name + ".weight")
+            bias = own.get("bias") if weights is None else weights.get(name + ".bias")
+            if weight is None or bias is None:
+                return None
+            params += (weight, bias)
+            activations.append("none")
+        elif kind in _ACTIVATIONS and activations and activations[-1] == "none":
+            activations[-1] = _ACTIVATIONS[kind]
+        else:
+            return None
         if not is_untouched(child):
             return None
-        if kind in _ACTIVATIONS:
-            layers.append(kind)
-        elif kind is nn.Linear and weights is not None:
-            layers.append((weights[name + ".weight"], weights.get(name + ".bias")))
-        elif kind is nn.Linear and "weight" in child._parameters and "bias" in child._parameters:
-            layers.append((child._parameters["weight"], child._parameters["bias"]))
-        else:
-            return None
-    return layers
+    return (activations, params) if params else None
 
 
-def _run_layers(layers: list[Layer], x: Tensor, frozen: bool, batched: bool) -> Tensor:
-    """Run ``[rows, features]``, or ``[members, rows, features]`` through weights stacked by member."""
-    fresh = False
-    for layer in layers:
-        if not isinstance(layer, tuple):
-            x, fresh = _ACTIVATIONS[layer][fresh](x), False
-            continue
-        weight, bias = layer
-        if frozen:
-            weight, bias = weight.detach(), None if bias is None else bias.detach()
-        if not batched:
-            x = F.linear(x, weight, bias)
-        else:
-            x = torch.bmm(x, weight.mT) if bias is None else torch.baddbmm(bias.unsqueeze(1), x, weight.mT)
-        fresh = True
-    return x
-
-
-def _run_flat(layers: list[Layer], x: Tensor, frozen: bool) -> Tensor:
+def _run_stack(activations: list[str], params: list[Tensor], x: Tensor) -> Tensor:
     if x.ndim == 2:
-        return _run_layers(layers, x, frozen, False)
-    out = _run_layers(layers, x.reshape(-1, x.shape[-1]), frozen, False)
+        return mlp.run(activations, x, params)
+    out = mlp.run(activations, x.reshape(-1, x.shape[-1]), params)
     return out.view(*x.shape[:-1], out.shape[-1])
 
 
+def _detached(params: list[Tensor], frozen: bool) -> list[Tensor]:
+    return [param.detach() for param in params] if frozen else params
+
+
 def _run_agents(module: Any, x: Tensor, frozen: bool) -> Tensor | None:
-    agents, params = module.n_agents, module._modules.get("params")
-    if params is None or module.agent_dim != -2 or x.ndim < 2 or x.shape[-2] != agents:
+    agents, holder = module.n_agents, module._modules.get("params")
+    if holder is None or module.agent_dim != -2 or x.ndim < 2 or x.shape[-2] != agents:
         return None
-    layers = _layers(module._modules["_empty_net"], params._parameters)
-    if layers is None:
+    stack = _stack(module._modules["_empty_net"], holder._parameters)
+    if stack is None:
         return None
-    batch = x.shape[:-2]
+    activations, params, batch = stack[0], _detached(stack[1], frozen), x.shape[:-2]
     if module.share_params:
         if not module.centralized:
-            return _run_flat(layers, x, frozen)
-        return _run_flat(layers, x.flatten(-2), frozen).unsqueeze(-2).expand(*batch, agents, -1)
+            return _run_stack(activations, params, x)
+        return _run_stack(activations, params, x.flatten(-2)).unsqueeze(-2).expand(*batch, agents, -1)
     if module.centralized:
         x = x.reshape(1, -1, agents * x.shape[-1]).expand(agents, -1, -1)
     else:
         x = x.reshape(-1, agents, x.shape[-1]).transpose(0, 1)
-    out = _run_layers(layers, x, frozen, True)
+    out = mlp.run_stacked(activations, x, params)
     return out.transpose(0, 1).contiguous().view(*batch, agents, out.shape[-1])
+
+
+def _is_default_extractor(module: Any) -> bool:
+    """Say whether the scale is a shifted softplus that never reaches the lower bound."""
+    mapping = module._modules.get("scale_mapping")
+    return (
+        type(mapping) is biased_softplus
+        and mapping.min_val >= module.scale_lb
+        and is_untouched(module)
+        and is_untouched(mapping)
+    )
 
 
 def run(module: Any, inputs: Sequence[Any], frozen: bool) -> Any:
@@ -144,45 +140,40 @@ def run(module: Any, inputs: Sequence[Any], frozen: bool) -> Any:
             out = _run_agents(module, inputs[0], frozen)
             if out is not None:
                 return out
-        elif kind is MLP or kind is nn.Sequential or kind is nn.Linear:
-            layers = _layers(module)
-            if layers is not None:
-                return _run_flat(layers, inputs[0], frozen)
+        elif kind is MLP or kind is nn.Sequential:
+            stack = _stack(module)
+            if stack is not None:
+                return _run_stack(stack[0], _detached(stack[1], frozen), inputs[0])
             if kind is nn.Sequential and is_untouched(module):
                 x = inputs[0]
                 for child in module._modules.values():
                     x = run(child, (x,), frozen)
                 return x
-        elif kind is NormalParamExtractor and is_untouched(module) and not frozen:
-            return module.forward(inputs[0])
+        elif kind is NormalParamExtractor and _is_default_extractor(module):
+            (loc, raw), mapping = inputs[0].chunk(2, -1), module._modules["scale_mapping"]
+            return loc, F.softplus(raw + mapping.bias) + mapping.min_val
     return call_frozen(module, *inputs) if frozen else module(*inputs)
 
 
 def run_ensemble(modules: Sequence[Any], inputs: Sequence[Any], frozen: bool) -> Tensor | None:
-    """Return the stacked outputs of alike plain MLPs, or ``None`` if they are anything else."""
-    kind = type(modules[0])
-    if not (kind is MLP or (kind is nn.Sequential and len(inputs) == 1)):
-        return None
-    members = [_layers(module) if type(module) is kind else None for module in modules]
-    first = members[0]
-    if first is None or any(member is None or len(member) != len(first) for member in members):
-        return None
-    stacked: list[Layer] = []
-    with torch.set_grad_enabled(torch.is_grad_enabled() and not frozen):
-        for depth in zip(*members, strict=True):  # type: ignore[misc]
-            head = depth[0]
-            if not isinstance(head, tuple):
-                if any(layer is not head for layer in depth):
-                    return None
-                stacked.append(head)
-                continue
-            for layer in depth:
-                if not isinstance(layer, tuple) or layer[1] is None or layer[0].shape != head[0].shape:
-                    return None
-            stacked.append(
-                (torch.stack([layer[0] for layer in depth]), torch.stack([layer[1] for layer in depth]))
-            )
+    """Return the stacked outputs of plain MLPs, or ``None`` if they are anything else."""
+    stacks = []
+    for module in modules:
+        stack = _stack(module) if len(inputs) == 1 or type(module) is MLP else None
+        if stack is None:
+            return None
+        stacks.append(stack)
     x = inputs[0] if len(inputs) == 1 else torch.cat(tuple(inputs), -1)
     rows = x if x.ndim == 2 else x.reshape(-1, x.shape[-1])
-    out = _run_layers(stacked, rows.expand(len(modules), -1, -1), False, True)
-    return out if x.ndim == 2 else out.view(len(modules), *x.shape[:-1], out.shape[-1])
+    activations, first = stacks[0]
+    batched = len(stacks) >= _BATCHED_FROM and mlp.prefers_stacking(rows, first)
+    if batched and all(
+        [kinds == activations and [p.shape for p in own] == [p.shape for p in first] for kinds, own in stacks]
+    ):
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not frozen):
+            params = [torch.stack([own[i] for _, own in stacks]) for i in range(len(first))]
+        out = mlp.run_stacked(activations, rows.expand(len(stacks), -1, -1), params).contiguous()
+    else:
+        outs = [mlp.run(kinds, rows, _detached(own, frozen)) for kinds, own in stacks]
+        out = torch.stack(outs) if len(outs) > 1 else outs[0].unsqueeze(0)
+    return out if x.ndim == 2 else out.view(len(stacks), *x.shape[:-1], out.shape[-1])

@@ -14,16 +14,14 @@ from torch import Tensor, nn
 
 from rlcore.batch.errors import MissingEntryError, show
 from rlcore.batch.frame import Frame
-from rlcore.batch.keys import Key, is_under, join, parts
+from rlcore.batch.keys import Key, is_under, join
 from rlcore.batch.masks import leaves
-from rlcore.functional.shapes import InputError, per_step, widen
+from rlcore.functional.shapes import per_step, widen
 from rlcore.networks import calling, copies, layers, recurrent
 from rlcore.networks.batch_stats import has_batch_stats, on_live_rows
 from rlcore.networks.calling import Scope
+from rlcore.networks.failures import FAILURES, explained
 from rlcore.networks.policy import Policy, build_heads, heads_of
-
-# From this many members on, one batched product beats a loop over them.
-_BATCHED_FROM = 2
 
 
 class Network:
@@ -72,6 +70,7 @@ class Network:
         self.is_recurrent = any(recurrent.is_recurrent(member) for member in members)
         self.unbuilt = any(copies.is_unbuilt(member) for member in members)
         self.has_batch_stats = any(has_batch_stats(member) for member in members)
+        self._reorders = self.is_recurrent or self.has_batch_stats
 
     def finish(self, targets: Sequence[Any] | None = None, detached: Sequence[Tensor] = ()) -> Network:
         """Set the targets and the parameters that this network must not train, and make the views."""
@@ -107,11 +106,11 @@ class Network:
             if torch.compiler.is_compiling() or not members.is_cpu:  # The choice cannot be read for free.
                 return self(frame)[members]
             members = members.tolist()
-        key = frame.step.key(self.output or "")
-        chosen = self.members if members is None else [self.members[i] for i in members]
+        key = getattr(frame.step.keys.names, self.output or "")
         if not self.ensemble:
-            return widen(self._output(chosen[0], frame, key))
-        stacked = self._batched(chosen, frame, key) if len(chosen) >= _BATCHED_FROM else None
+            return widen(self._output(self.members[0], frame, key))
+        chosen = self.members if members is None else [self.members[i] for i in members]
+        stacked = self._together(chosen, frame, key)
         if stacked is None:
             stacked = torch.stack([self._output(member, frame, key) for member in chosen])
         return widen(stacked)
@@ -143,13 +142,15 @@ class Network:
         split = calling.split_policy(module) if calling.direct_calls() else None
         if split is not None:
             trunk, sampler = split
-            written = self._run(module, partial(self._call_each, trunk), frame)
-            scope = self._scope(sampler, frame.with_entries(written), written)
-            return Policy(
-                self._guarded(module, scope, partial(build_heads, sampler), frame),
-                frame.with_entries(written),
-                like,
-            )
+            if self._reorders or self.unbuilt:
+                written = self._run(module, partial(self._call_each, trunk), frame)
+                scope = self._scope(sampler, frame.with_entries(written), written)
+            else:
+                scope = self._scope(module, frame)
+                self._guarded(module, scope, partial(self._call_each, trunk), frame)
+                written = scope.written
+            heads = self._guarded(module, scope, partial(build_heads, sampler), frame)
+            return Policy(heads, frame.with_entries(written), like)
         if not hasattr(module, "get_dist"):
             raise TypeError(f"{self.name} has no get_dist. Build it with ProbabilisticActor.")
         if self._reshapes(frame):
@@ -226,8 +227,23 @@ class Network:
         scope.absorb(data)
         return result
 
+    def _is_direct(self) -> bool:
+        return not (self._reorders or self.unbuilt or self.detached) and calling.direct_calls()
+
     def _output(self, member: Any, frame: Frame, key: Key) -> Any:
-        return self._pick(self._run(member, partial(self._call, member, key), frame), key, self.output)
+        wrapper = calling.sole_wrapper(member, key) if self._is_direct() else None
+        inputs = None if wrapper is None else frame.tensors(wrapper._in_keys)
+        if inputs is None:
+            return self._pick(self._run(member, partial(self._call, member, key), frame), key, self.output)
+        try:
+            output = layers.run(calling.inner(wrapper), inputs, self._frozen and torch.is_grad_enabled())
+        except FAILURES as error:
+            raise explained(error, self.name, member, self._scope(member, frame), frame)  # noqa: B904
+        if isinstance(output, Tensor):
+            return output
+        scope = Scope({}, frame.batch_size)
+        calling.record(output, [key], scope)
+        return self._pick(scope.written, key, self.output)
 
     def _pick(self, written: dict[Key, Any], key: Key, role: str | None) -> Any:
         if key not in written:
@@ -237,16 +253,25 @@ class Network:
             )
         return written[key]
 
-    def _batched(self, members: list[Any], frame: Frame, key: Key) -> Tensor | None:
-        if self.unbuilt or self.detached or self.is_recurrent:
+    def _together(self, members: list[Any], frame: Frame, key: Key) -> Tensor | None:
+        wrappers = [calling.sole_wrapper(member, key) for member in members] if self._is_direct() else [None]
+        if any([wrapper is None or wrapper._in_keys != wrappers[0]._in_keys for wrapper in wrappers]):
             return None
-        run = partial(calling.call_ensemble, members, frozen=self._frozen, wanted=key)
-        stacked: Tensor | None = self._guarded(members[0], self._scope(members[0], frame), run, frame)
-        return stacked
+        inputs = frame.tensors(wrappers[0]._in_keys)
+        try:
+            return (
+                None
+                if inputs is None
+                else layers.run_ensemble(
+                    list(map(calling.inner, wrappers)), inputs, self._frozen and torch.is_grad_enabled()
+                )
+            )
+        except FAILURES as error:
+            raise explained(error, self.name, members[0], self._scope(members[0], frame), frame)  # noqa: B904
 
     def _reshapes(self, frame: Frame) -> bool:
         """Say whether the module must see something other than the frame's own rows."""
-        if not frame.step.ndim:
+        if not self._reorders or not frame.step.ndim:
             return False
         return self.is_recurrent or (
             self.has_batch_stats and frame.step.input_mask is not None and self.module.training
@@ -285,32 +310,5 @@ class Network:
         """Run the module, and turn a failure that the batch caused into an error that names the entry."""
         try:
             return run(scope)
-        except (InputError, MissingEntryError):
-            raise
-        except (KeyError, TypeError, AttributeError, RuntimeError, ValueError) as error:
-            explained = _explain(error, self.name, member, scope, frame)
-            if explained is None:
-                raise
-            raise explained from error
-
-
-def _explain(error: Exception, name: str, member: Any, scope: Scope, frame: Frame) -> Exception | None:
-    optional = calling.state_keys(member)
-    for key in member.in_keys:
-        present = any(is_under(one, key) for one in scope.values) or frame.get(key) is not None
-        if not present and key not in optional and parts(key)[-1] != "is_init":
-            return frame.step.missing(join("next", key) if frame.is_next else key)
-    if not any(word in str(error) for word in ("shape", "size", "Size")):
-        return None
-    found = {
-        key: scope.values[key].shape for key in member.in_keys if isinstance(scope.values.get(key), Tensor)
-    }
-    sizes = [
-        getattr(layer, "in_features", None) or getattr(layer, "input_size", None)
-        for layer in member.modules()
-    ]
-    agents = [layer.n_agents for layer in member.modules() if hasattr(layer, "n_agents")]
-    expected = [*agents[:1], *[size for size in sizes if size][:1]]
-    given = " and ".join(f"{show(key)} of shape {list(shape)}" for key, shape in found.items())
-    takes = f"It takes inputs of shape {[*scope.batch_size, *expected]}. " if expected else ""
-    return InputError(f"{name} cannot read {given}. {takes}Check that the data is this network's. ({error})")
+        except FAILURES as error:
+            raise explained(error, self.name, member, scope, frame)  # noqa: B904

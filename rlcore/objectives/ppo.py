@@ -158,8 +158,10 @@ class PPOLoss(OnPolicyLoss):
         explained = None
         if self.log_explained_variance:
             target = target.detach()
-            spread = step.variance(target, [0]) + torch.finfo(target.dtype).eps
-            explained = (1 - step.variance(target - value.detach(), [0]) / spread).view(*target.shape[1:], 1)
+            both = torch.stack([target, target - value.detach()])
+            centred = both - step.column_means(both).unsqueeze(1)
+            total, residual = step.column_means(centred * centred)
+            explained = (1 - residual / (total + torch.finfo(target.dtype).eps)).unsqueeze(-1)
         return error if self.critic_coeff is None else error * self.critic_coeff, clipped, explained
 
     @term
@@ -240,9 +242,13 @@ class ClipPPOLoss(PPOLoss):
 
     def _ratio_statistics(self, step: Transitions, log_weight: Tensor) -> Outputs:
         weight = ratio_of(log_weight)
-        mean, power = step.mean(weight, [0]), step.mean(weight * weight, [0])
+        mean, power = step.column_means(torch.stack([weight, weight * weight]))
         ess = mean * mean / power.clamp_min(torch.finfo(weight.dtype).tiny)
-        return {"ESS": ess[0], "max_ratio": step.max(weight), "mean_ratio": step.mean(weight)}
+        return {
+            "ESS": ess,
+            "max_ratio": step.max(weight),
+            "mean_ratio": step.mean(weight) if mean.ndim else mean,
+        }
 
     def _output_keys(self) -> list[Key]:
         objective, *rest = super()._output_keys()

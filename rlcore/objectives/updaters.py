@@ -13,6 +13,11 @@ from rlcore.networks.copies import Slot, slots, tensor_at
 from rlcore.objectives.owner import NetworkOwner
 
 
+def _place(slot: Slot) -> tuple[Any, str]:
+    owner, name = slot
+    return owner._parameters if name in owner._parameters else owner._buffers, name
+
+
 class TargetNetUpdater(UpdaterType):
     """The base of updaters. Creating one copies the networks into their targets.
 
@@ -34,7 +39,7 @@ class TargetNetUpdater(UpdaterType):
             raise ValueError(
                 f"{name}: {type(loss).__name__} has no target network. Turn on one of its delay_* options."
             )
-        self._pairs: list[tuple[Slot, Slot]] | None = None
+        self._places: list[tuple[Any, ...]] | None = None
         for owner in loss.modules():
             if isinstance(owner, NetworkOwner):
                 owner._updater = self
@@ -42,18 +47,18 @@ class TargetNetUpdater(UpdaterType):
 
     def _tensors(self) -> tuple[list[Tensor], list[Tensor]]:
         """Return the sources and the targets. A tensor that several targets share is there once."""
-        pairs = self._pairs
-        if pairs is None:
+        places = self._places
+        if places is None:
             found = {}
             for network in self._networks:
                 network.build()
                 for member, copy in zip(network.members, network.targets or (), strict=True):
                     for source, target in zip(slots(member), slots(copy), strict=True):
                         if not torch.nn.parameter.is_lazy(tensor_at(target)):
-                            found[id(tensor_at(target))] = (source, target)
-            pairs = list(found.values())
-            self._pairs = None if any(network.unbuilt for network in self._networks) else pairs
-        return [tensor_at(source) for source, _ in pairs], [tensor_at(target) for _, target in pairs]
+                            found[id(tensor_at(target))] = (*_place(source), *_place(target))
+            places = list(found.values())
+            self._places = None if any(network.unbuilt for network in self._networks) else places
+        return [place[0][place[1]] for place in places], [place[2][place[3]] for place in places]
 
     @torch.no_grad()
     def init_(self) -> None:

@@ -1,0 +1,93 @@
+"""Environments, networks and collectors that several examples build in the same way."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from tensordict.nn import NormalParamExtractor, TensorDictModule, TensorDictSequential
+from torch import nn
+from torchrl.collectors import Collector
+from torchrl.data import LazyTensorStorage, ReplayBuffer
+from torchrl.envs import DoubleToFloat, EnvBase, GymEnv, RewardSum, TransformedEnv
+from torchrl.modules import MLP, ProbabilisticActor, TanhModule, TanhNormal, ValueOperator
+
+from harness.options import UsageError
+
+
+def gym_env(name: str, seed: int) -> EnvBase:
+    import gymnasium
+
+    if name not in gymnasium.registry:
+        raise UsageError(
+            f"env is {name}, which Gymnasium does not have. Valid ones include CartPole-v1 and Pendulum-v1."
+        )
+    env = TransformedEnv(GymEnv(name, categorical_action_encoding=True), RewardSum()).append_transform(
+        DoubleToFloat()
+    )
+    env.set_seed(seed)
+    return env
+
+
+def collect(env: EnvBase, policy: Any, frames: int, **options: Any) -> Collector:
+    """Return an endless collector of batches of ``frames`` steps."""
+    return Collector(
+        env,
+        policy,
+        frames_per_batch=frames,
+        total_frames=-1,
+        auto_register_policy_transforms=False,
+        **options,
+    )
+
+
+def replay(capacity: int, batch_size: int, device: str = "cpu") -> ReplayBuffer:
+    return ReplayBuffer(storage=LazyTensorStorage(capacity, device=device), batch_size=batch_size)
+
+
+def mlp(inputs: int, outputs: int, width: int) -> nn.Module:
+    return MLP(inputs, outputs, num_cells=[width, width], activation_class=nn.ReLU)
+
+
+def _sizes(env: EnvBase) -> tuple[int, int]:
+    if not env.action_spec.dtype.is_floating_point:
+        raise UsageError("This example needs continuous actions. Valid: Pendulum-v1, for one.")
+    return env.observation_spec["observation"].shape[-1], env.action_spec.shape[-1]
+
+
+def squashed_gaussian_actor(env: EnvBase, width: int) -> ProbabilisticActor:
+    (observations, actions), space = _sizes(env), env.action_spec.space
+    trunk = nn.Sequential(mlp(observations, 2 * actions, width), NormalParamExtractor())
+    return ProbabilisticActor(
+        TensorDictModule(trunk, ["observation"], ["loc", "scale"]),
+        in_keys=["loc", "scale"],
+        spec=env.action_spec,
+        distribution_class=TanhNormal,
+        distribution_kwargs={"low": space.low, "high": space.high},
+        return_log_prob=True,
+    )
+
+
+def deterministic_actor(env: EnvBase, width: int) -> TensorDictSequential:
+    trunk = TensorDictModule(mlp(*_sizes(env), width), ["observation"], ["action"])
+    return TensorDictSequential(trunk, TanhModule(["action"], spec=env.action_spec))
+
+
+def action_critic(env: EnvBase, width: int) -> ValueOperator:
+    return ValueOperator(mlp(sum(_sizes(env)), 1, width), ["observation", "action"])
+
+
+def categorical_actor(*trunk: Any, group: tuple[str, ...] = ()) -> ProbabilisticActor:
+    """Return a policy that samples an index from the "logits" that the trunk writes."""
+    return ProbabilisticActor(
+        TensorDictSequential(*trunk),
+        in_keys=[(*group, "logits")],
+        out_keys=[(*group, "action")],
+        distribution_class=torch.distributions.Categorical,
+        return_log_prob=True,
+    )
+
+
+def annealed(start: float, end: float, frames: int, over: int) -> float:
+    """Return a linear schedule's value. It depends on the frame count alone, so a resumed run continues it."""
+    return start + (end - start) * min(frames / over, 1.0)

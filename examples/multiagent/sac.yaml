@@ -1,0 +1,31 @@
+defaults: [schema, _self_]
+
+seed: 0
+env:
+  scenario_name: navigation
+  max_steps: 100
+  continuous_actions: true
+  scenario:
+    n_agents: 3
+model:
+  shared_parameters: true
+  centralised_critic: true
+collector:
+  frames_per_batch: 3000
+  n_iters: 25
+loss:
+  gamma: 0.9
+  tau: 0.01
+  alpha_init: 0.01
+train:
+  num_epochs: 12
+  minibatch_size: 256
+  lr: 1e-3
+  max_grad_norm: 10.0
+  device: cpu
+eval:
+  evaluation_interval: 5
+  evaluation_episodes: 100
+  render: false
+logger:
+  backend: csv

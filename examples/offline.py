@@ -1,0 +1,118 @@
+"""Implicit or conservative Q-learning from a Minari dataset.
+
+python examples/offline.py [algorithm=iql|cql dataset=<id of a local Minari dataset> ...]
+
+With no dataset it records one into the run folder: Pendulum, under a scripted controller that is often random.
+"""
+
+import itertools
+import os
+import warnings
+from dataclasses import dataclass
+
+import gymnasium
+import minari
+import numpy as np
+import torch
+from harness import Options, Run, UsageError, evaluate, launch, option, parts
+from harness.run import run_folder
+from minari.data_collector import EpisodeBuffer
+from tensordict import TensorDict
+from torchrl.modules import ValueOperator
+
+import rlcore
+from rlcore.objectives import CQLLoss, IQLLoss, SoftUpdate
+
+
+@dataclass
+class Config(Options):
+    algorithm: str = option("iql", choices=("iql", "cql"))
+    dataset: str | None = None
+    episodes: int = option(100, 1)
+    iterations: int = option(10, 1)
+    updates: int = option(1000, 1)
+    lr: float = option(1e-3, 0)
+
+
+def swing_up(observation: np.ndarray) -> float:
+    """Pump energy until the pendulum is near the top, then balance it."""
+    cos, sin, speed = observation
+    if cos > 0.85:
+        return -10 * np.arctan2(sin, cos) - 2 * speed
+    return speed * (15 - 0.5 * speed**2 - 15 * cos)
+
+
+def record(config: Config) -> str:
+    os.environ["MINARI_DATASETS_PATH"] = str(run_folder() / "datasets")
+    name, env, random = "pendulum/mixed-v0", gymnasium.make("Pendulum-v1"), np.random.default_rng(config.seed)
+    episodes = []
+    for index in range(config.episodes):
+        observations, steps, noise = [env.reset(seed=config.seed + index)[0]], [], random.uniform(0.1, 1.0)
+        while not steps or not steps[-1][-1]:
+            torque = (
+                random.uniform(-2, 2)
+                if random.random() < noise
+                else swing_up(observations[-1]) + random.normal(0, 0.3)
+            )
+            action = np.clip([torque], -1.95, 1.95).astype(np.float32)
+            observation, *outcome, _ = env.step(action)
+            observations.append(observation)
+            steps.append((action, *outcome))
+        columns = dict(
+            zip(
+                ("actions", "rewards", "terminations", "truncations"),
+                map(np.array, zip(*steps, strict=True)),
+                strict=True,
+            )
+        )
+        episodes.append(EpisodeBuffer(id=index, observations=np.array(observations), **columns))
+    if name in minari.list_local_datasets():
+        minari.delete_dataset(name)
+    with warnings.catch_warnings(action="ignore"):  # They ask for an author's name and address.
+        minari.create_dataset_from_buffers(name, episodes, env=env, algorithm_name="scripted with noise")
+    return name
+
+
+def transitions(episode: minari.EpisodeData) -> TensorDict:
+    observations = torch.as_tensor(episode.observations, dtype=torch.float32)
+    outcome = {
+        "reward": episode.rewards.astype(np.float32),
+        "terminated": episode.terminations,
+        "truncated": episode.truncations,
+    }
+    ahead = {
+        "observation": observations[1:],
+        **{name: torch.as_tensor(x)[:, None] for name, x in outcome.items()},
+    }
+    action = torch.as_tensor(episode.actions, dtype=torch.float32)
+    return TensorDict(observation=observations[:-1], action=action, next=ahead, batch_size=[len(action)])
+
+
+def train(config: Config) -> None:
+    if config.dataset is not None and config.dataset not in minari.list_local_datasets():
+        valid = ", ".join(minari.list_local_datasets()) or "none yet; fetch one with `minari download`"
+        raise UsageError(f"dataset is {config.dataset}, which is not among the local ones: {valid}.")
+    dataset = minari.load_dataset(config.dataset or record(config))
+    data = torch.cat([transitions(episode) for episode in dataset.iterate_episodes()])
+    print(f"{len(data)} steps; the data's mean return is {data['next', 'reward'].sum() / len(dataset):.0f}")
+
+    env = parts.gym_env(dataset.env_spec.id, config.seed)
+    actor, critic = parts.squashed_gaussian_actor(env, 64), parts.action_critic(env, 64)
+    if config.algorithm == "iql":
+        value = ValueOperator(parts.mlp(data["observation"].shape[-1], 1, 64))
+        loss = IQLLoss(actor, critic, value, expectile=0.8, temperature=3.0, loss_function="l2")
+    else:
+        loss = CQLLoss(actor, critic, num_random=4, min_q_weight=0.5, loss_function="l2")
+    loss.make_value_estimator(gamma=0.98)
+    learner = rlcore.Learner(loss, lr=config.lr, target_updater=SoftUpdate(loss, tau=0.02))
+
+    run = Run(config, learner, config.iterations)
+    run.check(data[:1000])
+    for _ in run.batches(itertools.count()):
+        for _ in range(config.updates):
+            metrics = learner.step(data[torch.randint(len(data), (128,))])
+        run.log(0, metrics, eval_return=evaluate(env, actor, 1000, episodes=10))
+
+
+if __name__ == "__main__":
+    launch(Config, train)

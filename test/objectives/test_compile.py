@@ -1,0 +1,93 @@
+"""Every loss and estimator traces as one graph, gives eager's numbers, and anneals without recompiling."""
+
+import copy
+
+import pytest
+import torch
+from cases import CASES
+from support import gradients
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.testing import assert_close
+from torchrl.modules import PopArtValueNorm
+
+import rlcore
+from rlcore import objectives, toy
+from rlcore.objectives import value
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch._dynamo.reset()
+
+
+def run(loss, call, batch):
+    torch.manual_seed(1)
+    data = batch.clone()
+    out = call(data)
+    return out.detach().to_dict(), data.to_dict(), gradients(loss, loss.total(out)), loss.state_dict()
+
+
+def anneal(loss):
+    for module in loss.modules():
+        for name in getattr(module, "_coefficients", ()):
+            if getattr(module, name) is not None:
+                setattr(module, name, 0.9 * float(getattr(module, name)))
+
+
+def assert_compiles(loss, batch):
+    eager, backend = copy.deepcopy(loss), CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(loss, fullgraph=True, backend=backend)
+    for _ in range(2):
+        assert_close(run(loss, compiled, batch), run(eager, eager, batch))
+        anneal(loss), anneal(eager)
+    assert backend.frame_count == 1
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_each_loss(case):
+    batch = case.batch().set(("collector", "mask"), torch.arange(8) < 6)
+    assert_compiles(case.build(), batch.set(("collector", "traj_ids"), torch.zeros(8, dtype=torch.long)))
+
+
+def test_a_combined_loss_with_a_value_normaliser():
+    actor = toy.gaussian_actor("agents")
+    mappo = objectives.MAPPOLoss(
+        actor, toy.state_critic("agents"), value_norm=PopArtValueNorm(), clip_value=0.1
+    )
+    loss = rlcore.CombinedLoss({"mappo": mappo, "bc": objectives.BCLoss(actor)})
+    loss.set_group("agents")
+    batch = toy.batch("agents").set(("agents", "state_value"), torch.zeros(8, 2, 1))
+    assert_compiles(loss, batch.set(("agents", "mask"), torch.rand(8, 2) < 0.8))
+
+
+@pytest.mark.parametrize("name", [member.name for member in objectives.ValueEstimators])
+def test_each_estimator(name):
+    options = {"value_network": toy.action_critic() if name == "Retrace" else toy.state_critic()}
+    options.update({"actor_network": toy.gaussian_actor()} if "race" in name else {})
+    estimator, backend = value.registry.build(name, options), CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(estimator, fullgraph=True, backend=backend)
+    batch = CASES[0].batch((2, 6)).apply(lambda x: x.float() if x.is_floating_point() else x)
+    reward = batch["next", "reward"].requires_grad_()
+    for estimator.gamma in (0.9, 0.8):
+        results = []
+        for call in (estimator, compiled):
+            torch.manual_seed(1)
+            out = call(batch.copy())
+            results.append(
+                (
+                    out["advantage"],
+                    out["value_target"],
+                    torch.autograd.grad(out["advantage"].square().sum(), reward),
+                )
+            )
+        assert_close(*results)
+    assert backend.frame_count == 1
+
+
+def test_the_learner_with_inductor():
+    loss = objectives.KLPENPPOLoss(toy.categorical_actor(), toy.state_critic())
+    batch = toy.batch(discrete=True).set("logits", torch.randn(8, 4))
+    learners = [rlcore.Learner(copy.deepcopy(loss), lr=0.01, compile=compile) for compile in (False, True)]
+    for _ in range(3):
+        assert_close(*[learner.step(batch).to_dict() for learner in learners], rtol=1e-4, atol=1e-5)
+    assert_close(*[learner.loss.state_dict() for learner in learners], rtol=1e-3, atol=1e-4)
