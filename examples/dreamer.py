@@ -66,7 +66,7 @@ def train(config: Config) -> None:
     )
     model.set_keys(pixels="observation", reco_pixels="reco_observation")
     actor = DreamerActorLoss(networks.actor, networks.critic, networks.env, imagination_horizon=5)
-    actor.make_value_estimator(gamma=0.9)
+    actor.make_value_estimator(gamma=0.9, lmbda=0.95)
     loss = Dreamer({"model": model, "actor": actor, "value": DreamerValueLoss(networks.critic, gamma=0.9)})
     learner, buffer = rlcore.Learner(loss, lr=config.lr, max_grad_norm=100.0), parts.replay(1000, 16)
 

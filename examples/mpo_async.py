@@ -112,7 +112,8 @@ def train(config: Config) -> None:
         batch_size=config.batch_size,
         samples_per_insert=config.samples_per_insert,
     )
-    run, actors = Run(config, learner, config.iterations), Actors(config, learner.loss.actor_network)
+    run = Run(config, learner, config.iterations)
+    actors = Actors(config, learner.loss.actor_network)
     iterations = run.batches(itertools.count())
     try:
         for _ in iterations:

@@ -29,7 +29,7 @@ class Config(Options):
     algorithm: str = option("iql", choices=("iql", "cql"))
     dataset: str | None = None
     episodes: int = option(100, 1)
-    iterations: int = option(10, 1)
+    iterations: int = option(12, 1)
     updates: int = option(1000, 1)
     lr: float = option(1e-3, 0)
 
@@ -96,14 +96,15 @@ def train(config: Config) -> None:
     data = torch.cat([transitions(episode) for episode in dataset.iterate_episodes()])
     print(f"{len(data)} steps; the data's mean return is {data['next', 'reward'].sum() / len(dataset):.0f}")
 
+    data["next", "reward"] /= data["next", "reward"].std()
     env = parts.gym_env(dataset.env_spec.id, config.seed)
     actor, critic = parts.squashed_gaussian_actor(env, 64), parts.action_critic(env, 64)
     if config.algorithm == "iql":
         value = ValueOperator(parts.mlp(data["observation"].shape[-1], 1, 64))
-        loss = IQLLoss(actor, critic, value, expectile=0.8, temperature=3.0, loss_function="l2")
+        loss = IQLLoss(actor, critic, value, expectile=0.7, temperature=10.0, loss_function="l2")
     else:
         loss = CQLLoss(actor, critic, num_random=4, min_q_weight=0.5, loss_function="l2")
-    loss.make_value_estimator(gamma=0.98)
+    loss.make_value_estimator(gamma=0.95)
     learner = rlcore.Learner(loss, lr=config.lr, target_updater=SoftUpdate(loss, tau=0.02))
 
     run = Run(config, learner, config.iterations)

@@ -17,6 +17,8 @@ class FixedNoise(TorchFunctionMode):
                 (torch.arange(like.shape[-1], dtype=like.dtype) * 0.7 + 0.4).sin().expand(like.shape).clone()
             )
 
+        if name == "randn":
+            return pattern(func(*args, **(kwargs or {})))
         if name == "randn_like":
             return pattern(args[0])
         if name == "normal_":

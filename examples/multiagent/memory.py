@@ -32,7 +32,7 @@ def add_memory(env: EnvBase, group: str, width: int) -> TensorDictModule:
         shape=env.batch_size,
         device=env.device,
     )
-    env.append_transform(TensorDictPrimer(state, expand_specs=False))
+    env.append_transform(TensorDictPrimer(state, expand_specs=False, reset_key="_reset"))
     reads, writes = (
         [(group, "observation"), (group, "memory")],
         [(group, "features"), ("next", group, "memory")],

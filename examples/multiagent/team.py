@@ -224,7 +224,10 @@ class Team:
         self, outputs: int, name: str, centralised: bool = False, with_action: bool = False
     ) -> TensorDictModule:
         """Return a network from each agent's observation, and perhaps its action, to ``("agents", name)``."""
-        network = self.network(self.observations + self.actions * with_action, outputs, centralised)
+        activation = nn.ReLU if with_action else nn.Tanh
+        network = self.network(
+            self.observations + self.actions * with_action, outputs, centralised, activation
+        )
         return TensorDictModule(network, [OBSERVATION, ACTION][: 1 + with_action], [("agents", name)])
 
     def gaussian_actor(self) -> rl.ProbabilisticActor:

@@ -25,6 +25,7 @@ from rlcore.batch.segments import burn_in_steps
 from rlcore.functional.reduction import Reducer
 from rlcore.functional.shapes import InputError, align, as_flag, per_step, widen
 
+_HALF = (torch.float16, torch.bfloat16)
 TIME_ROLE = "trajectory ids"  # Read only by estimates that follow the steps through time.
 Read = tuple[str, Key | None, Any, str]  # role, key, value, the fallback that was used
 
@@ -71,6 +72,7 @@ class Transitions(Reducer):
         self._inputs: tuple[dict[Key, Any], dict[Key, Any]] = ({}, {})
         self._flags: dict[str, Tensor | None] = {}
         self._flag_group: tuple[str, ...] = ()
+        self.half_precision: torch.dtype | None = None  # The networks' inputs', if that is theirs.
         self.notes: dict[str, Any] = {}  # What one term of a loss leaves for the next.
         self.input_mask: Tensor | None = None
         self._mask_group: tuple[str, ...] = ()
@@ -206,6 +208,8 @@ class Transitions(Reducer):
             if self.log is not None and value is not None:
                 self.log.append(("input", join("next", key) if ahead else key, value, ""))
             if isinstance(value, Tensor):
+                if value.dtype in _HALF:
+                    self.half_precision = value.dtype
                 value = self._clean(key, value, ahead).contiguous()  # Some modules call view on it.
             elif isinstance(value, TensorDictBase) and (ahead or self.input_mask is not None):
                 value = value.copy()
@@ -239,7 +243,8 @@ class Transitions(Reducer):
         if mask.ndim > self.ndim:
             return masks.blank(value, masks.spread(~mask, key, value, self._mask_group, self.ndim))
         if value.ndim not in self._blanks:
-            self._blanks[value.ndim] = masks.spread(~mask, key, value, (), self.ndim)
+            dropped = self._dropped_from(mask, mask) if mask is self.mask else ~mask
+            self._blanks[value.ndim] = masks.spread(dropped, key, value, (), self.ndim)
         return masks.blank(value, self._blanks[value.ndim])
 
     def _terminal(self, key: Key, value: Tensor) -> Tensor:

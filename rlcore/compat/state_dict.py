@@ -46,7 +46,11 @@ def translate(
             continue
         if holder not in homes:
             name = key if key in own else _RENAMED.get(key, key)
-            if name in ("min_action", "max_action") and name in own and own[name].ndim > value.ndim:
+            if (
+                name in own
+                and own[name].ndim > value.ndim
+                and (name.endswith("_action") or own[name].numel() == 1)
+            ):
                 value = value.expand_as(own[name])
             if name in own or not name.startswith(_DERIVED):
                 mine[name] = value

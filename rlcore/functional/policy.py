@@ -51,3 +51,11 @@ def mpo_weights(q: Tensor, log_prior: Tensor, temperature: Tensor, epsilon: Tens
     """
     scores = q / temperature + log_prior
     return scores.detach().softmax(0), temperature * (scores.logsumexp(0) + epsilon)
+
+
+def noise_like(like: Tensor, count: int | None = None) -> Tensor:
+    """Standard normal noise in the shape of ``like``; with ``count``, that many along a new first dimension."""
+    # Not randn_like: torch.compile takes two such calls on one tensor for the same draw.
+    return torch.randn(
+        like.shape if count is None else (count, *like.shape), dtype=like.dtype, device=like.device
+    )

@@ -56,7 +56,7 @@ class Reducer:
                 shares = x.new_full((x.numel(),), 1 / x.numel())
             else:
                 live = self.live(x).flatten().to(x.dtype)
-                shares = live / live.sum().clamp_min(1)
+                shares = live.div_(live.sum().clamp_min_(1))
             known = self._shares[x.ndim] = (x.shape, shares)
         return known[1]
 
@@ -115,8 +115,8 @@ class Reducer:
 
     def column_means(self, stack: Tensor) -> Tensor:
         """Average each of the stacked tensors over its first dimension only."""
-        if stack.ndim == 2 and not self.distributed:
-            return (self.keep_each(stack) * self._shares_of(stack[0])).sum(1)
+        if stack.ndim == 2 and stack.shape[1] <= _DOT_PRODUCT_UP_TO and not self.distributed:
+            return torch.mv(self.keep_each(stack), self._shares_of(stack[0]))
         return self.mean(stack.movedim(0, -1), [0])[0].movedim(-1, 0)
 
     def variance(self, x: Tensor, dims: Sequence[int], correction: int = 0) -> Tensor:

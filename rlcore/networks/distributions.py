@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torchrl import modules as rl
 
-from rlcore.functional.policy import normal_kl, normal_log_prob
+from rlcore.functional.policy import noise_like, normal_kl, normal_log_prob
 from rlcore.functional.shapes import InputError, align, sum_to, widen
 from rlcore.networks.actions import action_index
 
@@ -156,10 +156,7 @@ class Gaussian(Head):
         return self.squash(x), log_prob
 
     def _draw(self, count: int | None) -> tuple[Tensor, Tensor]:
-        noise = torch.randn_like(
-            self.loc if count is None else self.loc.expand(count, *self.loc.shape),
-            memory_format=torch.contiguous_format,
-        )
+        noise = noise_like(self.loc, count)
         x = torch.addcmul(self.loc, noise, self.scale)
         surprise = torch.addcmul(self.scale.log(), noise, noise, value=0.5)
         if self.bounds is None:

@@ -42,7 +42,10 @@ def _explain(error: Exception, name: str, member: Any, scope: Scope, frame: Fram
         for layer in member.modules()
     ]
     agents = [layer.n_agents for layer in member.modules() if hasattr(layer, "n_agents")]
-    expected = [*agents[:1], *[size for size in sizes if size][:1]]
+    features = [size for size in sizes if size][:1]
+    leading = (
+        [*scope.batch_size, *agents[:1]] if agents or not found else list(next(iter(found.values()))[:-1])
+    )
     given = " and ".join(f"{show(key)} of shape {list(shape)}" for key, shape in found.items())
-    takes = f"It takes inputs of shape {[*scope.batch_size, *expected]}. " if expected else ""
+    takes = f"It takes inputs of shape {leading + features}. " if features else ""
     return InputError(f"{name} cannot read {given}. {takes}Check that the data is this network's. ({error})")

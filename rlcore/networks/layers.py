@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from tensordict import TensorDict
-from tensordict.nn import NormalParamExtractor
+from tensordict.nn import NormalParamExtractor, TensorDictParams
 from tensordict.nn.utils import biased_softplus
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
@@ -41,11 +41,17 @@ def is_untouched(module: nn.Module) -> bool:
 @contextmanager
 def holding(module: nn.Module, params: Any) -> Iterator[None]:
     """Let ``module`` compute with ``params``, a TensorDict of stand-ins for its own."""
+    # A MultiAgentMLP with separate weights keeps them in a locked TensorDict.
+    locked = [child for child in module.modules() if isinstance(child, TensorDictParams) and child.is_locked]
+    for child in locked:
+        child.unlock_()
     own = params.to_module(module, preserve_module_state=False)
     try:
         yield
     finally:
         own.to_module(module, return_swap=False, preserve_module_state=False)
+        for child in locked:
+            child.lock_()
 
 
 def frozen(module: Any) -> AbstractContextManager[None]:

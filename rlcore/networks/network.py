@@ -255,7 +255,8 @@ class Network:
 
     def _together(self, members: list[Any], frame: Frame, key: Key) -> Tensor | None:
         wrappers = [calling.sole_wrapper(member, key) for member in members] if self._is_direct() else [None]
-        if any([wrapper is None or wrapper._in_keys != wrappers[0]._in_keys for wrapper in wrappers]):
+        reads = [None if wrapper is None else wrapper._in_keys for wrapper in wrappers]
+        if reads[0] is None or any([keys != reads[0] for keys in reads]):
             return None
         inputs = frame.tensors(wrappers[0]._in_keys)
         try:

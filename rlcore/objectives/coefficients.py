@@ -15,6 +15,25 @@ _UNIT_INTERVAL = ("gamma", "lmbda", "expectile")
 _PER_STEP = ("gamma", "lmbda")
 
 
+class _Number:
+    """Shows a buffer of shape ``[1]`` as the number that it holds, still sharing its memory.
+
+    Buffers have that shape because torch.compile takes a float64 tensor with no dimension for a Python float,
+    and then loses writes to it.
+    """
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __get__(self, owner: Any, _: type | None = None) -> Any:
+        if owner is None:
+            return self
+        if self.name not in owner._buffers:
+            raise AttributeError(self.name)
+        value = owner._buffers[self.name]
+        return value[0] if value is not None and value.shape == (1,) else value
+
+
 class Coefficients(TensorDictModuleBase):  # type: ignore[misc]
     """A module whose coefficients are float64 buffers.
 
@@ -30,8 +49,18 @@ class Coefficients(TensorDictModuleBase):  # type: ignore[misc]
         """Register each number as an attribute that can be annealed, and that the state dict holds."""
         for name, value in values.items():
             self._coefficients.append(name)
-            self.register_buffer(name, None)
+            self._buffers[name] = None
             setattr(self, name, value)
+        self._show_coefficients()
+
+    def _show_coefficients(self) -> None:
+        for name in self._coefficients:
+            if not isinstance(getattr(type(self), name, None), _Number):
+                setattr(type(self), name, _Number(name))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._show_coefficients()  # Another process has not run the constructor.
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self.__dict__.get("_coefficients", ()):
@@ -58,7 +87,7 @@ class Coefficients(TensorDictModuleBase):  # type: ignore[misc]
             self._buffers[name] = value  # A learnt coefficient stays the user's own tensor.
             return
         fresh = torch.as_tensor(value, dtype=torch.float64).clone()
-        fresh = fresh.reshape(()) if fresh.numel() == 1 else fresh
+        fresh = fresh.reshape(1) if fresh.numel() == 1 else fresh
         if current is not None and current.shape == fresh.shape and not current.requires_grad:
             current.copy_(fresh)
         else:
@@ -73,7 +102,7 @@ class Coefficients(TensorDictModuleBase):  # type: ignore[misc]
             self._buffers.update(held)
         for name, value in held.items():
             device = fn(torch.empty(0, device=value.device)).device
-            # Metal has no float64, and a single number on the CPU works with tensors anywhere.
+            # Metal has no float64, and one number on the CPU works with tensors anywhere.
             self._buffers[name] = value if device.type == "mps" else value.to(device)
         return self
 

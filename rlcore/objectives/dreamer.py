@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 from tensordict import TensorDict, TensorDictBase
@@ -160,6 +160,9 @@ class DreamerActorLoss(_DreamerLoss):
     the steps after one count in nothing. Returns ``loss_actor``, and the imagined steps with "lambda_target". Only
     the actor is among its parameters.
 
+    By default lambda is 0, which gives TorchRL's numbers: its returns span one step, whatever its lambda. The
+    paper's returns are ``make_value_estimator(lmbda=0.95)``.
+
     >>> from rlcore import toy
     >>> parts = toy.dreamer()
     >>> loss = DreamerActorLoss(parts.actor, parts.critic, parts.env, imagination_horizon=3)
@@ -176,6 +179,7 @@ class DreamerActorLoss(_DreamerLoss):
 
     default_value_estimator = ValueEstimators.TDLambda
     _learns = "state"
+    _unused_by_torchrl = ("_value_estimator.lmbda",)
 
     def __init__(
         self,
@@ -190,6 +194,12 @@ class DreamerActorLoss(_DreamerLoss):
         self.actor = self.add_network("actor_model", actor_model)
         self._others = Hidden([value_model, model_based_env])
         self.imagination_horizon, self.discount_loss = imagination_horizon, discount_loss
+        self.make_value_estimator()
+
+    def make_value_estimator(self, value_type: Any = None, **hyperparams: Any) -> Self:
+        """Replace the estimator. With neither a type nor ``lmbda``, lambda stays 0."""
+        defaults = {"lmbda": 0.0} if value_type is None else {}
+        return super().make_value_estimator(value_type, **{**defaults, **hyperparams})
 
     @property
     def value_model(self) -> Any:
@@ -205,14 +215,17 @@ class DreamerActorLoss(_DreamerLoss):
         env = self.model_based_env
         starts = {key: step.now[key].detach() for key in self._input_keys()}
         with frozen(env), set_interaction_type(InteractionType.RANDOM):
-            first = env.reset(TensorDict(starts, batch_size=step.batch_size, device=step.batch.device))
-            return env.rollout(
+            first = env.reset(
+                TensorDict(starts, batch_size=step.batch_size, device=step.batch.device).reshape(-1)
+            )
+            steps = env.rollout(
                 self.imagination_horizon,
                 self.actor_model,
                 auto_reset=False,
                 tensordict=first,
                 break_when_any_done=False,
             )
+        return steps if step.ndim == 1 else steps.reshape(*step.batch_size, -1)
 
     def _compute(self, step: Transitions) -> tuple[Outputs, TensorDictBase]:
         imagined = self._imagine(step)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from rlcore.batch.frame import Frame
 from rlcore.batch.keys import Key
 from rlcore.batch.transitions import Transitions
-from rlcore.functional.policy import mpo_weights, normal_kl, normal_log_prob
+from rlcore.functional.policy import mpo_weights, noise_like, normal_kl, normal_log_prob
 from rlcore.functional.shapes import InputError, sum_to
 from rlcore.functional.value import distance_loss
 from rlcore.networks.distributions import Discrete, Gaussian
@@ -147,9 +147,7 @@ class MPOLoss(OffPolicyLoss):
             raise InputError(
                 "use a Gaussian policy with a critic that reads the action, or a categorical one with a value for each action."
             )
-        points = old.loc + old.scale * torch.randn_like(
-            old.loc.expand(self.num_samples, *old.loc.shape).contiguous()
-        )
+        points = old.loc + old.scale * noise_like(old.loc, self.num_samples)
         values = self.critic.target.values_of(frame, old.squash(points))
         return old, points, values, torch.full_like(values, -math.log(self.num_samples))
 

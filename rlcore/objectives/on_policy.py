@@ -150,10 +150,9 @@ class OnPolicyLoss(LossModule):
             return {}
         if not (policy.composite and by_head) and not self._head_coefficients:
             entropy = policy.entropy(self.samples_mc_entropy)
-            return {
-                "entropy": step.mean(entropy.detach()),
-                "loss_entropy": step.reduce(entropy * -self.entropy_coeff),
-            }
+            reduced = step.reduce(entropy)
+            mean = reduced.detach() if step.reduction == "mean" else step.mean(entropy.detach())
+            return {"entropy": mean, "loss_entropy": reduced * -self.entropy_coeff.to(reduced.dtype)}
         heads = policy.entropies(self.samples_mc_entropy)
         bonus = torch.stack([entropy * self._head_coefficient(key) for key, entropy in heads.items()]).sum(0)
         detached = torch.stack(list(heads.values())).detach()

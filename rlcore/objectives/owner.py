@@ -51,6 +51,8 @@ class _ParamsView:
 class NetworkOwner(KeyedModule):
     """The part of a loss that holds networks."""
 
+    _unused_by_torchrl: tuple[str, ...] = ()  # Entries that it saves and that have no effect on its numbers.
+
     def __init__(self) -> None:
         super().__init__()
         self._networks: dict[str, Network] = {}
@@ -149,6 +151,8 @@ class NetworkOwner(KeyedModule):
         errors: list[str] = rest[-1]
         if torchrl_state.is_torchrl(state, prefix, _FORMAT_KEY):
             own = self.state_dict()
+            for name in self._unused_by_torchrl:
+                state.pop(prefix + name, None)
             kept = [
                 key
                 for key in own

@@ -233,7 +233,7 @@ class ClipPPOLoss(PPOLoss):
     def _objective(
         self, step: Transitions, log_ratio: Tensor, advantage: Tensor, policy: Policy, proximal: Policy | None
     ) -> Outputs:
-        low, high = self._buffers[self._bounds[0]], self._buffers[self._bounds[-1]]
+        low, high = getattr(self, self._bounds[0]), getattr(self, self._bounds[-1])
         surrogate, clipped = clipped_surrogate(log_ratio, advantage, low, high)
         return {
             "loss_objective": step.reduce(surrogate),
@@ -299,13 +299,15 @@ class KLPENPPOLoss(PPOLoss):
     ) -> Outputs:
         old = proximal or self.actor.stored_policy(step.now, like=advantage)
         kl = old.kl(policy, self.samples_mc_kl)
-        beta = self.beta.to(kl.dtype, copy=True)  # The backward pass must see the value that was used.
-        surrogate = ratio_of(log_ratio) * -advantage + beta * expand(kl, advantage.shape, "the KL")
+        surrogate = ratio_of(log_ratio) * -advantage + self.beta * expand(kl, advantage.shape, "the KL")
         kl = step.keep(kl.detach())
         if self._adapts():
             mean, now = step.mean(kl), self.beta
             lowered = torch.where((mean < self.dtarg / 1.5) & (step.count(kl) > 0), now * self.decrement, now)
-            self.beta.copy_(torch.where(mean > self.dtarg * 1.5, now * self.increment, lowered))
+            # A new tensor, because the backward pass must see the value that was used.
+            self._buffers["beta"] = torch.where(
+                mean > self.dtarg * 1.5, now * self.increment, lowered
+            ).reshape(1)
         return {"loss_objective": step.reduce(surrogate), "kl": kl.unsqueeze(-1)}
 
     def reset(self) -> None:

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 from torchrl.modules import QValueActor, QValueModule
 
-from rlcore.batch.keys import Key
 from rlcore.batch.transitions import Transitions
 from rlcore.functional.shapes import InputError, per_step
 from rlcore.networks.actions import ActionSpace
@@ -38,11 +37,12 @@ class GreedyLoss(OffPolicyLoss):
         """Return Q(s, a) of the stored action."""
         return step.keep(self._space.chosen(values, step.action))
 
-    @torch.no_grad()
     def _next_value(self, step: Transitions) -> Tensor:
         """Return the target network's value of the best next action."""
-        key: Key = getattr(self.tensor_keys, self._greedy_role)
-        if not (self.double_dqn or self._has_q_head) and key in self.critic.module.out_keys:
+        if (
+            not (self.double_dqn or self._has_q_head)
+            and step.key(self._greedy_role) in self.critic.module.out_keys
+        ):
             # The network has a rule of its own for what a state is worth.
             return per_step(
                 self.critic.written(self.critic.target.run(step.next), self._greedy_role), step.ndim
@@ -52,6 +52,6 @@ class GreedyLoss(OffPolicyLoss):
         )
 
     def _greedy_target(self, step: Transitions) -> Tensor:
-        return self._target(
-            step, self._next_value(step), lambda: self._taken(step, self.critic.target(step.now))
-        )
+        with torch.no_grad():
+            next_value = self._next_value(step)
+        return self._target(step, next_value, lambda: self._taken(step, self.critic.target(step.now)))

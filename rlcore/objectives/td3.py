@@ -10,6 +10,7 @@ from torch import Tensor
 
 from rlcore.batch.keys import Key
 from rlcore.batch.transitions import Transitions
+from rlcore.functional.policy import noise_like
 from rlcore.functional.shapes import InputError, widen
 from rlcore.functional.value import distance_loss
 from rlcore.networks.specs import action_bounds, as_bounds, fit_bound
@@ -108,7 +109,7 @@ class TD3Loss(OffPolicyLoss):
         with torch.no_grad():
             ahead = self.actor.target.run(step.next, acts=True)
             action = self.actor.written(ahead, "action")
-            noise = (torch.randn_like(action) * self.policy_noise).clamp(-self.noise_clip, self.noise_clip)
+            noise = (noise_like(action) * self.policy_noise).clamp(-self.noise_clip, self.noise_clip)
             low, high = (fit_bound(bound, action, step.ndim) for bound in (self.min_action, self.max_action))
             next_value = self.critic.target.value(ahead.with_action((action + noise).clamp(low, high))).amin(
                 0
@@ -164,7 +165,7 @@ class TD3BCLoss(TD3Loss):
         )
         lmbd = self.alpha.to(value.dtype) / step.mean(value.detach().abs()).clamp_min(1e-12)
         statistics = {"state_action_value_actor": value.detach(), "bc_loss": cloning.detach(), "lmbd": lmbd}
-        return step.reduce(cloning - lmbd * value), statistics
+        return cloning * step.reduce(torch.ones_like(value)) - lmbd * step.reduce(value), statistics
 
     @term
     def qvalue_loss(self, step: Transitions) -> Term:

@@ -130,7 +130,14 @@ def export_policy(policy: Any, example: TensorDictBase, path: StrPath) -> None:
 
     batch_dim = torch.export.Dim("batch", min=1)
     dynamic = tuple({name: {0: batch_dim} for name in group} for group in arguments(rows))
-    with set_interaction_type(InteractionType.DETERMINISTIC), set_recurrent_mode(False):
+    with (
+        set_interaction_type(InteractionType.DETERMINISTIC),
+        set_recurrent_mode(False),
+        warnings.catch_warnings(),
+    ):
+        warnings.filterwarnings(
+            "ignore", ".*_flat_weights"
+        )  # nn.LSTM refreshes a list of its own parameters.
         program = torch.export.export(plain, arguments(rows[:5]), dynamic_shapes=dynamic, strict=False)
     for batch in (rows[:1], rows):
         expected, (acted, state) = _step(policy, batch), program.module()(*arguments(batch))

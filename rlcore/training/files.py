@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import glob
 import os
 from pathlib import Path
 
@@ -14,6 +15,8 @@ def replace_file(path: StrPath, content: bytes | memoryview) -> None:
     target = Path(path).resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
     partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
+    for stale in target.parent.glob(f".{glob.escape(target.name)}.*.partial"):  # Left by a killed save.
+        stale.unlink(missing_ok=True)
     try:
         with open(partial, "wb") as file:
             file.write(content)

@@ -80,7 +80,7 @@ class Learner:
         )
         self.target_updater = target_updater or self._find_updater()
         self.max_grad_norm, self.actor_delay, self.steps = max_grad_norm, actor_delay, 0
-        self._forward: Any = torch.compile(loss) if compile else loss
+        self._forward: Any = torch.compile(loss, isolate_recompiles=True) if compile else loss
         self._distributed = loss is not self.loss
         # A forward pass may move these: BatchNorm's statistics, a value normaliser, the KL coefficient.
         self._adaptive = [
@@ -138,7 +138,7 @@ class Learner:
             norm = torch.stack([grad.double().norm() for grad in grads]).norm()  # type: ignore[no-untyped-call]
             size = float(norm)
         if not math.isfinite(size):
-            self._refuse(batch, noise, buffers, before)
+            self._refuse(batch, noise, before)
         if self.max_grad_norm is not None and size > self.max_grad_norm:
             torch._foreach_mul_(grads, self.max_grad_norm / (size + 1e-6))
         self.optimizer.step()
@@ -171,16 +171,14 @@ class Learner:
                 if parameter.grad is not None and not parameter.grad.any():
                     parameter.grad = None
 
-    def _refuse(
-        self, batch: TensorDictBase, noise: Tensor, buffers: list[Tensor], before: list[Tensor | None]
-    ) -> None:
+    def _refuse(self, batch: TensorDictBase, noise: Tensor, before: list[Tensor | None]) -> None:
         """Find the terms at fault by doing the pass again, undo both passes, and raise."""
 
         def undo() -> None:
             torch.set_rng_state(noise)
-            for buffer, old in zip(buffers, before, strict=True):
+            for slot, old in zip(self._adaptive, before, strict=True):
                 if old is not None:
-                    buffer.data.copy_(old)
+                    tensor_at(slot).data.copy_(old)
 
         after = torch.get_rng_state()
         undo()

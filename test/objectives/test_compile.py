@@ -6,7 +6,6 @@ import pytest
 import torch
 from cases import CASES
 from support import gradients
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
 from torchrl.modules import PopArtValueNorm
 
@@ -18,6 +17,8 @@ from rlcore.objectives import value
 @pytest.fixture(autouse=True)
 def fresh_compiler():
     torch._dynamo.reset()
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        yield
 
 
 def run(loss, call, batch):
@@ -35,12 +36,10 @@ def anneal(loss):
 
 
 def assert_compiles(loss, batch):
-    eager, backend = copy.deepcopy(loss), CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(loss, fullgraph=True, backend=backend)
+    eager, compiled = copy.deepcopy(loss), torch.compile(loss, fullgraph=True, backend="aot_eager")
     for _ in range(2):
         assert_close(run(loss, compiled, batch), run(eager, eager, batch))
         anneal(loss), anneal(eager)
-    assert backend.frame_count == 1
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
@@ -64,8 +63,8 @@ def test_a_combined_loss_with_a_value_normaliser():
 def test_each_estimator(name):
     options = {"value_network": toy.action_critic() if name == "Retrace" else toy.state_critic()}
     options.update({"actor_network": toy.gaussian_actor()} if "race" in name else {})
-    estimator, backend = value.registry.build(name, options), CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(estimator, fullgraph=True, backend=backend)
+    estimator = value.registry.build(name, options)
+    compiled = torch.compile(estimator, fullgraph=True, backend="aot_eager")
     batch = CASES[0].batch((2, 6)).apply(lambda x: x.float() if x.is_floating_point() else x)
     reward = batch["next", "reward"].requires_grad_()
     for estimator.gamma in (0.9, 0.8):
@@ -81,7 +80,6 @@ def test_each_estimator(name):
                 )
             )
         assert_close(*results)
-    assert backend.frame_count == 1
 
 
 def test_the_learner_with_inductor():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -87,7 +88,7 @@ class QMixerLoss(GreedyLoss):
             next_value = self._mix(
                 self.mixer.target, step.next, self._of_survivors(step, self._next_value(step))
             )
-        current = torch.no_grad()(lambda: taken(self.critic.target, self.mixer.target))
+        current = partial(taken, self.critic.target, self.mixer.target)
         target = self.value_estimator.target(step, next_value, current, reward=self._team_reward(step, value))
         self.write_priority(step, (value.detach() - target).square().unsqueeze(-1))
         return {"loss": step.reduce(distance_loss(value, target, self.loss_function))}
@@ -99,10 +100,9 @@ class QMixerLoss(GreedyLoss):
                 f"mixer_network reads {show(list(mixer.module.in_keys))} and not {show(key)}. "
                 "Name the agents' values with set_keys(local_value=...), or call set_group."
             )
-        like = next(mixer.module.parameters(), utilities)
-        return mixer.value(
-            frame.with_entries({key: utilities.unsqueeze(-1).to(like.dtype).contiguous()}, (key,))
-        )
+        if frame.step.half_precision is not None:
+            utilities = utilities.to(frame.step.half_precision)
+        return mixer.value(frame.with_entries({key: utilities.unsqueeze(-1).contiguous()}, (key,)))
 
     def _of_survivors(self, step: Transitions, utilities: Tensor) -> Tensor:
         """Zero the next utilities of agents that are gone after the step. At a time limit none is gone."""

@@ -1,0 +1,256 @@
+"""Recurrent results against a loop over single episodes."""
+
+import copy
+import itertools
+
+import pytest
+import torch
+from support import assert_same, evaluate
+from tensordict import TensorDict
+from tensordict.nn import TensorDictModule, TensorDictSequential
+from torch import nn
+from torch.testing import assert_close
+from torchrl.data import LazyTensorStorage, SliceSampler, TensorDictReplayBuffer
+from torchrl.envs.transforms import BurnInTransform
+from torchrl.modules import GRUModule, LSTMModule, ProbabilisticActor, QValueModule, set_recurrent_mode
+
+import rlcore
+from rlcore import objectives, toy
+from rlcore.objectives.value import GAE
+
+LENGTHS = (4, 1, 11, 1, 3)
+
+
+class Bare(nn.Module):
+    def __init__(self, inputs):
+        super().__init__()
+        self.lstm = nn.LSTM(inputs, 5, batch_first=True)
+
+    def forward(self, x):
+        return self.lstm(x)[0]
+
+
+class OneStep(nn.Module):
+    """Written for the collector alone: it knows nothing of time."""
+
+    def __init__(self, inputs):
+        super().__init__()
+        self.gru = nn.GRU(inputs, 5)
+
+    def forward(self, x, h=None):
+        y = self.gru(x.reshape(1, -1, x.shape[-1]), None if h is None else h.reshape(1, -1, 5))[0]
+        return (y.view(*x.shape[:-1], 5),) * 2
+
+
+def memory(kind, inputs=3, key="observation"):
+    if kind == "bare":
+        return TensorDictModule(Bare(inputs), [key], ["features"])
+    if kind == "one step":
+        return TensorDictModule(OneStep(inputs), [key, "h"], ["features", ("next", "h")])
+    return {"lstm": LSTMModule, "gru": GRUModule}[kind](inputs, 5, in_key=key, out_key="features")
+
+
+def with_head(trunk, outputs, name):
+    return TensorDictSequential(trunk, TensorDictModule(nn.Linear(5, outputs), ["features"], [name])).double()
+
+
+def unrolled(network, sequence, state=None):
+    """The network's output along one sequence, from its bare torch layers."""
+    rnn = next(layer for layer in network.modules() if isinstance(layer, nn.RNNBase))
+    head = [layer for layer in network.modules() if isinstance(layer, nn.Linear)][-1]
+    return head(rnn(sequence, state)[0])
+
+
+def visited(episode):
+    return torch.cat([episode["observation"], episode["next", "observation"][-1:]])
+
+
+def episodes(discrete=False, lengths=LENGTHS):
+    made = []
+    for index, steps in enumerate(lengths):
+        episode = toy.batch(discrete=discrete, size=(steps,)).apply(
+            lambda x: x.double() if x.is_floating_point() else x
+        )
+        episode["is_init"] = torch.arange(steps)[:, None] == 0
+        episode["next", "done"][-1], episode["next", "terminated"][-1] = True, index % 2 == 1
+        made.append(episode)
+    return made
+
+
+def lay_out(made, layout):
+    """Return the batch, and a function that picks an entry's real steps in order."""
+    if layout == "padded":
+        batch = rlcore.pad_episodes(made)
+        batch["observation"][~batch["collector", "mask"]] = torch.nan
+        return batch, lambda x: x[batch["collector", "mask"]]
+    batch = torch.cat(made)
+    if layout == "flags only":
+        del batch["is_init"]
+    return (batch[None], lambda x: x[0]) if layout == "row" else (batch, lambda x: x)
+
+
+kinds = pytest.mark.parametrize("kind", ["lstm", "gru", "bare", "one step"])
+layouts = pytest.mark.parametrize("layout", ["flat", "row", "padded", "flags only"])
+
+
+@kinds
+@layouts
+def test_values_continue_each_episodes_own_history(kind, layout):
+    critic, made = with_head(memory(kind), 1, "state_value"), episodes()
+    batch, real = lay_out(made, layout)
+    GAE(gamma=0.9, lmbda=0.8, value_network=critic)(batch)
+    values = [unrolled(critic, visited(episode)) for episode in made]
+    assert_close(real(batch["state_value"]), torch.cat([value[:-1] for value in values]))
+    assert_close(real(batch["next", "state_value"]), torch.cat([value[1:] for value in values]))
+
+
+@kinds
+@layouts
+def test_dqn_and_its_target_network(kind, layout):
+    network, made = (
+        TensorDictSequential(with_head(memory(kind), 4, "action_value"), QValueModule("categorical")),
+        episodes(True),
+    )
+    loss, old = objectives.DQNLoss(network), copy.deepcopy(network)
+    objectives.SoftUpdate(loss, tau=0.1)
+    with torch.no_grad():
+        for parameter in network.parameters():
+            parameter.mul_(1.5)
+    errors = []
+    for episode in made:
+        value = unrolled(network, episode["observation"]).gather(-1, episode["action"][:, None])
+        ahead = unrolled(old, visited(episode))[1:].amax(-1, keepdim=True).detach()
+        errors.append(
+            (value - episode["next", "reward"] - 0.99 * ahead * ~episode["next", "terminated"]).square()
+        )
+    results = [loss(lay_out(made, layout)[0])["loss"], torch.cat(errors).mean()]
+    assert_close(*[(result, torch.autograd.grad(result, list(network.parameters()))) for result in results])
+
+
+@kinds
+@pytest.mark.parametrize("layout", ["flat", "padded"])
+def test_an_action_that_was_not_taken_branches_off_the_history(kind, layout):
+    pair = TensorDictModule(lambda *xs: torch.cat(xs, -1), ["observation", "action"], ["pair"])
+    critic = TensorDictSequential(pair, with_head(memory(kind, 5, "pair"), 1, "state_action_value"))
+    actor, made = toy.deterministic_actor().double(), episodes()
+    out = objectives.DDPGLoss(actor, critic, delay_value=False)(lay_out(made, layout)[0])
+    own, errors = [], []
+    for episode in made:
+        history, states = torch.cat([episode["observation"], episode["action"]], -1), visited(episode)
+        proposed = torch.cat([states, actor.module(states)], -1)
+        values = torch.cat(
+            [unrolled(critic, torch.cat([history[:t], proposed[t : t + 1]]))[-1:] for t in range(len(states))]
+        )
+        target = episode["next", "reward"] + 0.99 * values[1:].detach() * ~episode["next", "terminated"]
+        own.append(-values[:-1]), errors.append((unrolled(critic, history) - target).square())
+    for name, expected, network in (("loss_actor", own, actor), ("loss_value", errors, critic)):
+        results = [out[name], torch.cat(expected).mean()]
+        assert_close(
+            *[(x, torch.autograd.grad(x, list(network.parameters()), retain_graph=True)) for x in results]
+        )
+
+
+@pytest.mark.parametrize(
+    "name", ["ClipPPOLoss", "A2CLoss", "DiscreteSACLoss", "DiscreteIQLLoss", "MPOLoss", "BCLoss"]
+)
+def test_five_uneven_episodes_give_one_result_padded_flat_or_one_by_one(name):
+    def network(outputs, key):
+        entities = TensorDictModule(nn.Flatten(-2), ["observation"], ["entities"])
+        return with_head(TensorDictSequential(entities, memory("lstm", 7, "entities")), outputs, key)
+
+    actor = ProbabilisticActor(
+        network(4, "logits"), ["logits"], distribution_class=torch.distributions.Categorical
+    )
+    critics = {
+        "DiscreteSACLoss": [network(4, "action_value")],
+        "MPOLoss": [network(4, "action_value")],
+        "DiscreteIQLLoss": [network(4, "state_action_value"), network(1, "state_value")],
+        "BCLoss": [],
+    }.get(name, [network(1, "state_value")])
+    loss = getattr(objectives, name)(
+        actor, *critics, reduction="sum", **({"num_actions": 4} if "SAC" in name else {})
+    )
+    rlcore.Learner(loss)
+    made = episodes(True, (58, 35, 41, 38, 57))
+    for episode in made:
+        states = torch.randn(len(episode) + 1, 1, 7, dtype=torch.float64)
+        episode["observation"], episode["next", "observation"] = states[:-1], states[1:]
+    flat = evaluate(loss, torch.cat(made))
+    assert_same(evaluate(loss, rlcore.pad_episodes(made)), flat, 1e-9)
+    singles = [evaluate(loss, episode)[1] for episode in made]
+    assert_close({key: sum(single[key] for single in singles) for key in flat[1]}, flat[1])
+
+
+def collected(critic, lengths):
+    """Episodes with the state that a collector would have stored, and each step's right values."""
+    made = episodes(True, lengths)
+    for index, episode in enumerate(made):
+        states = critic[0].gru(episode["observation"])[0].detach()
+        episode["recurrent_state"] = torch.cat([states[:1] * 0, states[:-1]])[:, None]
+        values = unrolled(critic, visited(episode)).detach()
+        episode["right"], episode["next", "right"] = values[:-1], values[1:]
+        episode["collector", "traj_ids"] = torch.full((len(episode),), index)
+    return torch.cat(made)
+
+
+@pytest.mark.parametrize("source", ["slices", "transitions", "window"])
+def test_a_slice_starts_from_its_stored_state(source):
+    critic = with_head(memory("gru"), 1, "state_value")
+    data = collected(critic, (12, 9, 15))
+    if source == "window":
+        data["recurrent_state"][data["is_init"][:, 0]] = (
+            9.0  # An episode starts from zeros, whatever is stored.
+        )
+        batch = data[3:33].reshape(3, 10)
+    else:
+        sampler = (
+            SliceSampler(slice_len=4, traj_key=("collector", "traj_ids")) if source == "slices" else None
+        )
+        buffer = TensorDictReplayBuffer(storage=LazyTensorStorage(64), sampler=sampler, batch_size=40)
+        buffer.extend(data)
+        batch = buffer.sample()
+    objectives.value.TD0Estimator(gamma=0.9, value_network=critic)(batch)
+    assert_close(
+        (batch["state_value"], batch["next", "state_value"]), (batch["right"], batch["next", "right"])
+    )
+
+
+def test_burn_in_equals_torchrls_transform_and_warms_the_target_with_its_own_weights():
+    network = with_head(memory("gru"), 4, "action_value")
+    batch = collected(network, (30,))[2:].reshape(4, 7)
+    batch["recurrent_state"] = torch.randn_like(batch["recurrent_state"])
+    loss = objectives.DQNLoss(network, action_space="categorical", delay_value=False)
+    with set_recurrent_mode(True):
+        warmed = BurnInTransform([network[0]], 3, out_keys=["recurrent_state"])(batch.clone())
+    expected = evaluate(loss, warmed)
+    loss.burn_in = 3
+    assert_same(evaluate(loss, batch), expected, 1e-9)
+
+    loss, old = objectives.DQNLoss(network, action_space="categorical"), copy.deepcopy(network)
+    loss.burn_in, _ = 3, objectives.SoftUpdate(loss, tau=0.1)
+    network[0].gru.weight_hh_l0.data.mul_(3)
+    errors = []
+    for row in batch:
+        value = unrolled(network, row["observation"], row["recurrent_state"][0]).gather(
+            -1, row["action"][:, None]
+        )
+        ahead = unrolled(old, visited(row), row["recurrent_state"][0])[1:].amax(-1, keepdim=True)
+        errors.append((value - row["next", "reward"] - 0.99 * ahead).square()[3:])
+    assert_close(loss(batch)["loss"], torch.cat(errors).mean())
+
+
+def test_memory_is_linear_for_one_long_episode_among_many_short_ones():
+    critic, seen = with_head(memory("bare"), 1, "state_value"), []
+    critic[0].module.register_forward_hook(lambda _, inputs, out: seen.append(out.shape[:-1].numel()))
+    batch = torch.cat(episodes(lengths=(300, *itertools.repeat(1, 300))))
+    GAE(gamma=0.9, lmbda=0.8, value_network=critic)(batch)
+    assert sum(seen) <= 3 * len(batch)
+
+
+def test_pad_episodes_takes_a_ragged_stack():
+    made = [TensorDict(x=torch.ones(steps, 2)) for steps in (3, 1)]
+    padded = rlcore.pad_episodes(TensorDict.lazy_stack(made))
+    assert padded["x"].sum((1, 2)).tolist() == [6, 2] and padded["collector", "mask"].sum(1).tolist() == [
+        3,
+        1,
+    ]

@@ -1,0 +1,111 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from tensordict import TensorDict
+from tensordict.nn import NormalParamExtractor, TensorDictModule, TensorDictSequential
+from torch import nn
+from torch.testing import assert_close
+from torchrl import modules as rl
+
+import rlcore
+from rlcore import toy
+
+ALONE = """
+import json, sys, torch
+for path in sys.argv[1:]:
+    extra = {"rlcore.json": ""}
+    step = torch.export.load(path, extra_files=extra).module()
+    for episode in torch.load(path + ".expected"):
+        size = len(next(iter(episode[0][0].values())))
+        state = {name: torch.zeros(size, *spec["shape"]) for name, spec in json.loads(extra["rlcore.json"])["state"].items()}
+        for inputs, expected in episode:
+            actions, state = step(inputs, state)
+            torch.testing.assert_close(actions, expected)
+assert not {"rlcore", "tensordict", "torchrl"} & set(sys.modules)
+"""
+
+
+def recurrent(kind, **options):
+    trunk = TensorDictSequential(
+        kind(3, 5, in_key="observation", out_key="x", **options),
+        TensorDictModule(nn.Sequential(nn.Linear(5, 4), NormalParamExtractor()), ["x"], ["loc", "scale"]),
+    )
+    return rl.ProbabilisticActor(
+        trunk,
+        ["loc", "scale"],
+        distribution_class=rl.TanhNormal,
+        distribution_kwargs={"low": -2.0, "high": 3.0},
+    )
+
+
+def team(shared):
+    network = rl.MultiAgentMLP(3, 4, 2, centralized=not shared, share_params=shared, num_cells=[8])
+    trunk = TensorDictModule(network, [("agents", "observation")], [("agents", "logits")])
+    return rl.ProbabilisticActor(
+        trunk,
+        [("agents", "logits")],
+        [("agents", "action")],
+        distribution_class=torch.distributions.Categorical,
+    )
+
+
+POLICIES = {
+    "mlp": toy.gaussian_actor,
+    "greedy": toy.q_network,
+    "lstm": lambda: recurrent(rl.LSTMModule, num_layers=2),
+    "gru": lambda: recurrent(rl.GRUModule),
+    "shared team": lambda: team(True),
+    "separate team": lambda: team(False),
+}
+
+
+@torch.no_grad()
+def episode(policy, group, size):
+    """Three steps of the original policy, as (inputs, actions) under their exported names."""
+    carried, steps = TensorDict(batch_size=[size]), []
+    observation, action = ((group, name) if group else name for name in ("observation", "action"))
+    for t in range(3):
+        data = (
+            toy.batch(group, size=(size,))
+            .select(observation)
+            .update(carried)
+            .set("is_init", torch.full((size, 1), t == 0))
+        )
+        out = policy(data)
+        carried = out.get("next", carried)
+        steps.append(tuple(dict(out.select(key).flatten_keys(".").items()) for key in (observation, action)))
+    return steps
+
+
+def test_each_kind_of_policy_runs_at_any_batch_size_with_rlcore_and_with_torch_alone(tmp_path):
+    for name, make in POLICIES.items():
+        policy, path, group = make(), tmp_path / f"{name}.pt2", "agents" if "team" in name else None
+        rlcore.export_policy(policy, toy.batch(group)[0], path)
+        loaded, episodes = rlcore.load_policy(path), [episode(policy, group, size) for size in (1, 7, 64)]
+        for size, steps in zip((1, 7, 64), episodes, strict=True):
+            state = loaded.initial_state(size)
+            for inputs, expected in steps:
+                actions, state = loaded(inputs, state)
+                assert_close(actions, expected)
+        torch.save(episodes, f"{path}.expected")
+    subprocess.run([sys.executable, "-c", ALONE, *map(str, tmp_path.glob("*.pt2"))], check=True)
+
+
+def test_mistakes(tmp_path):
+    with pytest.raises(KeyError, match="observation"):
+        rlcore.export_policy(toy.gaussian_actor(), toy.batch("agents"), tmp_path / "policy.pt2")
+    torch.save({}, tmp_path / "other.pt2")
+    with pytest.raises(rlcore.CheckpointError, match="not an exported policy"):
+        rlcore.load_policy(tmp_path / "other.pt2")
+
+
+def test_format_1_still_opens():
+    stored = Path(__file__).parents[1] / "data"
+    policy = rlcore.load_policy(stored / "policy_v1.pt2")
+    state = policy.initial_state(7)
+    for inputs, expected in torch.load(stored / "policy_v1_episode.pt"):
+        actions, state = policy(inputs, state)
+        assert_close(actions, expected)
