@@ -39,7 +39,8 @@ def main() -> None:
         seconds = interleaved(calls, rounds=25)
         for name, spent in compiling.items():
             print(
-                f"| {algorithm} | {name} | {spent:.0f} | {seconds[name] * 1e3:.2f} | {seconds[name + ' compiled'] * 1e3:.2f} |",
+                f"| {algorithm} | {name} | {spent:.0f} | {seconds[name] * 1e3:.2f} | "
+                f"{seconds[name + ' compiled'] * 1e3:.2f} |",
                 flush=True,
             )
 

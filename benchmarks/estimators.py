@@ -75,9 +75,7 @@ def main() -> None:
     for estimator, threads in [("GAE", 1), ("GAE", 2), *[(name, 1) for name in list(NAMES)[1:]]]:
         torch.set_num_threads(threads)
         print(f"\n{estimator}, {threads} thread(s)")
-        print(
-            "| shape | rlcore (us) | TorchRL's faster (us) | speed-up | time / two passes | peak / outputs |"
-        )
+        print("| shape | rlcore (us) | TorchRL's faster (us) | speed-up | time / two passes | peak / outputs |")
         speedups, rows = zip(*[measure(estimator, shape) for shape in SHAPES], strict=True)
         print(
             *rows,

@@ -52,9 +52,7 @@ class Setup:
 def per_agent_flags(batch: TensorDictBase) -> None:
     """TorchRL needs them. Both libraries get the same batch."""
     for name in ("done", "terminated"):
-        batch["next", "agents", name] = (
-            batch["next", name].unsqueeze(-2).expand_as(batch["next", "agents", "reward"])
-        )
+        batch["next", "agents", name] = batch["next", name].unsqueeze(-2).expand_as(batch["next", "agents", "reward"])
 
 
 def epochs(loss: Any, size: int, kept: tuple[Any, ...]) -> Minibatches:
@@ -101,15 +99,11 @@ def qmix(library: Any, seed: int) -> Setup:
         return (buffer.sample() for _ in range(192))
 
     collector = parts.collect(task.env, TensorDictSequential(policy, explorer), 3000)
-    return Setup(
-        loss, collector, minibatches, 20, ("agents", "episode_reward"), library.SoftUpdate(loss, tau=0.01)
-    )
+    return Setup(loss, collector, minibatches, 20, ("agents", "episode_reward"), library.SoftUpdate(loss, tau=0.01))
 
 
 def ppo(library: Any, seed: int) -> Setup:
-    actor = parts.categorical_actor(
-        TensorDictModule(MLP(4, 2, num_cells=[64, 64]), ["observation"], ["logits"])
-    )
+    actor = parts.categorical_actor(TensorDictModule(MLP(4, 2, num_cells=[64, 64]), ["observation"], ["logits"]))
     loss = library.ClipPPOLoss(
         actor, ValueOperator(MLP(4, 1, num_cells=[64, 64])), normalize_advantage=True, entropy_coeff=1e-3
     )
@@ -189,12 +183,11 @@ def main() -> None:
             frames, seconds, returns = np.array(runs).transpose(2, 0, 1)
             final = np.nanmean(returns[:, -(returns.shape[1] // 5) :], 1)
             print(
-                f"| {task} | {name} | {final.mean():.2f} ({final.min():.2f} to {final.max():.2f}) | {seconds[:, -1].mean():.0f} |",
+                f"| {task} | {name} | {final.mean():.2f} ({final.min():.2f} to {final.max():.2f}) | "
+                f"{seconds[:, -1].mean():.0f} |",
                 flush=True,
             )
-            for axis, x, label in zip(
-                column, (frames[0], seconds.mean(0)), ("frames", "seconds"), strict=True
-            ):
+            for axis, x, label in zip(column, (frames[0], seconds.mean(0)), ("frames", "seconds"), strict=True):
                 axis.plot(x, np.nanmean(returns, 0), label=name)
                 axis.fill_between(x, np.nanmin(returns, 0), np.nanmax(returns, 0), alpha=0.2)
                 axis.set(xlabel=label, title=task)

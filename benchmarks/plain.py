@@ -129,8 +129,7 @@ class TwoCritics(Plain):
     def critic_loss(self, next_value: Tensor) -> Tensor:
         target = self.reward + GAMMA * self.alive * next_value
         first, second = (
-            F.smooth_l1_loss(q, target, reduction="none")
-            for q in self.values(self.critics, self.obs, self.action)
+            F.smooth_l1_loss(q, target, reduction="none") for q in self.values(self.critics, self.obs, self.action)
         )
         return self.mean(first + second)
 
@@ -158,9 +157,7 @@ class SAC(TwoCritics):
         alpha = self.log_alpha.detach().exp()
         with torch.no_grad():
             action, logp = sample(*moments(self.actor(self.next_obs)))
-            next_value = (
-                torch.minimum(*self.values(self.target_critics, self.next_obs, action)) - alpha * logp
-            )
+            next_value = torch.minimum(*self.values(self.target_critics, self.next_obs, action)) - alpha * logp
         action, logp = sample(*moments(self.actor(self.obs)))
         actor_loss = self.mean(alpha * logp - torch.minimum(*self.frozen_values(self.critics, action)))
         alpha_loss = -self.log_alpha * self.mean(logp.detach() - action.shape[-1])

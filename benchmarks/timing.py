@@ -32,10 +32,7 @@ def interleaved(calls: Mapping[str, Call], rounds: int = 9, burst_seconds: float
     # Each round is scaled by how slow it was for all contenders, so that their ratios hold on a busy machine.
     paces = [statistics.geometric_mean(turn) for turn in zip(*times.values(), strict=True)]
     usual = statistics.median(paces)
-    return {
-        name: usual * statistics.median(map(operator.truediv, samples, paces))
-        for name, samples in times.items()
-    }
+    return {name: usual * statistics.median(map(operator.truediv, samples, paces)) for name, samples in times.items()}
 
 
 def peak_tensor_bytes(call: Call) -> int:

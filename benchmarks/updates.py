@@ -71,9 +71,7 @@ def contenders(algorithm: str, width: int, masked: bool) -> dict[str, Call]:
     for name, (mean, spread) in totals.items():
         # The contenders draw their noise in different orders, so a random loss is compared by its mean.
         allowed = 1e-4 + 4 * (spread + totals["rlcore"][1])
-        assert abs(mean - totals["rlcore"][0]) < allowed, (
-            f"{algorithm}: {name} computes another loss: {totals}"
-        )
+        assert abs(mean - totals["rlcore"][0]) < allowed, f"{algorithm}: {name} computes another loss: {totals}"
     return {name: step for name, (_, step) in made.items()}
 
 
@@ -100,15 +98,16 @@ def gae_module() -> str:
     calls = {name: lambda gae=gae: gae(data.copy())["advantage"] for name, gae in made.items()}
     torch.testing.assert_close(calls["rlcore"](), calls["TorchRL"](), rtol=1e-4, atol=1e-4)
     seconds = interleaved(calls, burst_seconds=0.1)
-    return f"GAE module: {seconds['rlcore'] * 1e3:.1f} ms, {seconds['TorchRL'] / seconds['rlcore']:.2f} times TorchRL's speed"
+    return (
+        f"GAE module: {seconds['rlcore'] * 1e3:.1f} ms, {seconds['TorchRL'] / seconds['rlcore']:.2f} times "
+        "TorchRL's speed"
+    )
 
 
 def draw(results: dict[tuple[int, int], dict[str, dict[str, float]]], path: str) -> None:
     import matplotlib.pyplot as plt
 
-    figure, axes = plt.subplots(
-        len(results), figsize=(10, 2.8 * len(results)), squeeze=False, layout="constrained"
-    )
+    figure, axes = plt.subplots(len(results), figsize=(10, 2.8 * len(results)), squeeze=False, layout="constrained")
     for axis, ((threads, width), rows) in zip(axes[:, 0], results.items(), strict=True):
         for offset, name in enumerate(("TorchRL", "rlcore", "plain")):
             heights = [seconds.get(name, 0) / seconds["TorchRL"] for seconds in rows.values()]
@@ -135,18 +134,18 @@ def main() -> None:
         rows = results[threads, width] = {}
         for algorithm, masked in itertools.product(args.only, (False, True)):
             calls = contenders(algorithm, width, masked)
-            seconds = rows[algorithm + " masked" * masked] = interleaved(
-                calls, rounds=25, burst_seconds=0.015
-            )
+            seconds = rows[algorithm + " masked" * masked] = interleaved(calls, rounds=25, burst_seconds=0.015)
             memory = peak_tensor_bytes(calls["rlcore"]) / peak_tensor_bytes(calls["TorchRL"])
             by_hand = f"{seconds['rlcore'] / seconds['plain']:.2f}" if "plain" in seconds else "-"
             print(
-                f"| {list(rows)[-1]} | {seconds['rlcore'] * 1e3:.2f} | {seconds['TorchRL'] / seconds['rlcore']:.2f} | {by_hand} | {memory:.2f} |"
+                f"| {list(rows)[-1]} | {seconds['rlcore'] * 1e3:.2f} | "
+                f"{seconds['TorchRL'] / seconds['rlcore']:.2f} | {by_hand} | {memory:.2f} |"
             )
         speeds = [seconds["TorchRL"] / seconds["rlcore"] for seconds in rows.values()]
         costs = [seconds["rlcore"] / seconds["plain"] for seconds in rows.values() if "plain" in seconds]
         print(
-            f"| geometric mean | | {geometric_mean(speeds):.2f} | {f'{geometric_mean(costs):.2f}' if costs else '-'} | |"
+            f"| geometric mean | | {geometric_mean(speeds):.2f} | "
+            f"{f'{geometric_mean(costs):.2f}' if costs else '-'} | |"
         )
         if width == 256:
             print(gae_module())

@@ -69,9 +69,7 @@ def build(library: ModuleType, algorithm: str, width: int) -> Any:
         )
         return library.QMixerLoss(local, mixer, action_space="categorical")
     if algorithm == "TD3":
-        policy = TensorDictModule(
-            nn.Sequential(mlp(OBSERVATIONS, ACTIONS), nn.Tanh()), [observation], [action]
-        )
+        policy = TensorDictModule(nn.Sequential(mlp(OBSERVATIONS, ACTIONS), nn.Tanh()), [observation], [action])
         return library.TD3Loss(policy, critic(), bounds=(-1.0, 1.0))
     if algorithm == "IQL":
         return library.IQLLoss(actor(), critic(), value())
@@ -86,14 +84,10 @@ def batch(algorithm: str, size: int, masked: bool) -> TensorDict:
     discrete = algorithm in ("DQN", "QMix")
     own["action"] = torch.randint(ACTIONS, shape) if discrete else torch.randn(*shape, ACTIONS).tanh()
     if algorithm in ON_POLICY:
-        own["action_log_prob"] = rl.TanhNormal(0.05 * torch.randn(*shape, ACTIONS), 1.0).log_prob(
-            own["action"]
-        )
+        own["action_log_prob"] = rl.TanhNormal(0.05 * torch.randn(*shape, ACTIONS), 1.0).log_prob(own["action"])
         own.update(advantage=torch.randn(*shape, 1), value_target=torch.randn(*shape, 1))
     done = torch.rand(size, 1) < 0.05
-    data = TensorDict(
-        {"next": {"reward": torch.randn(size, 1), "done": done, "terminated": done.clone()}}, [size]
-    )
+    data = TensorDict({"next": {"reward": torch.randn(size, 1), "done": done, "terminated": done.clone()}}, [size])
     ahead = {"observation": torch.randn(*shape, OBSERVATIONS)}
     if algorithm in TEAMS:
         data.update({"agents": TensorDict(own, shape), ("next", "agents"): TensorDict(ahead, shape)})

@@ -38,9 +38,7 @@ def train(config: Config) -> None:
     )
     buffer, run = parts.replay(100_000, 128), Run(config, learner, config.iterations)
 
-    for batch in run.batches(
-        parts.collect(env, TensorDictSequential(policy, exploration), config.frames_per_batch)
-    ):
+    for batch in run.batches(parts.collect(env, TensorDictSequential(policy, exploration), config.frames_per_batch)):
         run.check(batch)
         buffer.extend(batch.select(*loss.in_keys))
         learner.optimizer.param_groups[0]["lr"] = parts.annealed(

@@ -53,17 +53,13 @@ def train(config: Config) -> None:
         for _ in range(STEPS):
             with set_exploration_type(ExplorationType.RANDOM):
                 data = env.step(networks.actor(data))
-            steps.append(
-                data.select("state", "belief", "action", ("next", "observation"), ("next", "reward"))
-            )
+            steps.append(data.select("state", "belief", "action", ("next", "observation"), ("next", "reward")))
             data = rollout.rssm_posterior(rollout.rssm_prior(encoder(data)))["next"].select(
                 "observation", "state", "belief"
             )
         return torch.stack(steps, 1)
 
-    model = DreamerModelLoss(
-        networks.world_model, lambda_kl=0.05, lambda_reco=5.0, lambda_reward=5.0, free_nats=1.0
-    )
+    model = DreamerModelLoss(networks.world_model, lambda_kl=0.05, lambda_reco=5.0, lambda_reward=5.0, free_nats=1.0)
     model.set_keys(pixels="observation", reco_pixels="reco_observation")
     actor = DreamerActorLoss(networks.actor, networks.critic, networks.env, imagination_horizon=5)
     actor.make_value_estimator(gamma=0.9, lmbda=0.95)

@@ -58,9 +58,7 @@ class Actors:
         context, self.policy, self.members = multiprocessing.get_context("spawn"), policy, {}
         for index in range(config.actors):
             ours, theirs = context.Pipe()
-            process = context.Process(
-                target=act, args=(config, index, theirs), name=f"actor {index}", daemon=True
-            )
+            process = context.Process(target=act, args=(config, index, theirs), name=f"actor {index}", daemon=True)
             process.start()
             theirs.close()
             self.members[ours] = process
@@ -90,9 +88,7 @@ class Actors:
     def check(self) -> None:
         for process in self.members.values():
             if not process.is_alive():
-                raise ChildProcessError(
-                    f"{process.name} (pid {process.pid}) died with exit code {process.exitcode}"
-                )
+                raise ChildProcessError(f"{process.name} (pid {process.pid}) died with exit code {process.exitcode}")
 
     def stop(self) -> None:
         for process in self.members.values():
@@ -102,9 +98,7 @@ class Actors:
 
 def train(config: Config) -> None:
     if config.frames_per_message < config.sequence_length:
-        raise UsageError(
-            f"frames_per_message is {config.frames_per_message}. Valid: sequence_length or more."
-        )
+        raise UsageError(f"frames_per_message is {config.frames_per_message}. Valid: sequence_length or more.")
     env = parts.gym_env(config.env, config.seed + 1)
     learner = make_learner(config, env)
     buffer = RateLimitedReplayBuffer(

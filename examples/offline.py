@@ -50,9 +50,7 @@ def record(config: Config) -> str:
         observations, steps, noise = [env.reset(seed=config.seed + index)[0]], [], random.uniform(0.1, 1.0)
         while not steps or not steps[-1][-1]:
             torque = (
-                random.uniform(-2, 2)
-                if random.random() < noise
-                else swing_up(observations[-1]) + random.normal(0, 0.3)
+                random.uniform(-2, 2) if random.random() < noise else swing_up(observations[-1]) + random.normal(0, 0.3)
             )
             action = np.clip([torque], -1.95, 1.95).astype(np.float32)
             observation, *outcome, _ = env.step(action)

@@ -41,9 +41,7 @@ def trunk(name: str, memory: bool) -> nn.Module:
 
 def train(config: Config) -> None:
     actor_trunk = trunk("actor", config.memory)
-    actor = parts.categorical_actor(
-        actor_trunk, TensorDictModule(nn.Linear(32, 2), ["actor_features"], ["logits"])
-    )
+    actor = parts.categorical_actor(actor_trunk, TensorDictModule(nn.Linear(32, 2), ["actor_features"], ["logits"]))
     critic = TensorDictSequential(
         trunk("critic", config.memory),
         TensorDictModule(nn.Linear(32, 1), ["critic_features"], ["state_value"]),

@@ -31,9 +31,7 @@ def train(config: Config) -> None:
         loss, actor_delay = SACLoss(actor, critic, loss_function="l2"), 1
     else:
         actor = parts.deterministic_actor(env, 64)
-        explorer = TensorDictSequential(
-            actor, AdditiveGaussianModule(env.action_spec, sigma_init=0.4, sigma_end=0.4)
-        )
+        explorer = TensorDictSequential(actor, AdditiveGaussianModule(env.action_spec, sigma_init=0.4, sigma_end=0.4))
         loss, actor_delay = TD3Loss(actor, critic, action_spec=env.action_spec, loss_function="l2"), 2
     loss.make_value_estimator(gamma=0.98)
 

@@ -45,7 +45,5 @@ for iteration in range(61):
     if iteration % 20 == 0:
         totals = [loss.total(loss(batch)) for batch in (padded, flat)]
         torch.testing.assert_close(*[torch.autograd.grad(total, list(loss.parameters())) for total in totals])
-        print(
-            f"loss padded {totals[0]:.5f}, flat {totals[1]:.5f}; mean reward {flat['next', 'reward'].mean():.2f}"
-        )
+        print(f"loss padded {totals[0]:.5f}, flat {totals[1]:.5f}; mean reward {flat['next', 'reward'].mean():.2f}")
     learner.step(padded if iteration % 2 else flat)

@@ -44,9 +44,7 @@ def gaussian_actor(group: str | None = None) -> Any:
     """A ``TanhNormal`` policy."""
     observation, loc, scale, action = _keys(group, "observation", "loc", "scale", "action")
     trunk = TensorDictModule(nn.Sequential(_mlp(3, 4), NormalParamExtractor()), [observation], [loc, scale])
-    return rl.ProbabilisticActor(
-        trunk, [loc, scale], [action], distribution_class=rl.TanhNormal, return_log_prob=True
-    )
+    return rl.ProbabilisticActor(trunk, [loc, scale], [action], distribution_class=rl.TanhNormal, return_log_prob=True)
 
 
 def categorical_actor(group: str | None = None) -> Any:
@@ -58,9 +56,7 @@ def categorical_actor(group: str | None = None) -> Any:
 
 def deterministic_actor(group: str | None = None) -> Any:
     """A policy with actions in [-1, 1]."""
-    return TensorDictModule(
-        nn.Sequential(_mlp(3, 2), nn.Tanh()), _keys(group, "observation"), _keys(group, "action")
-    )
+    return TensorDictModule(nn.Sequential(_mlp(3, 2), nn.Tanh()), _keys(group, "observation"), _keys(group, "action"))
 
 
 def state_critic(group: str | None = None) -> Any:
@@ -70,9 +66,7 @@ def state_critic(group: str | None = None) -> Any:
 
 def action_critic(group: str | None = None, outputs: int = 1) -> Any:
     """Q(s, a) of a continuous action, or ``outputs`` quantiles of it."""
-    return TensorDictModule(
-        _mlp(5, outputs), _keys(group, "observation", "action"), _keys(group, "state_action_value")
-    )
+    return TensorDictModule(_mlp(5, outputs), _keys(group, "observation", "action"), _keys(group, "state_action_value"))
 
 
 def q_network(group: str | None = None, support: Tensor | None = None) -> Any:
@@ -117,13 +111,9 @@ def dreamer(observations: int = 3, actions: int = 2, width: int = 8, latent: int
     now: list[Key] = ["state", "belief"]
     ahead = [join("next", key) for key in now]
     prior = rl.RSSMPrior(action_spec, width, width, latent, action_dim=actions)
-    posterior = rl.RSSMPosterior(
-        hidden_dim=width, state_dim=latent, rnn_hidden_dim=width, obs_embed_dim=width
-    )
+    posterior = rl.RSSMPosterior(hidden_dim=width, state_dim=latent, rnn_hidden_dim=width, obs_embed_dim=width)
     rollout = rl.RSSMRollout(
-        TensorDictModule(
-            prior, [*now, "action"], [("next", "prior_mean"), ("next", "prior_std"), "_", ahead[1]]
-        ),
+        TensorDictModule(prior, [*now, "action"], [("next", "prior_mean"), ("next", "prior_std"), "_", ahead[1]]),
         TensorDictModule(
             posterior,
             [ahead[1], ("next", "encoded")],

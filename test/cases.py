@@ -21,9 +21,7 @@ def values(group, name):
 
 def mixer(group):
     module = QMixer(state_shape=(2, 3), mixing_embed_dim=8, n_agents=2, device="cpu")
-    return TensorDictModule(
-        module, [(group, "chosen_action_value"), (group, "observation")], ["chosen_action_value"]
-    )
+    return TensorDictModule(module, [(group, "chosen_action_value"), (group, "observation")], ["chosen_action_value"])
 
 
 def distributional(group):

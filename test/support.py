@@ -13,9 +13,7 @@ class FixedNoise(TorchFunctionMode):
         name = getattr(func, "__name__", "")
 
         def pattern(like):
-            return (
-                (torch.arange(like.shape[-1], dtype=like.dtype) * 0.7 + 0.4).sin().expand(like.shape).clone()
-            )
+            return (torch.arange(like.shape[-1], dtype=like.dtype) * 0.7 + 0.4).sin().expand(like.shape).clone()
 
         if name == "randn":
             return pattern(func(*args, **(kwargs or {})))
@@ -41,10 +39,7 @@ def outputs(result):
 def gradients(loss, total):
     named = {name: p for name, p in loss.named_parameters() if p.requires_grad}
     grads = torch.autograd.grad(total, list(named.values()), allow_unused=True)
-    return {
-        name: torch.zeros_like(p) if g is None else g
-        for (name, p), g in zip(named.items(), grads, strict=True)
-    }
+    return {name: torch.zeros_like(p) if g is None else g for (name, p), g in zip(named.items(), grads, strict=True)}
 
 
 def evaluate(loss, batch):
@@ -62,9 +57,7 @@ def evaluate(loss, batch):
 def assert_same(first, second, tolerance=1e-5):
     shared = first[0].keys() & second[0].keys()
     assert any(name.startswith("loss") for name in shared)
-    assert_close(
-        *[{name: one[0][name] for name in shared} for one in (first, second)], rtol=tolerance, atol=tolerance
-    )
+    assert_close(*[{name: one[0][name] for name in shared} for one in (first, second)], rtol=tolerance, atol=tolerance)
     assert_close(first[1], second[1], rtol=tolerance, atol=tolerance)
 
 
@@ -85,9 +78,7 @@ def loop_estimate(kind, gamma, lmbda, value, next_value, reward, done, terminate
             target[t] = value[t] + delta + (0.0 if cut else gamma[t] * lmbda[t] * advantage[t + 1])
         elif kind == "vtrace":
             rho = min(1.0, ratio[t])
-            target[t] = (
-                value[t] + rho * delta + (0.0 if cut else gamma[t] * rho * (target[t + 1] - value[t + 1]))
-            )
+            target[t] = value[t] + rho * delta + (0.0 if cut else gamma[t] * rho * (target[t + 1] - value[t + 1]))
         elif kind == "retrace":
             trace = 0.0 if cut else lmbda[t + 1] * min(1.0, ratio[t + 1]) * (target[t + 1] - value[t + 1])
             target[t] = reward[t] + gamma[t] * (ahead + trace)

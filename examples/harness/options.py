@@ -31,9 +31,7 @@ class UsageError(Exception):
     """A mistake in the options, shown without a traceback."""
 
 
-def option(
-    default: Any, low: float | None = None, high: float | None = None, choices: Iterable[Any] = ()
-) -> Any:
+def option(default: Any, low: float | None = None, high: float | None = None, choices: Iterable[Any] = ()) -> Any:
     """Return a dataclass field whose value must lie in a range, or be one of some choices."""
     return field(default=default, metadata={"low": low, "high": high, "choices": tuple(choices)})
 
@@ -70,7 +68,8 @@ def _check_names(given: Mapping[str, Any], options: Any, prefix: str = "") -> No
         if dataclasses.is_dataclass(known[name]):
             if not isinstance(value, Mapping):
                 raise UsageError(
-                    f"{prefix}{name} is a section. Set one of {', '.join(f'{prefix}{name}.{one}' for one in vars(known[name]))}."
+                    f"{prefix}{name} is a section. Set one of "
+                    f"{', '.join(f'{prefix}{name}.{one}' for one in vars(known[name]))}."
                 )
             _check_names(value, known[name], f"{prefix}{name}.")
 
@@ -85,9 +84,7 @@ def _check_values(options: Any, prefix: str = "") -> None:
             raise UsageError(
                 f"{name} is {value}. {choose_from(str(value), ['null' if c is None else c for c in choices])}"
             )
-        elif low is not None and not (
-            math.isfinite(value) and low <= value <= (math.inf if high is None else high)
-        ):
+        elif low is not None and not (math.isfinite(value) and low <= value <= (math.inf if high is None else high)):
             raise UsageError(
                 f"{name} is {value}. Valid: " + (f"{low} or more." if high is None else f"{low} to {high}.")
             )
@@ -103,9 +100,7 @@ def _typed(schema: type, *layers: Any) -> Any:
             merged = OmegaConf.merge(merged, layer)
         except OmegaConfBaseException as error:
             reason = str(error).splitlines()[0]
-            raise UsageError(
-                f"{error.full_key}: {reason}." + " Valid: true, false." * ("bool" in reason)
-            ) from None
+            raise UsageError(f"{error.full_key}: {reason}." + " Valid: true, false." * ("bool" in reason)) from None
     return OmegaConf.to_object(merged)
 
 
@@ -130,11 +125,7 @@ def _precheck(schema: type, script: Path, arguments: list[str]) -> None:
             raise UsageError(f"{path} must map option names to values.")
         _typed(schema, content)
     for argument in arguments:
-        if (
-            "=" in argument
-            and not argument.startswith(("-", "~"))
-            and not argument.lstrip("+").startswith("hydra")
-        ):
+        if "=" in argument and not argument.startswith(("-", "~")) and not argument.lstrip("+").startswith("hydra"):
             try:
                 override = OverridesParser.create().parse_override(argument)
             except HydraException:
@@ -151,11 +142,7 @@ def _precheck(schema: type, script: Path, arguments: list[str]) -> None:
 def _folder_overrides(script: Path, arguments: list[str]) -> list[str]:
     # All ranks of a job, and its restarts, are children of one torchrun.
     job = os.getppid() if torch.distributed.is_torchelastic_launched() else None
-    name = (
-        time.strftime(f"%Y-%m-%d_%H-%M-%S_{os.getpid()}")
-        if job is None
-        else time.strftime(f"%Y-%m-%d_job{job}")
-    )
+    name = time.strftime(f"%Y-%m-%d_%H-%M-%S_{os.getpid()}") if job is None else time.strftime(f"%Y-%m-%d_job{job}")
     extra = [] if _flag(arguments, "hydra.run.dir") else [f"hydra.run.dir=runs/{script.stem}/{name}"]
     extra += ["hydra.output_subdir=null"] if int(os.environ.get("RANK", 0)) else []
     return [*extra, "hydra/job_logging=disabled"]
@@ -184,11 +171,7 @@ def launch(schema: type, train: Callable[[Any], None]) -> None:
     except UsageError as error:
         sys.exit(f"Error: {error}")
     # Hydra takes its overrides as one run of arguments.
-    flagged = {
-        index + 1
-        for index, argument in enumerate(sys.argv)
-        if argument.startswith("-") and "=" not in argument
-    }
+    flagged = {index + 1 for index, argument in enumerate(sys.argv) if argument.startswith("-") and "=" not in argument}
     overrides = [
         i
         for i, argument in enumerate(sys.argv)

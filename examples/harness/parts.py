@@ -22,9 +22,7 @@ def gym_env(name: str, seed: int) -> EnvBase:
         raise UsageError(
             f"env is {name}, which Gymnasium does not have. Valid ones include CartPole-v1 and Pendulum-v1."
         )
-    env = TransformedEnv(GymEnv(name, categorical_action_encoding=True), RewardSum()).append_transform(
-        DoubleToFloat()
-    )
+    env = TransformedEnv(GymEnv(name, categorical_action_encoding=True), RewardSum()).append_transform(DoubleToFloat())
     env.set_seed(seed)
     return env
 

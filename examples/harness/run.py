@@ -88,9 +88,7 @@ class Run:
             return
         path = Path(source) / CHECKPOINT if Path(source).is_dir() else Path(source)
         if not path.is_file():
-            raise UsageError(
-                f"resume: there is no checkpoint at {path}. Pass a run's folder or its {CHECKPOINT}."
-            )
+            raise UsageError(f"resume: there is no checkpoint at {path}. Pass a run's folder or its {CHECKPOINT}.")
         extra = self.learner.load(path)
         self.rows, self.frames = extra.get("rows", []), extra.get("frames", 0)
         self.say(f"Resumed from {path} after iteration {self.iteration}.")
@@ -100,13 +98,9 @@ class Run:
         if backend in ("csv", None):
             return None
         if importlib.util.find_spec(backend) is None:
-            raise UsageError(
-                f"logger.backend is {backend}, which is not installed. Run: pip install {backend}"
-            )
+            raise UsageError(f"logger.backend is {backend}, which is not installed. Run: pip install {backend}")
         extra = {"wandb_kwargs": {"project": options.logger.project, "config": dataclasses.asdict(options)}}
-        return get_logger(
-            backend, str(self.folder), self.folder.parent.name, **(extra if backend == "wandb" else {})
-        )
+        return get_logger(backend, str(self.folder), self.folder.parent.name, **(extra if backend == "wandb" else {}))
 
     def check(self, batch: TensorDictBase) -> None:
         """Call ``loss.check`` on the first batch."""
@@ -121,9 +115,7 @@ class Run:
         Ctrl-C lets the iteration finish and saves it; a second one stops at once.
         """
         previous = signal.signal(signal.SIGINT, self._interrupt)
-        self._bar = tqdm(
-            total=self.iterations, initial=self.iteration, disable=not self.is_main, dynamic_ncols=True
-        )
+        self._bar = tqdm(total=self.iterations, initial=self.iteration, disable=not self.is_main, dynamic_ncols=True)
         items = iter(source)
         try:
             while self.iteration < self.iterations and not self._anyone_interrupted():
@@ -136,12 +128,7 @@ class Run:
         if self.iteration < self.iterations:
             self.say(f"Interrupted. Continue with resume={self.folder}")
             sys.exit(INTERRUPTED)
-        last = {
-            name: row[name]
-            for row in self.rows
-            for name in _PLOTTED
-            if not math.isnan(row.get(name, math.nan))
-        }
+        last = {name: row[name] for row in self.rows for name in _PLOTTED if not math.isnan(row.get(name, math.nan))}
         self.say(
             " ".join(f"{name}={value:.2f}" for name, value in last.items())
             + f" frames={self.frames}. Results are in {self.folder}"
@@ -186,11 +173,7 @@ class Run:
         row["train_return"] = self._over_ranks(train_return)
         row.update({name: value for name, value in values.items() if value is not None})
         row.update(
-            {
-                name: float(value.float().mean())
-                for name, value in metrics.items()
-                if isinstance(value, torch.Tensor)
-            }
+            {name: float(value.float().mean()) for name, value in metrics.items() if isinstance(value, torch.Tensor)}
         )
         self.rows.append(row)
         for name, value in row.items() if self._logger is not None else ():
@@ -209,9 +192,7 @@ class Run:
         with open(self.folder / "metrics.csv", "w", newline="") as file:
             writer = csv.DictWriter(file, list(dict.fromkeys(name for row in self.rows for name in row)))
             writer.writeheader()
-            writer.writerows(
-                {name: value for name, value in row.items() if not math.isnan(value)} for row in self.rows
-            )
+            writer.writerows({name: value for name, value in row.items() if not math.isnan(value)} for row in self.rows)
 
     def _draw(self) -> None:
         if not self.is_main:
@@ -222,9 +203,7 @@ class Run:
         )
         axis = figure.subplots()
         for name in _PLOTTED:
-            points = [
-                (row[across], row[name]) for row in self.rows if not math.isnan(row.get(name, math.nan))
-            ]
+            points = [(row[across], row[name]) for row in self.rows if not math.isnan(row.get(name, math.nan))]
             if points:
                 axis.plot(*zip(*points, strict=True), marker=".", label=name.removesuffix("_return"))
                 axis.legend()

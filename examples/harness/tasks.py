@@ -37,9 +37,7 @@ class Recall(_Batched):
         restarting = self._restarting(tensordict)
         self.cue = torch.where(restarting, torch.randint_like(self.cue, 2), self.cue)
         self.wait = torch.where(restarting, torch.randint_like(self.wait, 3, 9), self.wait)
-        return TensorDict(
-            observation=torch.cat([2.0 * self.cue - 1, 0.0 * self.cue], -1), batch_size=self.batch_size
-        )
+        return TensorDict(observation=torch.cat([2.0 * self.cue - 1, 0.0 * self.cue], -1), batch_size=self.batch_size)
 
     def _step(self, tensordict: TensorDictBase) -> TensorDict:
         asked, self.wait = self.wait == 0, self.wait - 1

@@ -25,20 +25,14 @@ def train(config: Config) -> None:
     policy = TensorDictSequential(
         task.module(task.actions, "action"), TanhModule([team.ACTION], low=bounds.low, high=bounds.high)
     )
-    explorer = AdditiveGaussianModule(
-        task.env.full_action_spec_unbatched, action_key=team.ACTION, device=task.device
-    )
-    critic = task.module(
-        1, "state_action_value", centralised=config.model.centralised_critic, with_action=True
-    )
+    explorer = AdditiveGaussianModule(task.env.full_action_spec_unbatched, action_key=team.ACTION, device=task.device)
+    critic = task.module(1, "state_action_value", centralised=config.model.centralised_critic, with_action=True)
 
     loss = DDPGLoss(policy, critic, delay_actor=True)
     loss.set_group("agents")
     loss.make_value_estimator(gamma=config.loss.gamma)
     updater = SoftUpdate(loss, tau=config.loss.tau)
-    learner = rlcore.Learner(
-        loss, lr=config.train.lr, max_grad_norm=config.train.max_grad_norm, target_updater=updater
-    )
+    learner = rlcore.Learner(loss, lr=config.train.lr, max_grad_norm=config.train.max_grad_norm, target_updater=updater)
     buffer = parts.replay(config.buffer.memory_size, task.minibatch, task.device)
 
     run = Run(config, learner, config.collector.n_iters)

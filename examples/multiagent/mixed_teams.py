@@ -41,9 +41,7 @@ def make_env(config: Config) -> tuple[TransformedEnv, list[str]]:
         )
     else:
         game, groups = simple_speaker_listener_v4.parallel_env(max_cycles=EPISODE), ["listener", "speaker"]
-    base = PettingZooWrapper(
-        game, categorical_actions=True, use_mask=True, done_on_any=False, seed=config.seed
-    )
+    base = PettingZooWrapper(game, categorical_actions=True, use_mask=True, done_on_any=False, seed=config.seed)
     totals = RewardSum([(groups[0], "reward")], [(groups[0], "episode_reward")], reset_keys=["_reset"])
     return TransformedEnv(base, totals), groups
 
@@ -69,15 +67,11 @@ def train(config: Config) -> None:
     actors = [loss.actor_network for loss in losses.values()]
     if not config.both_learn:
         spec = env.full_action_spec[groups[1], "action"]
-        actors.append(
-            TensorDictModule(lambda _: spec.rand(), [(groups[1], "observation")], [(groups[1], "action")])
-        )
+        actors.append(TensorDictModule(lambda _: spec.rand(), [(groups[1], "observation")], [(groups[1], "action")]))
     learner = rlcore.Learner(rlcore.CombinedLoss(losses), lr=config.lr, max_grad_norm=5.0)
 
     run = Run(config, learner, config.iterations)
-    for batch in run.batches(
-        parts.collect(env, TensorDictSequential(*actors), config.episodes_per_batch * EPISODE)
-    ):
+    for batch in run.batches(parts.collect(env, TensorDictSequential(*actors), config.episodes_per_batch * EPISODE)):
         run.check(batch)
         for loss in losses.values():
             loss.value_estimator(batch)

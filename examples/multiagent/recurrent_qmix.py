@@ -31,9 +31,7 @@ class Config(team.ExploringConfig):
 def train(config: Config) -> None:
     task, width, steps = Team(config, continuous=False), config.model.width, config.env.max_steps
     add_memory(task.test_env, "agents", width)
-    head = TensorDictModule(
-        task.network(width, task.actions), [("agents", "features")], [("agents", "action_value")]
-    )
+    head = TensorDictModule(task.network(width, task.actions), [("agents", "features")], [("agents", "action_value")])
     policy, explorer = task.greedy(add_memory(task.env, "agents", width), head), task.epsilon_greedy()
 
     loss = QMixerLoss(policy, task.mixer("qmix"), reward_aggregation="mean")
@@ -41,12 +39,8 @@ def train(config: Config) -> None:
     loss.make_value_estimator("tdlambda", gamma=config.loss.gamma, lmbda=config.loss.lmbda)
     loss.burn_in = config.loss.burn_in
     updater = SoftUpdate(loss, tau=config.loss.tau)
-    learner = rlcore.Learner(
-        loss, lr=config.train.lr, max_grad_norm=config.train.max_grad_norm, target_updater=updater
-    )
-    buffer = parts.replay(
-        max(config.buffer.memory_size // steps, 1), max(task.minibatch // steps, 1), task.device
-    )
+    learner = rlcore.Learner(loss, lr=config.train.lr, max_grad_norm=config.train.max_grad_norm, target_updater=updater)
+    buffer = parts.replay(max(config.buffer.memory_size // steps, 1), max(task.minibatch // steps, 1), task.device)
 
     run = Run(config, learner, config.collector.n_iters)
     for _ in run.batches(itertools.count()):

@@ -49,9 +49,7 @@ def train(config: Config) -> None:
     loss.set_group("agents")
     loss.make_value_estimator(gamma=config.loss.gamma)
     updater = SoftUpdate(loss, tau=config.loss.tau)
-    learner = rlcore.Learner(
-        loss, lr=config.train.lr, max_grad_norm=config.train.max_grad_norm, target_updater=updater
-    )
+    learner = rlcore.Learner(loss, lr=config.train.lr, max_grad_norm=config.train.max_grad_norm, target_updater=updater)
     buffer = parts.replay(config.buffer.memory_size, task.minibatch, task.device)
 
     run = Run(config, learner, config.collector.n_iters)

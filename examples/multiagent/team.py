@@ -155,13 +155,15 @@ class Team:
         config = self.config
         if config.env.scenario_name not in vmas.scenarios + vmas.mpe_scenarios + vmas.debug_scenarios:
             raise UsageError(
-                f"env.scenario_name is {config.env.scenario_name}. {choose_from(config.env.scenario_name, vmas.scenarios + vmas.mpe_scenarios)}"
+                f"env.scenario_name is {config.env.scenario_name}. "
+                f"{choose_from(config.env.scenario_name, vmas.scenarios + vmas.mpe_scenarios)}"
             )
         if RANKS > 1 and not launcher_ok:
             raise UsageError("This example runs in one process. Valid under torchrun: mappo_ippo.py.")
         if config.collector.frames_per_batch % (config.env.max_steps * RANKS):
             raise UsageError(
-                f"collector.frames_per_batch is {config.collector.frames_per_batch}. Valid: a multiple of env.max_steps times the processes, {config.env.max_steps * RANKS}."
+                f"collector.frames_per_batch is {config.collector.frames_per_batch}. Valid: a multiple of "
+                f"env.max_steps times the processes, {config.env.max_steps * RANKS}."
             )
         try:
             torch.zeros(1, device=self.device)
@@ -189,23 +191,21 @@ class Team:
             )
         except (AssertionError, ValueError, RuntimeError) as error:
             raise UsageError(
-                f"VMAS cannot build {settings.scenario_name} with {settings.scenario.n_agents} alike agents ({error}). Valid: navigation, balance, and others."
+                f"VMAS cannot build {settings.scenario_name} with {settings.scenario.n_agents} alike "
+                f"agents ({error}). Valid: navigation, balance, and others."
             ) from None
         if base.het_specs:
             raise UsageError(
-                f"The agents of {settings.scenario_name} have different spaces. Valid: navigation, balance, and others; or see mixed_teams.py."
+                f"The agents of {settings.scenario_name} have different spaces. Valid: navigation, "
+                "balance, and others; or see mixed_teams.py."
             )
         # VmasEnv(max_steps=...) would report the time limit as a termination. StepCounter truncates.
         return TransformedEnv(
             base,
-            Compose(
-                StepCounter(settings.max_steps), RewardSum([base.reward_key], [("agents", "episode_reward")])
-            ),
+            Compose(StepCounter(settings.max_steps), RewardSum([base.reward_key], [("agents", "episode_reward")])),
         )
 
-    def network(
-        self, inputs: int, outputs: int, centralised: bool = False, activation: type = nn.Tanh
-    ) -> nn.Module:
+    def network(self, inputs: int, outputs: int, centralised: bool = False, activation: type = nn.Tanh) -> nn.Module:
         model = self.config.model
         # With shared weights, a central critic would give all agents one value, although their rewards differ.
         shared = model.shared_parameters and not centralised
@@ -220,14 +220,10 @@ class Team:
             device=self.device,
         )
 
-    def module(
-        self, outputs: int, name: str, centralised: bool = False, with_action: bool = False
-    ) -> TensorDictModule:
+    def module(self, outputs: int, name: str, centralised: bool = False, with_action: bool = False) -> TensorDictModule:
         """Return a network from each agent's observation, and perhaps its action, to ``("agents", name)``."""
         activation = nn.ReLU if with_action else nn.Tanh
-        network = self.network(
-            self.observations + self.actions * with_action, outputs, centralised, activation
-        )
+        network = self.network(self.observations + self.actions * with_action, outputs, centralised, activation)
         return TensorDictModule(network, [OBSERVATION, ACTION][: 1 + with_action], [("agents", name)])
 
     def gaussian_actor(self) -> rl.ProbabilisticActor:
@@ -254,9 +250,7 @@ class Team:
     def mixer(self, kind: str) -> TensorDictModule:
         utilities = ("agents", "chosen_action_value")
         if kind == "vdn":
-            return TensorDictModule(
-                rl.VDNMixer(self.agents, self.device), [utilities], ["chosen_action_value"]
-            )
+            return TensorDictModule(rl.VDNMixer(self.agents, self.device), [utilities], ["chosen_action_value"])
         mixer = rl.QMixer((self.agents, self.observations), 32, self.agents, self.device)
         return TensorDictModule(mixer, [utilities, OBSERVATION], ["chosen_action_value"])
 
@@ -268,16 +262,12 @@ class Team:
         """Evaluate if that is due, log, and save; after the last iteration, render if that was asked for."""
         steps, settings = self.config.env.max_steps, self.config.eval
         score = evaluate(self.test_env, policy, steps) if run.is_due(settings.evaluation_interval) else None
-        run.log(
-            batch.numel(), metrics, episode_return(batch, ("agents", "episode_reward")), eval_return=score
-        )
+        run.log(batch.numel(), metrics, episode_return(batch, ("agents", "episode_reward")), eval_return=score)
         if settings.render and run.is_main and run.iteration == run.iterations:
             pictures: list[Image.Image] = []
 
             def snap(env: EnvBase, _: TensorDictBase) -> None:
-                pictures.append(
-                    Image.fromarray(env.render(mode="rgb_array")).resize((280, 280), Image.LANCZOS)
-                )
+                pictures.append(Image.fromarray(env.render(mode="rgb_array")).resize((280, 280), Image.LANCZOS))
 
             evaluate(self.test_env, policy, steps, callback=snap)
             pictures[0].save(

@@ -62,16 +62,12 @@ def check_rectangular(batch: Any) -> None:
     if isinstance(batch, list | tuple):
         raise ragged_error("a list of episodes")
     if not hasattr(batch, "batch_size"):
-        raise InputError(
-            f"the batch is a {type(batch).__name__}. Pass TensorDict(entries, batch_size=[...])."
-        )
+        raise InputError(f"the batch is a {type(batch).__name__}. Pass TensorDict(entries, batch_size=[...]).")
     for size in batch.batch_size:
         if size < 0:
             raise ragged_error("the batch")
         if size == 0:
-            raise InputError(
-                f"the batch is empty (batch size {list(batch.batch_size)}). Pass at least one step."
-            )
+            raise InputError(f"the batch is empty (batch size {list(batch.batch_size)}). Pass at least one step.")
 
 
 def pad_episodes(episodes: Sequence[TensorDictBase] | TensorDictBase) -> TensorDictBase:

@@ -38,9 +38,7 @@ def check_choice(name: str, value: Any, valid: tuple[Any, ...]) -> None:
         raise InputError(f"{name} is {value!r}. {nearest(str(value), map(str, valid))}")
 
 
-def missing_entry(
-    batch: Any, key: str | tuple[str, ...], role: str | None, fix: str = ""
-) -> MissingEntryError:
+def missing_entry(batch: Any, key: str | tuple[str, ...], role: str | None, fix: str = "") -> MissingEntryError:
     """Describe a missing entry, and how to reach the entries that look like it."""
 
     def path(one: str | tuple[str, ...]) -> tuple[str, ...]:

@@ -61,9 +61,7 @@ class KeyMap:
 
     def __init__(self, accepted: Any, owner: str) -> None:
         self.names = accepted()
-        self.defaults: dict[str, Any] = {
-            f.name: getattr(self.names, f.name) for f in dataclasses.fields(accepted)
-        }
+        self.defaults: dict[str, Any] = {f.name: getattr(self.names, f.name) for f in dataclasses.fields(accepted)}
         self.chosen: dict[str, Any] = {}
         self.group: Key | None = None
         self.team_value = False

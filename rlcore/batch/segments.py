@@ -36,9 +36,7 @@ class Segments:
 
 def _after(flag: Tensor, dim: int, first: bool) -> Tensor:
     """Flag the steps that follow a flagged one."""
-    return torch.cat(
-        [torch.full_like(flag.narrow(dim, 0, 1), first), flag.narrow(dim, 0, flag.shape[dim] - 1)], dim
-    )
+    return torch.cat([torch.full_like(flag.narrow(dim, 0, 1), first), flag.narrow(dim, 0, flag.shape[dim] - 1)], dim)
 
 
 def _starts(step: Transitions, inputs: Sequence[Key]) -> tuple[Tensor, Tensor, Tensor]:
@@ -47,9 +45,7 @@ def _starts(step: Transitions, inputs: Sequence[Key]) -> tuple[Tensor, Tensor, T
     flags = [step.lookup(join("next", name)) for name in ("done", "terminated", "truncated")]
     if "done" in step.flow_keys:
         flags += [
-            step.lookup(join("next", key))
-            for role in ("done", "terminated")
-            for key in step.flow_keys.candidates(role)
+            step.lookup(join("next", key)) for role in ("done", "terminated") for key in step.flow_keys.candidates(role)
         ]
     like = next(value for value in step.batch.values(True, True) if isinstance(value, Tensor))
     ended = torch.zeros(step.batch_size, dtype=torch.bool, device=like.device)
@@ -74,9 +70,7 @@ def _starts(step: Transitions, inputs: Sequence[Key]) -> tuple[Tensor, Tensor, T
         # stored state has the last word. That state is zero where an episode really starts.
         fresh = torch.zeros_like(fresh)
         if ndim == 1:
-            doubtful = doubtful | _after(
-                stored_at.reshape(len(ended), -1)[:, -1].diff(append=ended[:1]) != 1, 0, True
-            )
+            doubtful = doubtful | _after(stored_at.reshape(len(ended), -1)[:, -1].diff(append=ended[:1]) != 1, 0, True)
     for key in inputs:  # Sampled transitions may be neighbours by chance: their observations decide.
         now, ahead = step.lookup(key), step.lookup(join("next", key))
         if isinstance(now, Tensor) and isinstance(ahead, Tensor) and now.shape == ahead.shape:
@@ -105,9 +99,7 @@ def split(step: Transitions, inputs: Sequence[Key], singly: bool) -> Iterator[Se
     live, start, fresh = _starts(step, inputs)
     warming = burn_in_steps(step) & live if step.burn_in else torch.zeros_like(live)
     place = torch.arange(live.numel(), device=live.device).view(live.shape)
-    place, live, start, fresh, warming = (
-        x.movedim(dim, -1).flatten() for x in (place, live, start, fresh, warming)
-    )
+    place, live, start, fresh, warming = (x.movedim(dim, -1).flatten() for x in (place, live, start, fresh, warming))
     first = start.nonzero().squeeze(1)
     run = start.cumsum(0) - 1
     lengths, warm = (torch.bincount(run[flag], minlength=len(first)) for flag in (live, warming))

@@ -234,9 +234,7 @@ class Transitions(Reducer):
             alive = self.next_alive if self._mask_group else None
             if alive is not None:  # An agent that just died must look as it will on the following step.
                 gone = masks.spread(~alive, key, value, self._mask_group, self.ndim)
-                value = (
-                    masks.blank(value, gone & terminal) if gone.shape[: alive.ndim] == alive.shape else value
-                )
+                value = masks.blank(value, gone & terminal) if gone.shape[: alive.ndim] == alive.shape else value
         mask = self.input_mask
         if mask is None:
             return value
@@ -322,9 +320,7 @@ class Transitions(Reducer):
         """The steps after which the trace is cut: any of the flags, or a change of trajectory."""
         done, ids = self.flagged, self.lookup(TRAJECTORY_IDS)
         if self.log is not None:
-            self.log.append(
-                (TIME_ROLE, None if ids is None else TRAJECTORY_IDS, ids, "absent" if ids is None else "")
-            )
+            self.log.append((TIME_ROLE, None if ids is None else TRAJECTORY_IDS, ids, "absent" if ids is None else ""))
         if ids is not None:
             done = masks.either(done, trajectory_ends(per_step(ids, self.ndim), self.time_dim), "traj_ids")
         return done

@@ -46,11 +46,7 @@ def translate(
             continue
         if holder not in homes:
             name = key if key in own else _RENAMED.get(key, key)
-            if (
-                name in own
-                and own[name].ndim > value.ndim
-                and (name.endswith("_action") or own[name].numel() == 1)
-            ):
+            if name in own and own[name].ndim > value.ndim and (name.endswith("_action") or own[name].numel() == 1):
                 value = value.expand_as(own[name])
             if name in own or not name.startswith(_DERIVED):
                 mine[name] = value
@@ -61,11 +57,7 @@ def translate(
             continue
         expected = None if torch.nn.parameter.is_lazy(own[names[0]]) else own[names[0]].shape
         members: Sequence[Tensor] = (
-            [value]
-            if len(names) == 1 and expected in (None, value.shape)
-            else value.unbind(0)
-            if value.ndim
-            else []
+            [value] if len(names) == 1 and expected in (None, value.shape) else value.unbind(0) if value.ndim else []
         )
         if len(members) != len(names) or expected not in (None, members[0].shape):
             errors.append(

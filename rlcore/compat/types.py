@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dis
+from types import FrameType
 from typing import Any
 
 import torchrl.objectives as peer
@@ -25,11 +27,11 @@ def is_peer_estimator(value: Any) -> bool:
     return issubclass(value if isinstance(value, type) else type(value), peer_value.ValueEstimatorBase)
 
 
-def missing_name(module: str, name: str) -> Exception:
+def missing_name(module: str, name: str, asker: FrameType) -> Exception:
     """Return the error for a name that ``module`` lacks, which says so if TorchRL has it."""
     if name not in peer.__all__:
         return AttributeError(f"module {module!r} has no attribute {name!r}")
-    # `from ... import` would replace the message of an AttributeError with its own.
-    return ImportError(
-        f"rlcore has no {name}. Import it from torchrl.objectives: the two libraries can be used side by side."
-    )
+    # hasattr needs an AttributeError, and `from ... import` would replace that error's message with its own.
+    importing = asker.f_code.co_code[asker.f_lasti] == dis.opmap["IMPORT_FROM"]
+    message = f"rlcore has no {name}. Import it from torchrl.objectives: the two libraries can be used side by side."
+    return ImportError(message) if importing else AttributeError(message)

@@ -18,9 +18,7 @@ def project(atoms: Tensor, probs: Tensor, support: Tensor) -> Tensor:
     upper = torch.bucketize(atoms, support).clamp(1, support.numel() - 1)
     lower = upper - 1
     upper_mass = probs * (atoms - support[lower]) / (support[upper] - support[lower])
-    return (
-        torch.zeros_like(probs).scatter_add(-1, lower, probs - upper_mass).scatter_add(-1, upper, upper_mass)
-    )
+    return torch.zeros_like(probs).scatter_add(-1, lower, probs - upper_mass).scatter_add(-1, upper, upper_mass)
 
 
 def quantile_huber(quantiles: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:

@@ -83,9 +83,7 @@ def _recur(x: Array, a: Array, y: Array, low: int, high: int, row: int, width: i
             a[uint64(last) + column] = 0
     zero, finite = y.dtype.type(0), width < SIMD_WIDTH
     if width == 1:
-        finite = np.isfinite(
-            _column(x, a, y[low:high], uint64(0), uint64(1), y[high] if high % row else zero)
-        )
+        finite = np.isfinite(_column(x, a, y[low:high], uint64(0), uint64(1), y[high] if high % row else zero))
     elif finite:
         for i in range(width):
             carry = y[high + i] if high % row else zero

@@ -16,9 +16,7 @@ def ratio_of(log_ratio: Tensor) -> Tensor:
     return log_ratio.clamp_max(MAX_LOG_RATIO).exp()
 
 
-def clipped_surrogate(
-    log_ratio: Tensor, advantage: Tensor, low: Tensor, high: Tensor
-) -> tuple[Tensor, Tensor]:
+def clipped_surrogate(log_ratio: Tensor, advantage: Tensor, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
     """``-min(r A, clip(r, 1 - low, 1 + high) A)``, and where ``r`` is clipped (Schulman et al., 2017).
 
     Where the minimum is the clipped term, the ratio is replaced by that constant.
@@ -56,6 +54,4 @@ def mpo_weights(q: Tensor, log_prior: Tensor, temperature: Tensor, epsilon: Tens
 def noise_like(like: Tensor, count: int | None = None) -> Tensor:
     """Standard normal noise in the shape of ``like``; with ``count``, that many along a new first dimension."""
     # Not randn_like: torch.compile takes two such calls on one tensor for the same draw.
-    return torch.randn(
-        like.shape if count is None else (count, *like.shape), dtype=like.dtype, device=like.device
-    )
+    return torch.randn(like.shape if count is None else (count, *like.shape), dtype=like.dtype, device=like.device)

@@ -96,15 +96,15 @@ class Reducer:
             return total
         return total / self._across_ranks(weights.sum()).clamp_min(torch.finfo(x.dtype).tiny)
 
-    def sum(self, x: Tensor, dims: Sequence[int] | None = None) -> Tensor:
+    def sum(self, x: Tensor, dims: list[int] | None = None) -> Tensor:
         """Sum over live steps. ``dims``, when given, are kept with size 1."""
         return self._across_ranks(self.keep(x).sum() if dims is None else self.keep(x).sum(dims, True))
 
-    def count(self, x: Tensor, dims: Sequence[int] | None = None) -> Tensor:
+    def count(self, x: Tensor, dims: list[int] | None = None) -> Tensor:
         """Count the live elements of ``x``."""
         return self.sum(torch.ones_like(x), dims)
 
-    def mean(self, x: Tensor, dims: Sequence[int] | None = None) -> Tensor:
+    def mean(self, x: Tensor, dims: list[int] | None = None) -> Tensor:
         """Average over live steps; zero when there are none."""
         if not self.distributed:
             if dims is None and x.numel() <= _DOT_PRODUCT_UP_TO:
@@ -119,7 +119,7 @@ class Reducer:
             return torch.mv(self.keep_each(stack), self._shares_of(stack[0]))
         return self.mean(stack.movedim(0, -1), [0])[0].movedim(-1, 0)
 
-    def variance(self, x: Tensor, dims: Sequence[int], correction: int = 0) -> Tensor:
+    def variance(self, x: Tensor, dims: list[int], correction: int = 0) -> Tensor:
         """Variance over live steps, with ``dims`` kept."""
         if self.mask is None and not self.distributed:
             count = torch.Size([x.shape[dim] for dim in dims]).numel()

@@ -45,10 +45,7 @@ def is_plain(*tensors: Tensor) -> bool:
     if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
         return False
     recording = torch.is_grad_enabled()
-    for tensor in tensors:
-        if type(tensor) is not Tensor or (recording and tensor.requires_grad):
-            return False
-    return True
+    return all(not (type(tensor) is not Tensor or recording and tensor.requires_grad) for tensor in tensors)
 
 
 @functools.cache

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from rlcore.functional.shapes import InputError
 
-_unreduced = torch._C._nn  # The wrappers in torch.nn.functional cost twice the operation at these sizes.
+# The wrappers in torch.nn.functional cost twice these operations at a minibatch's size.
+_UNREDUCED: dict[str, Callable[..., Tensor]] = {"l2": torch._C._nn.mse_loss, "smooth_l1": torch._C._nn.smooth_l1_loss}
 DISTANCES = ("l1", "l2", "smooth_l1")
 
 
@@ -25,17 +28,13 @@ def distance_loss(v1: Tensor, v2: Tensor, loss_function: str, strict_shape: bool
                 f"a value of shape {list(v1.shape)} is compared with a target of shape {list(v2.shape)}. "
                 "Make the network give one value for each target."
             )
-        v1, v2 = torch.broadcast_tensors(v1, v2)  # type: ignore[no-untyped-call]
+        v1, v2 = torch.broadcast_tensors(v1, v2)
     if v1.dtype is not v2.dtype:
         dtype = torch.promote_types(v1.dtype, v2.dtype)
         v1, v2 = v1.to(dtype), v2.to(dtype)
-    if loss_function == "l2":
-        return _unreduced.mse_loss(v1, v2, 0)
-    if loss_function == "smooth_l1":
-        return _unreduced.smooth_l1_loss(v1, v2, 0)
-    if loss_function == "l1":
-        return (v1 - v2).abs()
-    raise InputError(f"the distance is {loss_function!r}. Choose one of {DISTANCES}.")
+    if loss_function not in DISTANCES:
+        raise InputError(f"the distance is {loss_function!r}. Choose one of {DISTANCES}.")
+    return (v1 - v2).abs() if loss_function == "l1" else _UNREDUCED[loss_function](v1, v2, 0)
 
 
 def ensemble_distance(values: Tensor, target: Tensor, loss_function: str) -> Tensor:

@@ -72,23 +72,17 @@ class ActionSpace:
             given = space if isinstance(space, str) else type(space).__name__
             raise InputError(f"action_space is {given!r}. {nearest(given, _NAMES)}")
         self.name = name
-        sizes = (
-            heads[-1].var_nums if heads and heads[-1].var_nums is not None else getattr(spec, "nvec", None)
-        )
+        sizes = heads[-1].var_nums if heads and heads[-1].var_nums is not None else getattr(spec, "nvec", None)
         self._sizes = [int(size) for size in sizes] if name == "mult_one_hot" and sizes is not None else []
         if name == "mult_one_hot" and not self._sizes:
-            raise InputError(
-                "a multi-one-hot space needs its sizes. Pass the MultiOneHot spec as action_space."
-            )
+            raise InputError("a multi-one-hot space needs its sizes. Pass the MultiOneHot spec as action_space.")
 
     def chosen(self, values: Tensor, action: Tensor, members: bool = False) -> Tensor:
         """Return the value of the stored action. ``members`` says that the first dimension is an ensemble's."""
         shape = values.shape[1:] if members else values.shape
         if self.name in ("categorical", "one_hot"):
             index = action_index(action, shape, self.name == "one_hot")
-            return values.gather(-1, index.expand(len(values), *index.shape) if members else index).squeeze(
-                -1
-            )
+            return values.gather(-1, index.expand(len(values), *index.shape) if members else index).squeeze(-1)
         if action.shape != shape:
             raise InputError(
                 f"the action has shape {list(action.shape)}. In a {self.name} space it must have the shape of "
@@ -104,19 +98,13 @@ class ActionSpace:
             pairs = zip(
                 *[x.split(self._sizes, -1) for x in (values, values if ranking is None else ranking)],
                 strict=True,
-            )  # type: ignore[no-untyped-call]
-            return torch.cat(
-                [part.gather(-1, rank.argmax(-1, keepdim=True)) for part, rank in pairs], -1
-            ).sum(-1)
-        return (
-            values.amax(-1)
-            if ranking is None
-            else values.gather(-1, ranking.argmax(-1, keepdim=True)).squeeze(-1)
-        )
+            )
+            return torch.cat([part.gather(-1, rank.argmax(-1, keepdim=True)) for part, rank in pairs], -1).sum(-1)
+        return values.amax(-1) if ranking is None else values.gather(-1, ranking.argmax(-1, keepdim=True)).squeeze(-1)
 
     def soft_best(self, values: Tensor) -> Tensor:
         """Return the log-sum-exp of the values of all actions."""
         if self.name == "binary":
             return torch.logaddexp(values, torch.zeros_like(values)).sum(-1)
-        segments = values.split(self._sizes or values.shape[-1], -1)  # type: ignore[no-untyped-call]
+        segments = values.split(self._sizes or values.shape[-1], -1)
         return torch.stack([part.logsumexp(-1) for part in segments]).sum(0)

@@ -35,9 +35,7 @@ def evaluating(modules: Sequence[nn.Module]) -> Iterator[None]:
             layer.training = True
 
 
-def on_live_rows(
-    module: nn.Module, scope: Scope, run: Callable[[Scope], None], frame: Frame
-) -> dict[Key, Any]:
+def on_live_rows(module: nn.Module, scope: Scope, run: Callable[[Scope], None], frame: Frame) -> dict[Key, Any]:
     """Run a network that takes statistics over its batch, such as BatchNorm, on unmasked steps only."""
     step = frame.step
     assert step.input_mask is not None
@@ -49,9 +47,7 @@ def on_live_rows(
             run(scope)
         return scope.written
     size = torch.Size([1] * (step.ndim - 1) + [len(rows)])
-    values = {
-        key: value.flatten(0, step.ndim - 1)[rows].unflatten(0, size) for key, value in scope.values.items()
-    }
+    values = {key: value.flatten(0, step.ndim - 1)[rows].unflatten(0, size) for key, value in scope.values.items()}
     compact = Scope(values, size, step.batch)
     run(compact)
     source = (live.cumsum(0) - 1).clamp_min(0)

@@ -137,7 +137,7 @@ def _members(module: Any) -> list[Any] | None:
 
 def inner(module: Any) -> Any:
     """Return what a wrapper wraps."""
-    return module._modules["module"] if "module" in module._modules else module.module
+    return module._modules.get("module", module.module)
 
 
 def call(module: Any, scope: Scope, frozen: bool = False, wanted: Key | None = None) -> None:
@@ -152,7 +152,7 @@ def _call_directly(module: Any, scope: Scope, frozen: bool, wanted: Key | None) 
     kind, values = type(module), scope.values
     if kind in _WRAPPERS:
         inputs = [values.get(key) for key in module._in_keys]
-        if not _is_simple_wrapper(module) or not all([isinstance(value, Tensor) for value in inputs]):
+        if not _is_simple_wrapper(module) or not all(isinstance(value, Tensor) for value in inputs):
             return False
         record(layers.run(inner(module), inputs, frozen), module._out_keys, scope)
         return True
@@ -165,9 +165,9 @@ def _call_directly(module: Any, scope: Scope, frozen: bool, wanted: Key | None) 
         return True
     if kind in _Q_HEADS and wanted == module.in_keys[0] and layers.is_untouched(module):
         # The loss picks actions itself, so only the action mask is left to apply.
-        if not all([key in values for key in module.in_keys]):
+        if not all(key in values for key in module.in_keys):
             return False
-        q = values[wanted]
+        q = values[module.in_keys[0]]
         if module.action_mask_key is not None:
             legal = values[module.in_keys[1]]
             legal = legal.unsqueeze(-2) if kind is _Q_HEADS[1] and legal.ndim < q.ndim else legal

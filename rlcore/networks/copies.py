@@ -11,13 +11,15 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torchrl.modules import MultiAgentNetBase
 
+from rlcore.functional.shapes import InputError
+
 Slot = tuple[nn.Module, str]  # where a parameter or buffer lives; unlike the tensor, it survives .to()
 
 
 class Hidden(nn.ModuleList):
     """Modules that are saved, moved and put in train mode with their owner, but are not among its parameters."""
 
-    def named_modules(  # type: ignore[override]
+    def named_modules(
         self, memo: set[nn.Module] | None = None, prefix: str = "", remove_duplicate: bool = True
     ) -> Iterator[tuple[str, nn.Module]]:
         yield prefix, self
@@ -47,7 +49,7 @@ def is_unbuilt(module: nn.Module) -> bool:
 
 def make_target(members: Sequence[nn.Module]) -> Hidden:
     """Return frozen copies of the members, which share among themselves what the members share."""
-    copies = copy.deepcopy(list(members), _unbuilt_buffers(members))
+    copies = _copied(members, {})
     for member in copies:
         for parameter in member.parameters():
             parameter.requires_grad = False
@@ -59,23 +61,25 @@ def make_target(members: Sequence[nn.Module]) -> Hidden:
 def make_member(module: nn.Module, shared: Iterable[Tensor]) -> nn.Module:
     """Return a copy that differs from ``module`` and keeps its kind of initialisation. ``shared`` stays tied."""
     tied = {id(parameter): parameter for parameter in shared}
-    memo: dict[int, Any] = {**_unbuilt_buffers([module]), **tied}
+    memo: dict[int, Any] = dict(tied)
     for layer in module.modules():  # A shared layer keeps its buffers shared too.
         own = list(layer.parameters(recurse=False))
         if own and all(id(parameter) in tied for parameter in own) and not list(layer.children()):
             memo[id(layer)] = layer
-    member = copy.deepcopy(module, memo)
+    (member,) = _copied([module], memo)
     shuffle(member, skip=tied)
     return member
 
 
-def _unbuilt_buffers(modules: Sequence[nn.Module]) -> dict[int, Any]:
-    """Stand-ins for lazy buffers, which cannot be deep-copied."""
-    buffers = [buffer for module in modules for buffer in module.buffers() if is_lazy(buffer)]
-    return {
-        id(buffer): nn.parameter.UninitializedBuffer(device=buffer.device, dtype=buffer.dtype)
-        for buffer in buffers
-    }
+def _copied(modules: Sequence[nn.Module], memo: dict[int, Any]) -> list[nn.Module]:
+    """Return deep copies, in which whatever ``memo`` lists by id is used as it is."""
+    kind: Any = nn.parameter.UninitializedBuffer
+    for module in modules:
+        if any(isinstance(x, MultiAgentNetBase) and not x.share_params and is_unbuilt(x) for x in module.modules()):
+            raise InputError("a lazy network with weights for each agent cannot be copied. Call it on one batch first.")
+        for buffer in filter(is_lazy, module.buffers()):  # A lazy buffer cannot copy itself.
+            memo.setdefault(id(buffer), kind(device=buffer.device, dtype=buffer.dtype))
+    return copy.deepcopy(list(modules), memo)
 
 
 @torch.no_grad()
@@ -112,8 +116,10 @@ def fill_unbuilt(source: nn.Module, follower: nn.Module) -> set[int]:
     for mine, theirs in zip(slots(follower), slots(source), strict=True):
         tensor, original = tensor_at(mine), tensor_at(theirs)
         if is_lazy(tensor) and not is_lazy(original):
-            tensor.materialize(original.shape, original.device, original.dtype)  # type: ignore[attr-defined]
+            tensor.materialize(original.shape, original.device, original.dtype)
             tensor.copy_(original)
+        elif not is_lazy(original) and tensor.shape != original.shape:
+            tensor.data = original.detach().clone()  # A lazy MultiAgentMLP is copied as an empty one.
         else:
             untouched.add(id(tensor))
     return untouched

@@ -48,9 +48,7 @@ class Head:
         if hasattr(self.distribution, "rsample_and_log_prob"):
             action, log_prob = self.distribution.rsample_and_log_prob(shape)
             return action, widen(log_prob)
-        action = (self.distribution.rsample if self.distribution.has_rsample else self.distribution.sample)(
-            shape
-        )
+        action = (self.distribution.rsample if self.distribution.has_rsample else self.distribution.sample)(shape)
         return action, widen(self.distribution.log_prob(action))
 
     def entropy(self, samples: int) -> Tensor:
@@ -92,9 +90,9 @@ class Head:
             known = known.base_dist
         if isinstance(known, D.Normal):
             return Gaussian(known.loc, known.scale, events)
-        if isinstance(known, _CATEGORICAL + _ONE_HOT) and not getattr(known, "_sparse_mask", False):
-            if known is self.distribution:
-                return Discrete(known.logits, isinstance(known, _ONE_HOT))
+        dense = known is self.distribution and not getattr(known, "_sparse_mask", False)
+        if dense and isinstance(known, _CATEGORICAL + _ONE_HOT):
+            return Discrete(known.logits, isinstance(known, _ONE_HOT))
         return self
 
 
@@ -113,18 +111,14 @@ def _fit(action: Tensor, shape: torch.Size) -> Tensor:
 class Gaussian(Head):
     """A diagonal normal distribution, squashed by tanh into ``bounds`` if those are given."""
 
-    def __init__(
-        self, loc: Tensor, scale: Tensor, events: int, bounds: tuple[Any, Any] | None = None
-    ) -> None:
+    def __init__(self, loc: Tensor, scale: Tensor, events: int, bounds: tuple[Any, Any] | None = None) -> None:
         self.loc, self.scale = widen(loc), widen(scale)
         if scale.shape != loc.shape:
-            self.loc, self.scale = torch.broadcast_tensors(self.loc, self.scale)  # type: ignore[no-untyped-call]
+            self.loc, self.scale = torch.broadcast_tensors(self.loc, self.scale)
         self.shape = self.loc.shape[: self.loc.ndim - events]
         self.elementwise, self.events, self.bounds, self._dtype = not events, events, bounds, loc.dtype
         self._affine = None
-        if bounds is not None and (
-            isinstance(bounds[0], Tensor) or isinstance(bounds[1], Tensor) or bounds != (-1, 1)
-        ):
+        if bounds is not None and (isinstance(bounds[0], Tensor) or isinstance(bounds[1], Tensor) or bounds != (-1, 1)):
             low, high = (torch.as_tensor(bound, dtype=self.loc.dtype, device=loc.device) for bound in bounds)
             self._affine = ((high + low) / 2, (high - low) / 2)
 
@@ -140,9 +134,7 @@ class Gaussian(Head):
         limit = 1 - torch.finfo(x.dtype).resolution  # An action on its bound has a finite preimage.
         x = x.clamp(-limit, limit).atanh()
         z = (x - self.loc) / self.scale
-        return self._from_surprise(
-            torch.addcmul((self.scale / x.cosh().square()).log(), z, z, value=0.5), 0.0
-        )
+        return self._from_surprise(torch.addcmul((self.scale / x.cosh().square()).log(), z, z, value=0.5), 0.0)
 
     def _from_surprise(self, surprise: Tensor, constant: float) -> Tensor:
         """Return the log-probability, from its negative in each dimension, less the constant terms."""
@@ -163,18 +155,12 @@ class Gaussian(Head):
             return x, self._from_surprise(surprise, 0.0)
         # log(1 - tanh(x)^2) = log 4 - 2 softplus(2x) + 2x, which cannot overflow.
         doubled = x + x
-        return x, self._from_surprise(
-            (surprise + doubled).sub(F.softplus(doubled, 1, 40), alpha=2), math.log(4)
-        )
+        return x, self._from_surprise((surprise + doubled).sub(F.softplus(doubled, 1, 40), alpha=2), math.log(4))
 
     def squash(self, x: Tensor) -> Tensor:
         """Turn a point of the underlying normal distribution into an action."""
         if self.bounds is not None:
-            x = (
-                x.tanh()
-                if self._affine is None
-                else torch.addcmul(self._affine[0], x.tanh(), self._affine[1])
-            )
+            x = x.tanh() if self._affine is None else torch.addcmul(self._affine[0], x.tanh(), self._affine[1])
         return x if x.dtype is self._dtype else x.to(self._dtype)
 
     def entropy(self, samples: int) -> Tensor:
@@ -264,11 +250,9 @@ def from_parameters(kind: Any, given: dict[str, Any]) -> Head | None:
     if not isinstance(loc, Tensor) or not isinstance(scale, Tensor) or not loc.ndim or given.get("tanh_loc"):
         return None
     options = [name for name in given if name not in ("loc", "scale", "tanh_loc", "upscale", "safe_tanh")]
-    if kind is rl.TanhNormal and all([name in ("low", "high", "event_dims") for name in options]):
+    if kind is rl.TanhNormal and all(name in ("low", "high", "event_dims") for name in options):
         events = given.get("event_dims")
-        return Gaussian(
-            loc, scale, 1 if events is None else events, (given.get("low", -1), given.get("high", 1))
-        )
+        return Gaussian(loc, scale, 1 if events is None else events, (given.get("low", -1), given.get("high", 1)))
     if kind is rl.IndependentNormal and not options:
         return Gaussian(loc, scale, 1)
     return Gaussian(loc, scale, 0) if kind is D.Normal and len(given) == 2 else None

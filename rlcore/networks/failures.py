@@ -34,18 +34,11 @@ def _explain(error: Exception, name: str, member: Any, scope: Scope, frame: Fram
             return frame.step.missing(join("next", key) if frame.is_next else key)
     if not any(word in str(error) for word in ("shape", "size", "Size")):
         return None
-    found = {
-        key: scope.values[key].shape for key in member.in_keys if isinstance(scope.values.get(key), Tensor)
-    }
-    sizes = [
-        getattr(layer, "in_features", None) or getattr(layer, "input_size", None)
-        for layer in member.modules()
-    ]
+    found = {key: scope.values[key].shape for key in member.in_keys if isinstance(scope.values.get(key), Tensor)}
+    sizes = [getattr(layer, "in_features", None) or getattr(layer, "input_size", None) for layer in member.modules()]
     agents = [layer.n_agents for layer in member.modules() if hasattr(layer, "n_agents")]
     features = [size for size in sizes if size][:1]
-    leading = (
-        [*scope.batch_size, *agents[:1]] if agents or not found else list(next(iter(found.values()))[:-1])
-    )
+    leading = [*scope.batch_size, *agents[:1]] if agents or not found else list(next(iter(found.values()))[:-1])
     given = " and ".join(f"{show(key)} of shape {list(shape)}" for key, shape in found.items())
     takes = f"It takes inputs of shape {leading + features}. " if features else ""
     return InputError(f"{name} cannot read {given}. {takes}Check that the data is this network's. ({error})")

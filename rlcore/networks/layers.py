@@ -15,7 +15,7 @@ from tensordict import TensorDict
 from tensordict.nn import NormalParamExtractor, TensorDictParams
 from tensordict.nn.utils import biased_softplus
 from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
+from torch.nn.parameter import UninitializedTensorMixin  # type: ignore[attr-defined]
 from torchrl.modules import MLP, MultiAgentMLP
 
 from rlcore.networks import mlp
@@ -56,10 +56,12 @@ def holding(module: nn.Module, params: Any) -> Iterator[None]:
 
 def frozen(module: Any) -> AbstractContextManager[None]:
     """Within the block, the module's inputs get gradients and its parameters do not."""
-    if not isinstance(module, nn.Module) or not any([p.requires_grad for p in module.parameters()]):
+    if not isinstance(module, nn.Module) or not any(p.requires_grad for p in module.parameters()):
         return nullcontext()
     own = TensorDict.from_module(module)
-    return holding(module, own.apply(lambda x: x if is_lazy(x) else x.detach(), filter_empty=False))
+    return holding(
+        module, own.apply(lambda x: x if isinstance(x, UninitializedTensorMixin) else x.detach(), filter_empty=False)
+    )
 
 
 def call_frozen(module: Any, *inputs: Any) -> Any:
@@ -174,7 +176,7 @@ def run_ensemble(modules: Sequence[Any], inputs: Sequence[Any], frozen: bool) ->
     activations, first = stacks[0]
     batched = len(stacks) >= _BATCHED_FROM and mlp.prefers_stacking(rows, first)
     if batched and all(
-        [kinds == activations and [p.shape for p in own] == [p.shape for p in first] for kinds, own in stacks]
+        kinds == activations and [p.shape for p in own] == [p.shape for p in first] for kinds, own in stacks
     ):
         with torch.set_grad_enabled(torch.is_grad_enabled() and not frozen):
             params = [torch.stack([own[i] for _, own in stacks]) for i in range(len(first))]

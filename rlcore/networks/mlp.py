@@ -13,9 +13,7 @@ from torch import Tensor
 _IN_PLACE = {"relu": torch.relu_, "tanh": torch.tanh_}
 # Multiply-adds from which oneDNN's kernels repay their slower start.
 _ONEDNN_FROM = 1 << 22
-_onednn: Any = (
-    getattr(torch.ops.mkldnn, "_linear_pointwise", None) if torch.backends.mkldnn.is_available() else None
-)  # type: ignore[no-untyped-call]
+_onednn: Any = getattr(torch.ops.mkldnn, "_linear_pointwise", None) if torch.backends.mkldnn.is_available() else None
 
 
 class _LargeLinear(torch.autograd.Function):

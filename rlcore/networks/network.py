@@ -36,9 +36,7 @@ class Network:
         targets: the members' target copies, or ``None``.
     """
 
-    def __init__(
-        self, name: str, members: Sequence[Any], output: str | None = None, ensemble: bool = False
-    ) -> None:
+    def __init__(self, name: str, members: Sequence[Any], output: str | None = None, ensemble: bool = False) -> None:
         self.check_modules(name, members)
         self.name, self.members, self.output, self.ensemble = name, list(members), output, ensemble
         self.targets: list[Any] | None = None
@@ -125,7 +123,7 @@ class Network:
             return torch.stack([self.value(frame.with_action(action)) for action in actions])
         tiled = Frame.concatenate([frame] * len(actions)).with_action(actions.flatten(0, 1))
         dim = int(self.ensemble)
-        return self.value(tiled).unflatten(dim, (len(actions), -1)).movedim(dim, 0)
+        return torch.unflatten(self.value(tiled), dim, (len(actions), -1)).movedim(dim, 0)
 
     def run(self, frame: Frame, acts: bool = False) -> Frame:
         """Return the frame with all of the module's outputs. ``acts`` says that they are a new action."""
@@ -173,9 +171,7 @@ class Network:
         for key in sampler.in_keys:
             stored = frame.step.input(key)
             if stored is None:
-                raise frame.step.missing(
-                    key, None, "Keep the policy's parameters in the batch that it collects."
-                )
+                raise frame.step.missing(key, None, "Keep the policy's parameters in the batch that it collects.")
             for full, leaf in leaves(key, stored) if isinstance(stored, TensorDictBase) else [(key, stored)]:
                 # One is a valid scale, probability and logit, where the zero of a masked step is not.
                 values[full] = frame.step.keep(leaf.detach(), 1) if leaf.is_floating_point() else leaf
@@ -212,9 +208,7 @@ class Network:
         own = TensorDict.from_module(member)
         if not self.detached:
             return own
-        return own.apply(
-            lambda x: x.detach() if any([x is other for other in self.detached]) else x, filter_empty=False
-        )
+        return own.apply(lambda x: x.detach() if any(x is other for other in self.detached) else x, filter_empty=False)
 
     def _call_each(self, modules: list[Any], scope: Scope) -> None:
         for module in modules:
@@ -256,9 +250,9 @@ class Network:
     def _together(self, members: list[Any], frame: Frame, key: Key) -> Tensor | None:
         wrappers = [calling.sole_wrapper(member, key) for member in members] if self._is_direct() else [None]
         reads = [None if wrapper is None else wrapper._in_keys for wrapper in wrappers]
-        if reads[0] is None or any([keys != reads[0] for keys in reads]):
+        if reads[0] is None or any(keys != reads[0] for keys in reads):
             return None
-        inputs = frame.tensors(wrappers[0]._in_keys)
+        inputs = frame.tensors(reads[0])
         try:
             return (
                 None
@@ -301,7 +295,8 @@ class Network:
                 stored = [] if value is None else leaves(key, value)
                 fresh = [(name, leaf) for name, leaf in frame.written.items() if is_under(name, key)]
                 values.update(fresh or stored)
-                if not (fresh or stored) and frame.is_next and frame.step.lookup(key) is not None:
+                is_own = any(is_under(name, key) for name in member.out_keys)
+                if not (fresh or stored or is_own) and frame.is_next and frame.step.lookup(key) is not None:
                     raise frame.step.missing(join("next", key))
             else:
                 values[key] = value

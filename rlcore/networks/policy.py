@@ -20,9 +20,7 @@ from rlcore.networks.distributions import Discrete, Head
 def heads_of(distribution: Any) -> Head | dict[Key, Head]:
     """Return a distribution's head, or for a composite one the head of each action key."""
     if isinstance(distribution, CompositeDistribution):
-        return {
-            normalise(key, "a head"): distributions.wrap(part) for key, part in distribution.dists.items()
-        }
+        return {normalise(key, "a head"): distributions.wrap(part) for key, part in distribution.dists.items()}
     return distributions.wrap(distribution)
 
 
@@ -69,9 +67,7 @@ class Policy:
     def head(self) -> Head:
         """The only head."""
         if len(self.heads) > 1:
-            raise InputError(
-                "the policy has composite actions, which this loss cannot use. Give it one head."
-            )
+            raise InputError("the policy has composite actions, which this loss cannot use. Give it one head.")
         return next(iter(self.heads.values()))
 
     @property
@@ -79,9 +75,7 @@ class Policy:
         """The only head, which must be categorical."""
         head = self.head.closed_form()
         if not isinstance(head, Discrete):
-            raise InputError(
-                "the policy is not categorical. Use Categorical, OneHotCategorical or a masked one."
-            )
+            raise InputError("the policy is not categorical. Use Categorical, OneHotCategorical or a masked one.")
         return head
 
     @property

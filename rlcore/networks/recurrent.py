@@ -127,9 +127,7 @@ class _Unroller:
         unrolled = sum(steps for _, steps in seen) >= length * max(len(self.layers), 1)
         branches = not all(torch.equal(history[key], branch[key]) for key in branch)
         if branches and seen and (unrolled or not self.states):
-            with (
-                torch.no_grad()
-            ):  # What differs may join after the recurrent layers, as an action often does.
+            with torch.no_grad():  # What differs may join after the recurrent layers, as an action often does.
                 remembered = self._pass(history, state)[1]
             branches = not all(torch.equal(a, b) for (a, _), (b, _) in zip(seen, remembered, strict=True))
         if not branches and (unrolled or not self.states):
@@ -139,9 +137,7 @@ class _Unroller:
             now = _cut(branch, t, t + 1)
             if self.states:
                 pieces.append(self._pass(now, state)[0])
-                state = self._state_after(
-                    self._pass(_cut(history, t, t + 1), state)[0] if branches else pieces[-1]
-                )
+                state = self._state_after(self._pass(_cut(history, t, t + 1), state)[0] if branches else pieces[-1])
             else:  # With no state to resume from, each branch replays its history.
                 pieces.append(_cut(self._pass(_chain([_cut(history, 0, t), now]), state)[0], t))
         return _chain(pieces)
@@ -158,9 +154,7 @@ class _Unroller:
             if isinstance(x, nn.utils.rnn.PackedSequence):
                 seen.append((x.data, len(x.batch_sizes)))
             else:
-                steps = (
-                    x.shape[int(layer.batch_first and x.ndim == 3)] if isinstance(layer, nn.RNNBase) else 1
-                )
+                steps = x.shape[int(layer.batch_first and x.ndim == 3)] if isinstance(layer, nn.RNNBase) else 1
                 seen.append((x, steps))
 
         size = next(iter(entries.values())).shape[:2]
@@ -182,9 +176,7 @@ class _Unroller:
                 hook.remove()
         outputs = scope.written
         if self.flat or self.time_major:
-            outputs = {
-                key: value[None] if self.flat else value.transpose(0, 1) for key, value in outputs.items()
-            }
+            outputs = {key: value[None] if self.flat else value.transpose(0, 1) for key, value in outputs.items()}
         return outputs, seen
 
 

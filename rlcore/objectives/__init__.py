@@ -1,5 +1,6 @@
 """Losses, under the names that ``torchrl.objectives`` gives them."""
 
+import sys
 from typing import Any
 
 from rlcore.compat.types import missing_name
@@ -75,4 +76,4 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    raise missing_name(__name__, name)
+    raise missing_name(__name__, name, sys._getframe(1))

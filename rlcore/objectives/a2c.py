@@ -79,9 +79,7 @@ class A2CLoss(OnPolicyLoss):
     def loss_critic(self, step: Transitions) -> tuple[Tensor, Tensor | None]:
         """Return the critic's loss for each step, and the share of clipped values."""
         error, _, _, clipped = self._critic_error(step, step.now)
-        return step.keep(error if self.critic_coeff is None else error * self.critic_coeff).unsqueeze(
-            -1
-        ), clipped
+        return step.keep(error if self.critic_coeff is None else error * self.critic_coeff).unsqueeze(-1), clipped
 
     def _output_keys(self) -> list[Key]:
         critic = [] if self.critic_coeff is None else ["loss_critic"]

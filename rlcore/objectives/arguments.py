@@ -10,7 +10,7 @@ from typing import Any
 from rlcore.batch.errors import MissingEntryError, name_owner, nearest
 from rlcore.functional.shapes import InputError
 
-_OLDER_SPELLINGS = {"entropy_coef": "entropy_coeff", "critic_coef": "critic_coeff"}
+OLDER_SPELLINGS = {"entropy_coef": "entropy_coeff", "critic_coef": "critic_coeff"}
 _KEYWORD = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 
 
@@ -32,13 +32,11 @@ def checked_constructor(cls: type) -> Callable[..., None]:
     def construct(self: Any, *args: Any, **kwargs: Any) -> None:
         owner = type(self).__name__
         for name in [name for name in kwargs if name not in valid]:
-            newer = _OLDER_SPELLINGS.get(name)
+            newer = OLDER_SPELLINGS.get(name)
             if newer in valid and newer not in kwargs:
                 kwargs[newer] = kwargs.pop(name)
             elif name in ("gamma", "lmbda") and hasattr(type(self), "make_value_estimator"):
-                raise TypeError(
-                    f"{owner}: {name} belongs to the estimator. Call make_value_estimator({name}=...)."
-                )
+                raise TypeError(f"{owner}: {name} belongs to the estimator. Call make_value_estimator({name}=...).")
             else:
                 raise TypeError(f"{owner}: {name!r} is not an argument. {nearest(name, valid)}")
         try:

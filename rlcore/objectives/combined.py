@@ -25,9 +25,7 @@ class _Weights(Mapping[str, Tensor]):
 
     def _attribute(self, name: str) -> str:
         if name not in self._owner.losses:
-            raise UnknownNameError(
-                f"CombinedLoss: no loss is named {name!r}. {nearest(name, self._owner.losses)}"
-            )
+            raise UnknownNameError(f"CombinedLoss: no loss is named {name!r}. {nearest(name, self._owner.losses)}")
         return f"weight_{name}"
 
     def __getitem__(self, name: str) -> Tensor:
@@ -44,6 +42,11 @@ class _Weights(Mapping[str, Tensor]):
         return len(self._owner.losses)
 
 
+def _is_reserved(name: str) -> bool:
+    # Under a name that starts like a loss's output, diagnostics would be minimised.
+    return not name.isidentifier() or hasattr(nn.ModuleDict(), name) or f"{name}_".startswith("loss_")
+
+
 def _renamed(name: str, key: str) -> str:
     return f"loss_{name}{key[4:]}" if key == "loss" or key.startswith("loss_") else f"{name}_{key}"
 
@@ -52,7 +55,8 @@ class CombinedLoss(LossModule):
     """``sum_k weight_k loss_k``, of named losses that read the same batch.
 
     The loss named "bc" returns its ``loss_x``, weighted, as ``loss_bc_x``, and any other ``y`` as ``bc_y``. Where
-    losses write the same priority entry, each one's goes to ``<name>_td_error``, and the entry gets each step's largest.
+    losses write the same priority entry, each one's goes to ``<name>_td_error``, and the entry gets each step's
+    largest.
 
     >>> from rlcore import toy
     >>> from rlcore.objectives import BCLoss, ClipPPOLoss
@@ -69,20 +73,17 @@ class CombinedLoss(LossModule):
     def __init__(self, losses: Mapping[str, LossModule], weights: Mapping[str, float] | None = None) -> None:
         super().__init__()
         if not isinstance(losses, Mapping) or not losses:
-            raise TypeError(
-                "CombinedLoss: pass the losses by name, such as {'ppo': ppo_loss, 'bc': bc_loss}."
-            )
+            raise TypeError("CombinedLoss: pass the losses by name, such as {'ppo': ppo_loss, 'bc': bc_loss}.")
         for name, loss in losses.items():
-            if not isinstance(loss, LossModule) or not name.isidentifier() or hasattr(nn.ModuleDict(), name):
+            if not isinstance(loss, LossModule) or _is_reserved(name):
                 raise TypeError(
-                    f"CombinedLoss: {name!r} is a {type(loss).__name__}. Pass rlcore losses under plain, unreserved names."
+                    f"CombinedLoss: {name!r} is a {type(loss).__name__}. Pass rlcore losses under plain, "
+                    "unreserved names."
                 )
         self.losses = nn.ModuleDict(losses)
         self.add_coefficients(**{f"weight_{name}": 1.0 for name in losses})
         self.weights = weights or {}
-        self._not_in_total = tuple(
-            _renamed(name, key) for name, loss in losses.items() for key in loss._not_in_total
-        )
+        self._not_in_total = tuple(_renamed(name, key) for name, loss in losses.items() for key in loss._not_in_total)
         self._merge([(name, dict.fromkeys(map(str, loss.out_keys))) for name, loss in losses.items()])
 
     @property
@@ -140,9 +141,7 @@ class CombinedLoss(LossModule):
         largest = next(iter(errors.values()))
         if len(errors) > 1:
             holder = batch.get(parts(key)[:-1]) if len(parts(key)) > 1 else batch
-            largest = torch.stack(
-                [error.reshape(*holder.batch_size, -1).amax(-1) for error in errors.values()]
-            ).amax(0)
+            largest = torch.stack([error.reshape(*holder.batch_size, -1).amax(-1) for error in errors.values()]).amax(0)
             for name, error in errors.items():
                 self._write(batch, join(parts(key)[:-1], f"{name}_{parts(key)[-1]}"), error)
         self._write(batch, key, largest)
@@ -153,9 +152,7 @@ class CombinedLoss(LossModule):
         for name, outputs in results:
             for key, value in outputs.items():
                 if _renamed(name, key) in merged:
-                    raise InputError(
-                        f"two outputs would be named {_renamed(name, key)!r}. Rename the loss {name!r}."
-                    )
+                    raise InputError(f"two outputs would be named {_renamed(name, key)!r}. Rename the loss {name!r}.")
                 merged[_renamed(name, key)] = value
         return merged
 

@@ -18,6 +18,7 @@ from rlcore.compat.types import register_loss
 from rlcore.functional.reduction import Reducer
 from rlcore.functional.shapes import InputError
 from rlcore.networks.network import Network
+from rlcore.objectives.arguments import OLDER_SPELLINGS
 from rlcore.objectives.diagnosis import diagnose
 from rlcore.objectives.keyed import AUTO_LOSS_MASK_KEYS
 from rlcore.objectives.owner import NetworkOwner
@@ -89,6 +90,7 @@ class LossModule(NetworkOwner):
     """
 
     default_value_estimator: ClassVar[Any] = None
+    functional = True  # Programs written for TorchRL ask this before they use the ``*_params`` views.
     # The role of the value that the estimator's targets are for, and whether that is V(s) or Q(s, a).
     _value_role: ClassVar[str] = "value"
     _learns: ClassVar[str] = "action"
@@ -99,9 +101,7 @@ class LossModule(NetworkOwner):
         if cls.__module__.startswith("rlcore."):
             return
         for name, method in list(vars(cls).items()):
-            replaces_term = any(
-                getattr(getattr(base, name, None), "is_term", False) for base in cls.__mro__[1:]
-            )
+            replaces_term = any(getattr(getattr(base, name, None), "is_term", False) for base in cls.__mro__[1:])
             if name == "forward" or (replaces_term and not getattr(method, "is_term", False)):
                 setattr(cls, name, _on_tensordict(method))
 
@@ -132,11 +132,7 @@ class LossModule(NetworkOwner):
         return self._pack(self._select(outputs), tensordict)
 
     def _select(self, outputs: Outputs) -> Outputs:
-        return (
-            outputs
-            if self._selected is None
-            else {key: outputs[key] for key in outputs if key in self._selected}
-        )
+        return outputs if self._selected is None else {key: outputs[key] for key in outputs if key in self._selected}
 
     def _pack(self, outputs: Outputs, batch: TensorDictBase) -> TensorDict:
         if torch.compiler.is_compiling():
@@ -147,9 +143,7 @@ class LossModule(NetworkOwner):
         """Return the scalar to minimise: the sum of the ``loss*`` outputs."""
         terms = list(self._terms(out).values())
         if not terms:
-            raise ValueError(
-                f"{type(self).__name__}: the output has no loss in it. Pass what the loss returned."
-            )
+            raise ValueError(f"{type(self).__name__}: the output has no loss in it. Pass what the loss returned.")
         return sum(terms[1:], terms[0])
 
     def _terms(self, out: Any) -> dict[str, Tensor]:
@@ -185,19 +179,13 @@ class LossModule(NetworkOwner):
             )
         flow = self._modules.get("_value_estimator")
         time_dim = None if flow is None else flow.time_dim
-        step = self._transitions(
-            batch, self if flow is None else flow, reduction=self.reduction, time_dim=time_dim
-        )
+        step = self._transitions(batch, self if flow is None else flow, reduction=self.reduction, time_dim=time_dim)
         if self.use_prioritized_weights and "priority_weight" in self._keys:
             step.weigh(required=self.use_prioritized_weights is True)
         return step
 
     def _reducer(self, batch: TensorDictBase | None) -> Reducer:
-        return (
-            Reducer(reduction=self.reduction, distributed=self._distributed)
-            if batch is None
-            else self._read(batch)
-        )
+        return Reducer(reduction=self.reduction, distributed=self._distributed) if batch is None else self._read(batch)
 
     def write_priority(self, step: Transitions, error: Tensor) -> None:
         """Replace the batch's ``priority`` entry, the one change that a loss may make to it."""
@@ -281,9 +269,7 @@ class LossModule(NetworkOwner):
             )
         self._modules["_value_estimator"] = estimator
         self.value_type = type(estimator) if value_type is estimator else value_type
-        self._lent = [
-            name for name in ("value_network", "actor_network") if getattr(estimator, name, 0) is None
-        ]
+        self._lent = [name for name in ("value_network", "actor_network") if getattr(estimator, name, 0) is None]
         for name in SHARED_SETTINGS:
             if getattr(self, name) not in ("auto", 0):
                 setattr(estimator, name, getattr(self, name))
@@ -305,9 +291,11 @@ class LossModule(NetworkOwner):
         if name == "value_estimator":
             self.make_value_estimator(value)
             return
-        super().__setattr__(name, value)
+        newer = OLDER_SPELLINGS.get(name)
+        super().__setattr__(newer if newer in self.__dict__.get("_coefficients", ()) else name, value)
         estimator = self.__dict__.get("_modules", {}).get("_value_estimator")
-        if estimator is not None and name in SHARED_SETTINGS:
+        is_factor = name in ("gamma", "lmbda") and value is not None and hasattr(estimator, name)
+        if estimator is not None and (name in SHARED_SETTINGS or is_factor):
             setattr(estimator, name, value)
         elif estimator is not None and name in self._networks:
             self._lend_networks()

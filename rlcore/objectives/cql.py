@@ -93,9 +93,7 @@ class CQLLoss(EntropyLoss):
         self.actor = self.add_network("actor_network", actor_network, "action", target=delay_actor)
         self._add_critics(qvalue_network, 2, "state_action_value", target=delay_qvalue, separate=True)
         self._add_temperature(alpha_init, min_alpha, max_alpha, fixed_alpha, target_entropy, action_spec)
-        self.add_coefficients(
-            temperature=temperature, min_q_weight=min_q_weight, target_action_gap=lagrange_thresh
-        )
+        self.add_coefficients(temperature=temperature, min_q_weight=min_q_weight, target_action_gap=lagrange_thresh)
         self.max_q_backup, self.deterministic_backup = max_q_backup, deterministic_backup
         self.num_random, self.with_lagrange, self.delay_actor = num_random, with_lagrange, delay_actor
         if with_lagrange:
@@ -104,9 +102,7 @@ class CQLLoss(EntropyLoss):
         spec = getattr(actor_network, "spec", None) if action_spec is None else action_spec
         bounds = action_bounds(spec, each(self.tensor_keys.action)) or (None, None)
         for name, bound in zip(("_low", "_high"), bounds, strict=True):
-            self.register_buffer(
-                name, None if bound is None else bound.to(self.log_alpha.device), persistent=False
-            )
+            self.register_buffer(name, None if bound is None else bound.to(self.log_alpha.device), persistent=False)
 
     def compute(self, step: Transitions) -> Outputs:
         self._project_alpha()
@@ -127,10 +123,8 @@ class CQLLoss(EntropyLoss):
     @term
     def actor_loss(self, step: Transitions) -> Term:
         """Return SAC's actor loss, and the log-probability of the actions that it drew."""
-        acted, log_prob = self._explore(step.now)
-        value = self.critic.frozen.value(acted).min(0).values
-        log_prob = self._per_value(step, log_prob, value)
-        return step.reduce(self.alpha * log_prob - value), {self.tensor_keys.log_prob: log_prob.detach()}
+        value, log_prob = self._soft_value(step.now, self.actor, self.critic.frozen)
+        return step.reduce(-value), {self.tensor_keys.log_prob: log_prob.detach()}
 
     @term
     def actor_bc_loss(self, step: Transitions) -> Term:
@@ -150,9 +144,7 @@ class CQLLoss(EntropyLoss):
             policy = self.actor.exploring_policy(step.next)
             if self.max_q_backup:
                 next_value = (
-                    self.critic.target.values_of(policy.frame, policy.rsample(self.num_random)[0])
-                    .amax(0)
-                    .amin(0)
+                    self.critic.target.values_of(policy.frame, policy.rsample(self.num_random)[0]).amax(0).amin(0)
                 )
             else:
                 acted, log_prob = self._act(policy)
@@ -187,9 +179,7 @@ class CQLLoss(EntropyLoss):
         """Return the conservative penalty."""
         gaps = step.once("gaps", lambda: self._gaps(step))
         if self.with_lagrange:
-            gaps = (gaps - self.target_action_gap) * self.log_alpha_prime.detach().exp().clamp_max(
-                _MAX_ALPHA_PRIME
-            )
+            gaps = (gaps - self.target_action_gap) * self.log_alpha_prime.detach().exp().clamp_max(_MAX_ALPHA_PRIME)
         return step.reduce(gaps.sum(0)), {}
 
     @term

@@ -61,9 +61,7 @@ class CrossQLoss(EntropyLoss):
     ) -> None:
         super().__init__(scalar_output_mode, loss_function, reduction, use_prioritized_weights)
         self.actor = self.add_network("actor_network", actor_network, "action")
-        self._add_critics(
-            qvalue_network, num_qvalue_nets, "state_action_value", target=False, separate=separate_losses
-        )
+        self._add_critics(qvalue_network, num_qvalue_nets, "state_action_value", target=False, separate=separate_losses)
         self._add_temperature(alpha_init, min_alpha, max_alpha, fixed_alpha, target_entropy, action_spec)
         self._adopt_keys(**policy_keys(actor_network, None))
 
@@ -78,11 +76,9 @@ class CrossQLoss(EntropyLoss):
     @term
     def actor_loss(self, step: Transitions) -> Term:
         """Return the actor's loss, and the ``log_prob`` of the actions that it drew."""
-        acted, log_prob = self._explore(step.now)
         with evaluating(self.critic.members):
-            value = self.critic.frozen.value(acted).min(0).values
-        log_prob = self._per_value(step, log_prob, value)
-        return step.reduce(self.alpha * log_prob - value), {"log_prob": log_prob.detach()}
+            value, log_prob = self._soft_value(step.now, self.actor, self.critic.frozen)
+        return step.reduce(-value), {"log_prob": log_prob.detach()}
 
     @term
     def qvalue_loss(self, step: Transitions) -> Term:
@@ -95,9 +91,7 @@ class CrossQLoss(EntropyLoss):
             values, next_values = self.critic.value(Frame.concatenate([step.now, ahead])).chunk(2, 1)
         lowest = next_values.detach().amin(0)
         next_value = lowest - self.alpha * self._per_value(step, log_prob, lowest)
-        loss, errors = self._fit(
-            step, values, self._target(step, next_value, lambda: values.detach().amin(0))
-        )
+        loss, errors = self._fit(step, values, self._target(step, next_value, lambda: values.detach().amin(0)))
         return loss, {"td_error": step.keep(errors.abs().amax(0))}
 
     def alpha_loss(self, log_prob: Tensor, tensordict: Any = None) -> Tensor:

@@ -44,7 +44,7 @@ def diagnose(loss: Any, batch: TensorDictBase, verbose: bool) -> list[Finding]:
             findings += symptoms.without_gradient(twin, torch.stack(totals).sum())
     findings = list(dict.fromkeys(findings))
     if verbose:
-        print(*(findings or ["No findings."]), sep="\n")
+        print("\n".join(map(str, findings)) or "No findings.")
     return findings
 
 

@@ -95,7 +95,7 @@ class DiscreteSACLoss(EntropyLoss):
             **self._temperature_terms(step, policy["log_prob"]),
         }
 
-    def _soft_value(self, frame: Frame, critic: Network) -> tuple[Tensor, Tensor]:
+    def _expected_value(self, frame: Frame, critic: Network) -> tuple[Tensor, Tensor]:
         """Return V(s) and the policy's entropy."""
         head = self.actor.policy(frame).discrete
         entropy = head.entropy(1)
@@ -104,7 +104,7 @@ class DiscreteSACLoss(EntropyLoss):
     @term
     def actor_loss(self, step: Transitions) -> Term:
         """Return the actor's loss, and its mean ``log_prob``."""
-        value, entropy = self._soft_value(step.now, self.critic.frozen)
+        value, entropy = self._expected_value(step.now, self.critic.frozen)
         return step.reduce(-value), {"log_prob": -entropy.detach()}
 
     @term
@@ -115,7 +115,7 @@ class DiscreteSACLoss(EntropyLoss):
             return step.keep_each(self._space.chosen(critic(step.now), step.action, members=True))
 
         with torch.no_grad():
-            next_value, _ = self._soft_value(
+            next_value, _ = self._expected_value(
                 step.next_or_now if self.skip_done_states else step.next, self.critic.target
             )
         target = self._target(step, next_value, lambda: taken(self.critic.target).amin(0))

@@ -126,7 +126,8 @@ class DistributionalDQNLoss(LossModule):
         estimator = registry.build(value_type or "td0", hyperparams)
         if not isinstance(estimator, TD0Estimator):
             raise InputError(
-                f"DistributionalDQNLoss: the estimator is {type(estimator).__name__}. Use TD0, with MultiStep for more steps."
+                f"DistributionalDQNLoss: the estimator is {type(estimator).__name__}. Use TD0, with "
+                "MultiStep for more steps."
             )
         if "gamma" not in hyperparams and estimator is not value_type:
             estimator.gamma = self.gamma

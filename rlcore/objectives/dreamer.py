@@ -123,9 +123,7 @@ class DreamerModelLoss(_DreamerLoss):
             return x if self.global_average else sum_to(x, max(step.ndim, reward.ndim))
 
         kl = features(
-            normal_kl(
-                *[predicted(role) for role in ("posterior_mean", "posterior_std", "prior_mean", "prior_std")]
-            )
+            normal_kl(*[predicted(role) for role in ("posterior_mean", "posterior_std", "prior_mean", "prior_std")])
         )
         free = self.free_nats.to(kl.dtype)
         kl = (
@@ -133,12 +131,8 @@ class DreamerModelLoss(_DreamerLoss):
             if self.delayed_clamp
             else step.mean(kl.clamp_min(free))
         )
-        reconstruction = step.mean(
-            features(distance_loss(predicted("reco_pixels"), observation, self.reco_loss))
-        )
-        reward_error = step.mean(
-            distance_loss(per_step(predicted("reward"), step.ndim), reward, self.reward_loss)
-        )
+        reconstruction = step.mean(features(distance_loss(predicted("reco_pixels"), observation, self.reco_loss)))
+        reward_error = step.mean(distance_loss(per_step(predicted("reward"), step.ndim), reward, self.reward_loss))
         outputs = {
             "loss_model_kl": kl[None] * self.lambda_kl,
             "loss_model_reco": reconstruction[None] * self.lambda_reco,
@@ -215,9 +209,7 @@ class DreamerActorLoss(_DreamerLoss):
         env = self.model_based_env
         starts = {key: step.now[key].detach() for key in self._input_keys()}
         with frozen(env), set_interaction_type(InteractionType.RANDOM):
-            first = env.reset(
-                TensorDict(starts, batch_size=step.batch_size, device=step.batch.device).reshape(-1)
-            )
+            first = env.reset(TensorDict(starts, batch_size=step.batch_size, device=step.batch.device).reshape(-1))
             steps = env.rollout(
                 self.imagination_horizon,
                 self.actor_model,
@@ -238,9 +230,7 @@ class DreamerActorLoss(_DreamerLoss):
         if step.mask is not None:
             live = live & any_to(step.mask, step.ndim).unsqueeze(-1)
         imagined.set(PADDING_MASK, live)
-        dream = Transitions(
-            imagined, self._keys, flow, [PADDING_MASK], distributed=self._distributed, time_dim=-1
-        )
+        dream = Transitions(imagined, self._keys, flow, [PADDING_MASK], distributed=self._distributed, time_dim=-1)
         target = self.value_estimator.target(dream, per_step(widen(next_value), dream.ndim))
         imagined.set("lambda_target", target.reshape(next_value.shape))
         loss = -_over_horizon(dream, target, self.value_estimator.gamma if self.discount_loss else None)
@@ -292,9 +282,7 @@ class DreamerValueLoss(_DreamerLoss):
         value = self.critic.value(step.now)
         target = expand(step.tidy(step.now["lambda_target"]), value.shape, '"lambda_target"')
         error = distance_loss(value, target, self.value_loss)
-        return {
-            "loss_value": _over_horizon(step, error, self.gamma if self.discount_loss else None)
-        }, step.batch
+        return {"loss_value": _over_horizon(step, error, self.gamma if self.discount_loss else None)}, step.batch
 
     def _input_keys(self) -> list[Key]:
         return [*super()._input_keys(), "lambda_target"]

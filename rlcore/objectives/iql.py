@@ -73,9 +73,7 @@ class IQLLoss(SummarisingLoss):
         self.actor = self.add_network("actor_network", actor_network, "action")
         shared = actor_network.parameters() if separate_losses else ()
         self.state_critic = self.add_network("value_network", value_network, "value", separate_from=shared)
-        self._add_critics(
-            qvalue_network, num_qvalue_nets, "state_action_value", target=True, separate=separate_losses
-        )
+        self._add_critics(qvalue_network, num_qvalue_nets, "state_action_value", target=True, separate=separate_losses)
         self.add_coefficients(temperature=temperature, expectile=expectile)
         self._adopt_keys(**policy_keys(actor_network, None))
 

@@ -67,9 +67,7 @@ class KeyedModule(Coefficients):
         if name == "loss_mask_key" and value is not None:
             value = normalise(value, f"{type(self).__name__}: loss_mask_key")
         if name == "burn_in" and (not isinstance(value, int) or value < 0):
-            raise ValueError(
-                f"{type(self).__name__}: burn_in is {value!r}. Pass a number of steps, 0 or more."
-            )
+            raise ValueError(f"{type(self).__name__}: burn_in is {value!r}. Pass a number of steps, 0 or more.")
         super().__setattr__(name, value)
 
     @property
@@ -136,9 +134,7 @@ class KeyedModule(Coefficients):
         for key in keys:
             if key not in self.out_keys:
                 valid = map(str, self.out_keys)
-                raise UnknownNameError(
-                    f"{type(self).__name__}: {key!r} is not an output. {nearest(str(key), valid)}"
-                )
+                raise UnknownNameError(f"{type(self).__name__}: {key!r} is not an output. {nearest(str(key), valid)}")
         self._selected = list(keys)
         return self
 

@@ -102,9 +102,7 @@ class MPOLoss(OffPolicyLoss):
 
     def compute(self, step: Transitions) -> Outputs:
         if self.training and torch.is_grad_enabled():
-            self.raw_duals.data.clamp_(
-                min=_LOWEST_RAW_DUAL
-            )  # Below it, softplus has no gradient to come back on.
+            self.raw_duals.data.clamp_(min=_LOWEST_RAW_DUAL)  # Below it, softplus has no gradient to come back on.
         with torch.no_grad():
             old, points, values, log_prior = self._candidates(step.now)
             _, _, next_values, next_log_prior = self._candidates(step.next)
@@ -119,9 +117,7 @@ class MPOLoss(OffPolicyLoss):
             slack = slack + alphas[1] * (self.epsilon_std - kl_std.detach())
 
         value = self._taken(step, self.critic, old)
-        target = self._target(
-            step, next_value, lambda: self._taken(step, self.critic.target, old), self.actor.target
-        )
+        target = self._target(step, next_value, lambda: self._taken(step, self.critic.target, old), self.actor.target)
         self.write_priority(step, (value - target).abs())
         return {
             "loss_actor": step.reduce(penalty - fit),
@@ -145,7 +141,8 @@ class MPOLoss(OffPolicyLoss):
             return old, None, values.movedim(-1, 0), old.log_probs.movedim(-1, 0)
         if not (isinstance(old, Gaussian) and self._reads_action):
             raise InputError(
-                "use a Gaussian policy with a critic that reads the action, or a categorical one with a value for each action."
+                "use a Gaussian policy with a critic that reads the action, or a categorical one with a "
+                "value for each action."
             )
         points = old.loc + old.scale * noise_like(old.loc, self.num_samples)
         values = self.critic.target.values_of(frame, old.squash(points))
@@ -169,9 +166,7 @@ class MPOLoss(OffPolicyLoss):
 
     def _taken(self, step: Transitions, critic: Network, old: Gaussian | Discrete) -> Tensor:
         return (
-            step.keep(old.pick(critic(step.now), step.action))
-            if isinstance(old, Discrete)
-            else critic.value(step.now)
+            step.keep(old.pick(critic(step.now), step.action)) if isinstance(old, Discrete) else critic.value(step.now)
         )
 
     def _output_keys(self) -> list[Key]:

@@ -37,9 +37,7 @@ class OffPolicyLoss(LossModule):
     default_value_estimator = ValueEstimators.TD0
     critic: Network
 
-    def __init__(
-        self, loss_function: str, reduction: str | None, use_prioritized_weights: str | bool
-    ) -> None:
+    def __init__(self, loss_function: str, reduction: str | None, use_prioritized_weights: str | bool) -> None:
         super().__init__(reduction=reduction, use_prioritized_weights=use_prioritized_weights)
         check_choice("loss_function", loss_function, DISTANCES)
         self.loss_function = loss_function
@@ -70,9 +68,7 @@ class OffPolicyLoss(LossModule):
                 found = self.critic.target.value(step.now) if value is None else value()
             return found.amin(0) if value is None and self.critic.ensemble else found
 
-        log_ratio = (
-            None if actor is None else lambda: actor.policy(step.now, next_value).log_ratio(next_value.ndim)
-        )
+        log_ratio = None if actor is None else lambda: actor.policy(step.now, next_value).log_ratio(next_value.ndim)
         return self.value_estimator.target(step, next_value, current, log_ratio)
 
     def _fit(self, step: Transitions, values: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:

@@ -68,9 +68,7 @@ class OnPolicyLoss(LossModule):
             self._add_views("critic_network")
         else:
             shared = actor.parameters() if separate_losses else ()
-            self.critic = self.add_network(
-                "critic_network", critic, "value", target=delay_value, separate_from=shared
-            )
+            self.critic = self.add_network("critic_network", critic, "value", target=delay_value, separate_from=shared)
         self.advantage_norm = advantage_norm
         self.add_coefficients(clip_value=clip_value or None)
         self._adopt_keys(**policy_keys(actor, "sample_log_prob"))
@@ -99,9 +97,7 @@ class OnPolicyLoss(LossModule):
         estimator = self.value_estimator
         critic = estimator._networks.get("value_network")
         if critic is None:
-            raise step.missing(
-                self.tensor_keys.advantage, "advantage", "Estimate it first, or give the loss a critic."
-            )
+            raise step.missing(self.tensor_keys.advantage, "advantage", "Estimate it first, or give the loss a critic.")
         if self.critic is not None and critic.module is self.critic.module:
             critic = self.critic
         with torch.set_grad_enabled(estimator._records()):
@@ -125,14 +121,8 @@ class OnPolicyLoss(LossModule):
         if self.separate_losses:
             frame = frame.with_entries({key: value.detach() for key, value in frame.written.items()})
         value = self.critic.value(frame)
-        target = expand(
-            self._estimated(step, "value_target"), value.shape, show(self.tensor_keys.value_target)
-        )
-        old = (
-            None
-            if self.clip_value is None
-            else expand(self._estimated(step, "value"), value.shape, "the old value")
-        )
+        target = expand(self._estimated(step, "value_target"), value.shape, show(self.tensor_keys.value_target))
+        old = None if self.clip_value is None else expand(self._estimated(step, "value"), value.shape, "the old value")
         value, target, old = self._critic_scale(step, value, target, old)
         if old is None or self.clip_value is None:
             return distance_loss(value, target, self.loss_critic_type), value, target, None
@@ -156,9 +146,7 @@ class OnPolicyLoss(LossModule):
         heads = policy.entropies(self.samples_mc_entropy)
         bonus = torch.stack([entropy * self._head_coefficient(key) for key, entropy in heads.items()]).sum(0)
         detached = torch.stack(list(heads.values())).detach()
-        columns = {
-            key: step.keep(entropy).unsqueeze(-1) for key, entropy in zip(heads, detached, strict=True)
-        }
+        columns = {key: step.keep(entropy).unsqueeze(-1) for key, entropy in zip(heads, detached, strict=True)}
         return {
             "composite_entropy": TensorDict(columns, batch_size=[*bonus.shape, 1]),
             "entropy": step.mean(detached.sum(0)),
@@ -172,5 +160,6 @@ class OnPolicyLoss(LossModule):
             if name in self._head_coefficients:
                 return self._head_coefficients[name]
         raise MissingEntryError(
-            f"entropy_coeff has no entry for the head {show(key)}. It has {show(list(self._head_coefficients))}: add one."
+            f"entropy_coeff has no entry for the head {show(key)}. It has "
+            f"{show(list(self._head_coefficients))}: add one."
         )

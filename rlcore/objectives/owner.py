@@ -80,9 +80,7 @@ class NetworkOwner(KeyedModule):
         listed = isinstance(module, list | tuple | nn.ModuleList)
         members = list(module) if listed else [module]
         if (listed and len(members) != (copies or 1)) or (copies is not None and copies < 1):
-            raise InputError(
-                f"{name} has {len(members)} module(s) and num_qvalue_nets is {copies}. Make them agree."
-            )
+            raise InputError(f"{name} has {len(members)} module(s) and num_qvalue_nets is {copies}. Make them agree.")
         Network.check_modules(name, members)
         shared = list(self.parameters())
         members += [copying.make_member(module, shared) for _ in range((copies or 1) - len(members))]
@@ -162,9 +160,7 @@ class NetworkOwner(KeyedModule):
             ]
             torchrl_state.translate(state, prefix, own, self._homes(), kept, errors)
         elif int(state.get(prefix + _FORMAT_KEY, STATE_FORMAT)) > STATE_FORMAT:
-            raise ValueError(
-                f"{type(self).__name__}: this state dict comes from a newer rlcore. Upgrade rlcore."
-            )
+            raise ValueError(f"{type(self).__name__}: this state dict comes from a newer rlcore. Upgrade rlcore.")
         super()._load_from_state_dict(state, prefix, *rest)
 
     def _homes(self) -> dict[str, list[str]]:

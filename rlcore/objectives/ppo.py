@@ -75,9 +75,7 @@ class PPOLoss(OnPolicyLoss):
     ) -> None:
         critic = critic_network if critic is None else critic
         if critic is None and critic_coeff:
-            raise TypeError(
-                f"{type(self).__name__}: critic_coeff is {critic_coeff}. Pass a critic_network too."
-            )
+            raise TypeError(f"{type(self).__name__}: critic_coeff is {critic_coeff}. Pass a critic_network too.")
         if normalize_advantage and advantage_norm is not None:
             raise InputError("normalize_advantage and advantage_norm both scale the advantage. Choose one.")
         if max_importance_ratio is not None and max_importance_ratio <= 0:
@@ -96,9 +94,7 @@ class PPOLoss(OnPolicyLoss):
         self.normalize_advantage = normalize_advantage
         self.normalize_advantage_exclude_dims = tuple(normalize_advantage_exclude_dims)
         self._add_entropy_bonus(entropy_bonus, samples_mc_entropy, entropy_coeff)
-        weight = (
-            None if critic is None or critic_coeff == 0 else 1.0 if critic_coeff is None else critic_coeff
-        )
+        weight = None if critic is None or critic_coeff == 0 else 1.0 if critic_coeff is None else critic_coeff
         self.add_coefficients(critic_coeff=weight, max_importance_ratio=max_importance_ratio)
         if device is not None:
             self._move_coefficients(device)
@@ -205,29 +201,21 @@ class ClipPPOLoss(PPOLoss):
         clip_value: bool | float | None = None,
         **kwargs: Any,
     ) -> None:
-        bounds = {"clip_epsilon": clip_epsilon}
+        bounds: dict[str, Any] = {"clip_epsilon": clip_epsilon}
         if isinstance(clip_epsilon, tuple | list):
             if len(clip_epsilon) != 2 or clip_value is True:
-                raise InputError(
-                    f"clip_epsilon is {clip_epsilon}. Pass (low, high), and a number as clip_value."
-                )
+                raise InputError(f"clip_epsilon is {clip_epsilon}. Pass (low, high), and a number as clip_value.")
             bounds = {"clip_epsilon_low": clip_epsilon[0], "clip_epsilon_high": clip_epsilon[1]}
-        if any(bound < 0 for bound in bounds.values()):  # type: ignore[operator]
+        if any(bound < 0 for bound in bounds.values()):
             raise InputError(f"clip_epsilon is {clip_epsilon}. It cannot be negative.")
-        super().__init__(
-            actor_network,
-            critic_network,
-            clip_value=clip_epsilon if clip_value is True else clip_value,
-            **kwargs,
-        )  # type: ignore[arg-type]
-        self.add_coefficients(**bounds)  # type: ignore[arg-type]
+        value_clip = bounds["clip_epsilon"] if clip_value is True else clip_value
+        super().__init__(actor_network, critic_network, clip_value=value_clip, **kwargs)
+        self.add_coefficients(**bounds)
         self._bounds = list(bounds)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name.startswith("clip_epsilon") and name not in self._coefficients:
-            raise AttributeError(
-                f"{type(self).__name__} has no {name}. Assign to {' and '.join(self._bounds)}."
-            )
+            raise AttributeError(f"{type(self).__name__} has no {name}. Assign to {' and '.join(self._bounds)}.")
         super().__setattr__(name, value)
 
     def _objective(
@@ -305,9 +293,7 @@ class KLPENPPOLoss(PPOLoss):
             mean, now = step.mean(kl), self.beta
             lowered = torch.where((mean < self.dtarg / 1.5) & (step.count(kl) > 0), now * self.decrement, now)
             # A new tensor, because the backward pass must see the value that was used.
-            self._buffers["beta"] = torch.where(
-                mean > self.dtarg * 1.5, now * self.increment, lowered
-            ).reshape(1)
+            self._buffers["beta"] = torch.where(mean > self.dtarg * 1.5, now * self.increment, lowered).reshape(1)
         return {"loss_objective": step.reduce(surrogate), "kl": kl.unsqueeze(-1)}
 
     def reset(self) -> None:

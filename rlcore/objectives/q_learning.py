@@ -19,9 +19,7 @@ class GreedyLoss(OffPolicyLoss):
 
     _greedy_role = "value"
 
-    def _add_q_network(
-        self, name: str, module: Any, action_space: Any, delay: bool, double: bool = False
-    ) -> None:
+    def _add_q_network(self, name: str, module: Any, action_space: Any, delay: bool, double: bool = False) -> None:
         if double and not delay:
             raise InputError(
                 "double_dqn ranks actions with one network and values them with its target. Pass delay_value=True."
@@ -39,17 +37,10 @@ class GreedyLoss(OffPolicyLoss):
 
     def _next_value(self, step: Transitions) -> Tensor:
         """Return the target network's value of the best next action."""
-        if (
-            not (self.double_dqn or self._has_q_head)
-            and step.key(self._greedy_role) in self.critic.module.out_keys
-        ):
+        if not (self.double_dqn or self._has_q_head) and step.key(self._greedy_role) in self.critic.module.out_keys:
             # The network has a rule of its own for what a state is worth.
-            return per_step(
-                self.critic.written(self.critic.target.run(step.next), self._greedy_role), step.ndim
-            )
-        return self._space.best(
-            self.critic.target(step.next), self.critic(step.next) if self.double_dqn else None
-        )
+            return per_step(self.critic.written(self.critic.target.run(step.next), self._greedy_role), step.ndim)
+        return self._space.best(self.critic.target(step.next), self.critic(step.next) if self.double_dqn else None)
 
     def _greedy_target(self, step: Transitions) -> Tensor:
         with torch.no_grad():

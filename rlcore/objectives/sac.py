@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from rlcore.batch.frame import Frame
 from rlcore.batch.keys import Key
@@ -103,21 +102,12 @@ class SACLoss(EntropyLoss):
 
     def compute(self, step: Transitions) -> Outputs:
         self._project_alpha()
-        loss_qvalue, errors = (self.qvalue_v2_loss if self.state_critic is None else self.qvalue_v1_loss)(
-            step
-        )
+        loss_qvalue, errors = (self.qvalue_v2_loss if self.state_critic is None else self.qvalue_v1_loss)(step)
         value_terms = {} if self.state_critic is None else {"loss_value": self.value_loss(step)[0]}
         loss_actor, drawn = self.actor_loss(step)
         self.write_priority(step, errors["td_error"])
         temperature_terms = self._temperature_terms(step, drawn["log_prob"])
         return {"loss_actor": loss_actor, "loss_qvalue": loss_qvalue, **temperature_terms, **value_terms}
-
-    def _soft_value(self, frame: Frame, actor: Network, critic: Network) -> tuple[Tensor, Tensor]:
-        """Return ``min Q(s, a~) - alpha log pi(a~ | s)``, and the log-probability."""
-        acted, log_prob = self._explore(frame, actor)
-        value = critic.value(acted).min(0).values
-        log_prob = self._per_value(frame.step, log_prob, value)
-        return torch.addcmul(value, log_prob, self.alpha, value=-1), log_prob
 
     def _ahead(self, step: Transitions) -> Frame:
         return step.next_or_now if self.skip_done_states else step.next

@@ -54,8 +54,7 @@ def _observations(loss: Any, step: Transitions) -> tuple[Key, Tensor, Tensor]:
     keys = [key for key in modules[0].in_keys if key not in skipped and parts(key)[-1] != "is_init"]
     pairs = [(step.now[key], step.next[key]) for key in keys]
     now, ahead = (
-        torch.cat([x.reshape(*step.batch_size, -1).float() for x in side], -1)
-        for side in zip(*pairs, strict=True)
+        torch.cat([x.reshape(*step.batch_size, -1).float() for x in side], -1) for side in zip(*pairs, strict=True)
     )
     return keys[0], now, ahead
 
@@ -72,9 +71,7 @@ def all_masked(loss: Any, step: Transitions, reads: list[Read]) -> Iterator[Find
 
 def non_finite(loss: Any, step: Transitions, reads: list[Read]) -> Iterator[Finding]:
     reward_keys = (
-        [join("next", key) for key in step.flow_keys.candidates("reward")]
-        if "reward" in step.flow_keys
-        else []
+        [join("next", key) for key in step.flow_keys.candidates("reward")] if "reward" in step.flow_keys else []
     )
     for key in dict.fromkeys([*[key for _, key, _, _ in reads if key is not None], *loss.in_keys]):
         is_state = parts(key)[0] == "next" and key not in reward_keys and "done" in step.flow_keys
@@ -83,7 +80,10 @@ def non_finite(loss: Any, step: Transitions, reads: list[Read]) -> Iterator[Find
             masks_actions = "logits" in parts(key)[-1] or "mask" in parts(key)[-1]
             bad = ~value.isfinite() & ~(value.isneginf() & masks_actions)
             if bad.any():
-                problem = f"{show(key)} has {int(bad.sum())} NaN or infinite value(s) on live steps, first at {bad.nonzero()[0].tolist()}."
+                problem = (
+                    f"{show(key)} has {int(bad.sum())} NaN or infinite value(s) on live steps, first at "
+                    f"{bad.nonzero()[0].tolist()}."
+                )
                 yield Finding("non_finite", key, problem, "Fix their source, or mask those steps.")
 
 
@@ -94,9 +94,7 @@ def illegal_actions(loss: Any, step: Transitions, reads: list[Read]) -> Iterator
         heads = {key: head.closed_form() for key, head in actor.policy(step.now).heads.items()}
     elif actor is not None:
         heads = {
-            key: None
-            for key in actor.module.out_keys
-            if step.lookup(key) is not None and parts(key)[-1] == "action"
+            key: None for key in actor.module.out_keys if step.lookup(key) is not None and parts(key)[-1] == "action"
         }
     elif "action_value" in step.keys:
         values = loss.critic(step.now)
@@ -120,9 +118,7 @@ def illegal_actions(loss: Any, step: Transitions, reads: list[Read]) -> Iterator
             bounds = _bounds(loss, key, head)
             if bounds is None:
                 continue
-            low, high = (
-                fit_bound(torch.as_tensor(x, device=action.device), action, step.ndim) for x in bounds
-            )
+            low, high = (fit_bound(torch.as_tensor(x, device=action.device), action, step.ndim) for x in bounds)
             slack = 1e-5 * (high - low)
             bad = (action < low - slack) | (action > high + slack)
         count = int(step.keep(bad, False).sum())
@@ -169,21 +165,18 @@ def shuffled_time(loss: Any, step: Transitions, reads: list[Read]) -> Iterator[F
     # A successor that is somewhere else in the batch shows that the order was lost.
     _, identity = torch.cat([now.flatten(0, -2), ahead[inside]]).unique(dim=0, return_inverse=True)
     present = torch.isin(identity[live.numel() :], identity[: live.numel()])
-    scattered = inside.sum() >= 4 and (present & ~follows[inside]).float().mean() > 0.5
+    scattered: Any = inside.sum() >= 4 and (present & ~follows[inside]).float().mean() > 0.5
     scattered = scattered and step.lookup("steps_to_next_obs") is None
     counts = step.lookup("step_count")
     if counts is not None and inside.sum() >= 4:
         scattered = (
-            scattered
-            or any_to(shift_back(counts, dim, 0) != counts + 1, step.ndim)[inside].float().mean() > 0.5
+            scattered or any_to(shift_back(counts, dim, 0) != counts + 1, step.ndim)[inside].float().mean() > 0.5
         )
     if scattered or (
         ids is not None and is_shuffled(per_step(ids, step.ndim), step.flagged, step.mask, dim, step.ndim)
     ):
         problem = f"The steps along dimension {dim} do not follow each other in time, and the estimator needs them to."
-        yield Finding(
-            "shuffled", None, problem, "Estimate before shuffling, sample whole slices, or set time_dim."
-        )
+        yield Finding("shuffled", None, problem, "Estimate before shuffling, sample whole slices, or set time_dim.")
 
 
 def time_limit_as_termination(loss: Any, step: Transitions, reads: list[Read]) -> Iterator[Finding]:
@@ -191,9 +184,7 @@ def time_limit_as_termination(loss: Any, step: Transitions, reads: list[Read]) -
         return
     dim = step.time_dim
     live = _live(step, step.terminated)
-    ended, terminated = (
-        all_to(step.keep(flag, True), step.ndim) & live for flag in (step.done, step.terminated)
-    )
+    ended, terminated = (all_to(step.keep(flag, True), step.ndim) & live for flag in (step.done, step.terminated))
     counts = step.lookup(("next", "step_count"))
     if counts is not None:
         age = counts.reshape(*step.batch_size, -1)[..., 0]
@@ -215,7 +206,8 @@ def time_limit_as_termination(loss: Any, step: Transitions, reads: list[Read]) -
         yield Finding(
             "time_limit_as_termination",
             join("next", step.flow_keys.candidates("terminated")[-1]),
-            f'{at_limit} of {len(ages)} episodes are "terminated" after exactly {int(limit)} steps, which looks like a time limit.',
+            f'{at_limit} of {len(ages)} episodes are "terminated" after exactly {int(limit)} steps, which '
+            "looks like a time limit.",
             'A time limit must be "truncated", so that it bootstraps: use StepCounter(n), not VmasEnv(max_steps=n).',
         )
 
@@ -231,7 +223,8 @@ def reset_observation(loss: Any, step: Transitions, reads: list[Read]) -> Iterat
         yield Finding(
             "reset_observation",
             join("next", key),
-            f"At {int(repeats.sum())} episode end(s), {show(join('next', key))} is the following episode's first observation.",
+            f"At {int(repeats.sum())} episode end(s), {show(join('next', key))} is the following "
+            "episode's first observation.",
             "A time limit then bootstraps from the wrong state. Store the final observation from before the reset, "
             "or pass GAE(auto_reset_env=True).",
         )

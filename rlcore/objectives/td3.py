@@ -78,9 +78,7 @@ class TD3Loss(OffPolicyLoss):
         self.add_coefficients(policy_noise=policy_noise, noise_clip=noise_clip)
         limits = bounds if action_spec is None else action_bounds(action_spec, actor_network.out_keys)
         if limits is None or (bounds is not None and action_spec is not None):
-            raise InputError(
-                "the action's range is needed once. Pass a Bounded action_spec, or bounds=(low, high)."
-            )
+            raise InputError("the action's range is needed once. Pass a Bounded action_spec, or bounds=(low, high).")
         device = next((parameter.device for parameter in self.parameters()), None)
         for name, bound in zip(("min_action", "max_action"), as_bounds(*limits), strict=True):
             self.register_buffer(name, bound.to(device))
@@ -98,9 +96,7 @@ class TD3Loss(OffPolicyLoss):
         values = self.critic.frozen.value(acted, members=[0])
         loss = step.reduce(values.squeeze(0)).neg()
         with torch.no_grad():
-            others = (
-                [self.critic.value(acted, range(1, self.num_qvalue_nets))] if self.num_qvalue_nets > 1 else []
-            )
+            others = [self.critic.value(acted, range(1, self.num_qvalue_nets))] if self.num_qvalue_nets > 1 else []
             return loss, {"state_action_value_actor": torch.cat([values, *others])}
 
     @term
@@ -111,9 +107,7 @@ class TD3Loss(OffPolicyLoss):
             action = self.actor.written(ahead, "action")
             noise = (noise_like(action) * self.policy_noise).clamp(-self.noise_clip, self.noise_clip)
             low, high = (fit_bound(bound, action, step.ndim) for bound in (self.min_action, self.max_action))
-            next_value = self.critic.target.value(ahead.with_action((action + noise).clamp(low, high))).amin(
-                0
-            )
+            next_value = self.critic.target.value(ahead.with_action((action + noise).clamp(low, high))).amin(0)
         values = self.critic.value(step.now.with_entries({self.tensor_keys.action: step.action}))
         target = self._target(step, next_value)
         loss, errors = self._fit(step, values, target)
@@ -160,9 +154,7 @@ class TD3BCLoss(TD3Loss):
         """Return the actor's loss and its parts."""
         acted = self.actor.run(step.now, acts=True)
         value = self.critic.frozen.value(acted, members=[0]).squeeze(0)
-        cloning = step.mean(
-            distance_loss(widen(self.actor.written(acted, "action")), widen(step.action), "l2")
-        )
+        cloning = step.mean(distance_loss(widen(self.actor.written(acted, "action")), widen(step.action), "l2"))
         lmbd = self.alpha.to(value.dtype) / step.mean(value.detach().abs()).clamp_min(1e-12)
         statistics = {"state_action_value_actor": value.detach(), "bc_loss": cloning.detach(), "lmbd": lmbd}
         return cloning * step.reduce(torch.ones_like(value)) - lmbd * step.reduce(value), statistics

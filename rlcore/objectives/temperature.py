@@ -31,9 +31,7 @@ class EntropyLoss(SummarisingLoss):
         self, initial: float, lowest: float | None, highest: float | None, fixed: bool, target: Any, spec: Any
     ) -> None:
         if initial <= 0 or highest == 0 or (lowest or 0) > (highest or math.inf):
-            raise InputError(
-                f"alpha_init is {initial}, in [{lowest}, {highest}]. Pass positive numbers, in order."
-            )
+            raise InputError(f"alpha_init is {initial}, in [{lowest}, {highest}]. Pass positive numbers, in order.")
         if isinstance(target, str) and target != "auto":
             raise InputError(f"target_entropy is {target!r}. Pass a number or 'auto'.")
         like = next((p for p in self.parameters() if p.is_floating_point()), torch.empty(0))
@@ -95,6 +93,13 @@ class EntropyLoss(SummarisingLoss):
         policy.step.notes["action_numel"] = sum([part.numel() for part in parts])
         return policy.frame.with_action(action), log_prob
 
+    def _soft_value(self, frame: Frame, actor: Network, critic: Network) -> tuple[Tensor, Tensor]:
+        """Return ``min Q(s, a~) - alpha log pi(a~ | s)``, and the log-probability."""
+        acted, log_prob = self._explore(frame, actor)
+        value = critic.value(acted).min(0).values
+        log_prob = self._per_value(frame.step, log_prob, value)
+        return torch.addcmul(value, log_prob, self.alpha, value=-1), log_prob
+
     @staticmethod
     def _per_value(step: Transitions, log_prob: Tensor, value: Tensor) -> Tensor:
         """Return one log-probability for each value: a team's critic goes with the joint action."""
@@ -110,7 +115,7 @@ class EntropyLoss(SummarisingLoss):
     def _entropy_gap(self, step: Transitions, log_prob: Tensor) -> Tensor:
         """Return the sampled entropy's shortfall. The automatic target is taken from the sampled action."""
         if self._target_entropy is None and "action_numel" in step.notes:
-            return log_prob - step.notes["action_numel"] // log_prob.numel()
+            return torch.sub(log_prob, step.notes["action_numel"] // log_prob.numel())
         return log_prob + self.target_entropy
 
     def alpha_loss(self, log_prob: Tensor) -> Tensor:

@@ -45,9 +45,7 @@ class TQCLoss(SACLoss):
         for name in {"loss_function", "delay_actor", "delay_value"} & set(kwargs):
             raise TypeError(f"TQCLoss: {name} has no meaning here. Leave it out.")
         if top_quantiles_to_drop_per_net < 0:
-            raise InputError(
-                f"top_quantiles_to_drop_per_net is {top_quantiles_to_drop_per_net}. Pass 0 or more."
-            )
+            raise InputError(f"top_quantiles_to_drop_per_net is {top_quantiles_to_drop_per_net}. Pass 0 or more.")
         super().__init__(actor_network, qvalue_network, num_qvalue_nets=num_qvalue_nets, **kwargs)
         self.top_quantiles_to_drop_per_net = top_quantiles_to_drop_per_net
 
@@ -75,9 +73,7 @@ class TQCLoss(SACLoss):
         with torch.no_grad():
             acted, log_prob = self._explore(self._ahead(step))
             quantiles = self._lowest(self.critic.target(acted))
-            next_value = quantiles - self.alpha * self._per_value(
-                step, log_prob, quantiles[..., 0]
-            ).unsqueeze(-1)
+            next_value = quantiles - self.alpha * self._per_value(step, log_prob, quantiles[..., 0]).unsqueeze(-1)
         return self._target(step, next_value, lambda: self._lowest(self.critic.target(step.now)))
 
     @term

@@ -30,9 +30,7 @@ class TargetNetUpdater(UpdaterType):
         loss = loss_module.module if isinstance(loss_module, DistributedDataParallel) else loss_module
         loss = getattr(loss, "_orig_mod", loss)
         if not isinstance(loss, NetworkOwner):
-            raise TypeError(
-                f"{name}: {type(loss).__name__} is not an rlcore loss. Use its own library's updater."
-            )
+            raise TypeError(f"{name}: {type(loss).__name__} is not an rlcore loss. Use its own library's updater.")
         self.loss_module = loss
         self._networks = loss._target_networks()
         if not self._networks:
@@ -54,7 +52,7 @@ class TargetNetUpdater(UpdaterType):
                 network.build()
                 for member, copy in zip(network.members, network.targets or (), strict=True):
                     for source, target in zip(slots(member), slots(copy), strict=True):
-                        if not torch.nn.parameter.is_lazy(tensor_at(target)):
+                        if not torch.nn.parameter.is_lazy(tensor_at(source)):
                             found[id(tensor_at(target))] = (*_place(source), *_place(target))
             places = list(found.values())
             self._places = None if any(network.unbuilt for network in self._networks) else places
@@ -113,9 +111,7 @@ class SoftUpdate(TargetNetUpdater):
                 for source, target, averaged in zip(sources, targets, real, strict=True):
                     if not averaged:
                         target.copy_(source)
-                sources, targets = (
-                    [x for x, keep in zip(xs, real, strict=True) if keep] for xs in (sources, targets)
-                )
+                sources, targets = ([x for x, keep in zip(xs, real, strict=True) if keep] for xs in (sources, targets))
             if targets:
                 torch._foreach_lerp_(targets, sources, 1 - self.eps)
 

@@ -37,7 +37,7 @@ def _random_state() -> dict[str, Any]:
     return {
         "rank": _rank(),
         "torch": torch.get_rng_state(),
-        "cuda": torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else [],  # type: ignore[no-untyped-call]
+        "cuda": torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else [],
         "python": random.getstate(),
         "numpy": (numpy_state[0], numpy_state[1].tolist(), *numpy_state[2:]),
     }
@@ -110,11 +110,7 @@ def _read(path: StrPath) -> dict[str, Any]:
         state = torch.load(path, map_location="cpu", weights_only=True)
     except (pickle.UnpicklingError, RuntimeError):
         state = None
-    if (
-        not isinstance(state, dict)
-        or state.get("format") != FORMAT
-        or not isinstance(state.get("version"), int)
-    ):
+    if not isinstance(state, dict) or state.get("format") != FORMAT or not isinstance(state.get("version"), int):
         raise CheckpointError(f"{path} is not an rlcore checkpoint. Pass a file that Learner.save wrote.")
     if state["version"] > VERSION:
         raise CheckpointError(
@@ -132,9 +128,7 @@ def _mismatch(saved: dict[str, Any], own: dict[str, Any]) -> str | None:
     for name, value in own["loss"].items():
         built = isinstance(value, Tensor) and not torch.nn.parameter.is_lazy(value)
         if built and saved["loss"][name].shape != value.shape:
-            return (
-                f"{name} has shape {list(saved['loss'][name].shape)} in the file and {list(value.shape)} here"
-            )
+            return f"{name} has shape {list(saved['loss'][name].shape)} in the file and {list(value.shape)} here"
     sizes = [[len(group["params"]) for group in state["optimizer"]["param_groups"]] for state in (saved, own)]
     return (
         None

@@ -18,10 +18,7 @@ class DistributedLoss(DistributedDataParallel):
 
     def __init__(self, loss: LossModule, **options: Any) -> None:
         networks = [
-            network
-            for owner in loss.modules()
-            if isinstance(owner, LossModule)
-            for network in owner._networks.values()
+            network for owner in loss.modules() if isinstance(owner, LossModule) for network in owner._networks.values()
         ]
         for network in networks:
             network.build()
@@ -33,7 +30,7 @@ class DistributedLoss(DistributedDataParallel):
                 shared = tensor.detach().clone().contiguous()
                 dist.broadcast(shared, 0)
                 tensor.copy_(shared)
-        super().__init__(loss, **{"broadcast_buffers": False, "find_unused_parameters": True, **options})  # type: ignore[no-untyped-call]
+        super().__init__(loss, **{"broadcast_buffers": False, "find_unused_parameters": True, **options})
         modules = [
             module
             for network in networks
@@ -75,12 +72,7 @@ class DistributedLoss(DistributedDataParallel):
 
     def __setattr__(self, name: str, value: Any) -> None:
         loss = self.__dict__.get("_modules", {}).get("module")
-        is_setting = (
-            loss is not None
-            and not name.startswith("_")
-            and name not in self.__dict__
-            and hasattr(loss, name)
-        )
+        is_setting = loss is not None and not name.startswith("_") and name not in self.__dict__ and hasattr(loss, name)
         if is_setting and name != "training":  # Else an annealed coefficient would land on the wrapper.
             setattr(loss, name, value)
         else:
@@ -96,13 +88,9 @@ def distribute(loss: LossModule, **options: Any) -> DistributedLoss:
     the program has not. ``options`` go to ``DistributedDataParallel``. ``docs/training.md`` has an example.
     """
     if not isinstance(loss, LossModule):
-        raise TypeError(
-            f"distribute: {type(loss).__name__} is not an rlcore loss. Import it from rlcore.objectives."
-        )
+        raise TypeError(f"distribute: {type(loss).__name__} is not an rlcore loss. Import it from rlcore.objectives.")
     if not dist.is_initialized():
         if not dist.is_torchelastic_launched():
-            raise RuntimeError(
-                "distribute: there is no process group. Run under torchrun, or call init_process_group."
-            )
+            raise RuntimeError("distribute: there is no process group. Run under torchrun, or call init_process_group.")
         dist.init_process_group()
     return DistributedLoss(loss, **options)

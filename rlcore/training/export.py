@@ -110,12 +110,8 @@ def export_policy(policy: Any, example: TensorDictBase, path: StrPath) -> None:
     rows = example.select(*policy.in_keys, strict=False).detach().cpu().reshape(-1)
     rows = rows[torch.arange(7) % len(rows)].clone()
     for key in markers:
-        rows[key] = (
-            torch.zeros_like(rows[key]) if key in rows.keys(True) else torch.zeros(7, 1, dtype=torch.bool)
-        )
-    if not states and any(
-        isinstance(layer, torch.nn.RNNBase | torch.nn.RNNCellBase) for layer in policy.modules()
-    ):
+        rows[key] = torch.zeros_like(rows[key]) if key in rows.keys(True) else torch.zeros(7, 1, dtype=torch.bool)
+    if not states and any(isinstance(layer, torch.nn.RNNBase | torch.nn.RNNCellBase) for layer in policy.modules()):
         warnings.warn(
             "export_policy: a recurrent layer writes no state under 'next', so it remembers nothing.",
             stacklevel=2,
@@ -135,20 +131,18 @@ def export_policy(policy: Any, example: TensorDictBase, path: StrPath) -> None:
         set_recurrent_mode(False),
         warnings.catch_warnings(),
     ):
-        warnings.filterwarnings(
-            "ignore", ".*_flat_weights"
-        )  # nn.LSTM refreshes a list of its own parameters.
+        warnings.filterwarnings("ignore", ".*_flat_weights")  # nn.LSTM refreshes a list of its own parameters.
         program = torch.export.export(plain, arguments(rows[:5]), dynamic_shapes=dynamic, strict=False)
     for batch in (rows[:1], rows):
         expected, (acted, state) = _step(policy, batch), program.module()(*arguments(batch))
         pairs = [(acted[flat_name(key)], expected[key]) for key in actions]
         pairs += [(state[flat_name(key)], expected[join("next", key)]) for key in states]
         if not all(
-            a.shape == b.shape and torch.allclose(a.double(), b.double(), rtol=1e-3, atol=1e-4)
-            for a, b in pairs
+            a.shape == b.shape and torch.allclose(a.double(), b.double(), rtol=1e-3, atol=1e-4) for a, b in pairs
         ):
             raise ValueError(
-                "export_policy: the program does not repeat the policy's actions. Remove any noise or value-dependent branch."
+                "export_policy: the program does not repeat the policy's actions. Remove any noise or "
+                "value-dependent branch."
             )
 
     def described(keys: list[Key]) -> dict[str, Any]:

@@ -61,17 +61,11 @@ class Learner:
     ) -> None:
         self.loss: LossModule = loss.module if isinstance(loss, DistributedLoss) else loss
         if not isinstance(self.loss, LossModule):
-            raise TypeError(
-                f"Learner: {type(loss).__name__} is not an rlcore loss. Import it from rlcore.objectives."
-            )
+            raise TypeError(f"Learner: {type(loss).__name__} is not an rlcore loss. Import it from rlcore.objectives.")
         if optimizer is not None and lr is not None:
-            raise TypeError(
-                "Learner: lr is for the default optimiser. Set it in the optimiser that you pass."
-            )
+            raise TypeError("Learner: lr is for the default optimiser. Set it in the optimiser that you pass.")
         if actor_delay < 1 or (actor_delay > 1 and not self.loss._actor_terms()):
-            raise ValueError(
-                f"Learner: actor_delay is {actor_delay}. Pass 1, or more for a loss with a loss_actor."
-            )
+            raise ValueError(f"Learner: actor_delay is {actor_delay}. Pass 1, or more for a loss with a loss_actor.")
         if max_grad_norm is not None and not max_grad_norm > 0:
             raise ValueError(f"Learner: max_grad_norm is {max_grad_norm}. Pass a positive number, or None.")
         self._parameters = list(self.loss.parameters())
@@ -80,7 +74,9 @@ class Learner:
         )
         self.target_updater = target_updater or self._find_updater()
         self.max_grad_norm, self.actor_delay, self.steps = max_grad_norm, actor_delay, 0
-        self._forward: Any = torch.compile(loss, isolate_recompiles=True) if compile else loss
+        # All losses share one forward method, and must not share its limit on recompiles.
+        options: dict[str, Any] = {"isolate_recompiles": True}
+        self._forward: Any = torch.compile(loss, **options) if compile else loss
         self._distributed = loss is not self.loss
         # A forward pass may move these: BatchNorm's statistics, a value normaliser, the KL coefficient.
         self._adaptive = [
@@ -106,9 +102,7 @@ class Learner:
         for owner in owners:
             if owner._updater is None and any(network.targets for network in owner._networks.values()):
                 SoftUpdate(owner, tau=_DEFAULT_TAU)
-        return UpdaterGroup(
-            list({id(owner._updater): owner._updater for owner in owners if owner._updater}.values())
-        )
+        return UpdaterGroup(list({id(owner._updater): owner._updater for owner in owners if owner._updater}.values()))
 
     def step(self, batch: TensorDictBase) -> TensorDict:
         """Do one update, and return the loss's outputs and ``grad_norm``, detached.
@@ -125,17 +119,13 @@ class Learner:
         out = out[0] if isinstance(out, tuple) else out
         self._backward(out, actor_is_due)
 
-        grads = [
-            p.grad for group in self.optimizer.param_groups for p in group["params"] if p.grad is not None
-        ]
+        grads = [p.grad for group in self.optimizer.param_groups for p in group["params"] if p.grad is not None]
         if not grads:
-            raise ValueError(
-                "Learner: no parameter of the optimiser got a gradient. Build it from loss.parameters()."
-            )
-        norm = torch.stack(torch._foreach_norm(grads)).norm()  # type: ignore[no-untyped-call]
+            raise ValueError("Learner: no parameter of the optimiser got a gradient. Build it from loss.parameters().")
+        norm = torch.stack(torch._foreach_norm(grads)).norm()
         size = float(norm)
         if not math.isfinite(size):
-            norm = torch.stack([grad.double().norm() for grad in grads]).norm()  # type: ignore[no-untyped-call]
+            norm = torch.stack([grad.double().norm() for grad in grads]).norm()
             size = float(norm)
         if not math.isfinite(size):
             self._refuse(batch, noise, before)
@@ -157,14 +147,14 @@ class Learner:
 
     def _backward(self, out: TensorDictBase, actor_is_due: bool) -> None:
         if actor_is_due:
-            self.loss.total(out).backward()  # type: ignore[no-untyped-call]
+            self.loss.total(out).backward()
             return
         terms = self.loss._terms(out)
         delayed = [terms.pop(name) for name in self.loss._actor_terms() if name in terms]
         total = torch.stack(list(terms.values())).sum()
         # DDP waits for every gradient, and a compiled graph returns zeros for those that were not asked for.
         # Adam would move the actor on a zero, by momentum.
-        (total + 0 * torch.stack(delayed).sum() if self._distributed else total).backward()  # type: ignore[no-untyped-call]
+        (total + 0 * torch.stack(delayed).sum() if self._distributed else total).backward()
         for owner in self.loss.modules():
             actor = owner._networks.get("actor_network") if isinstance(owner, LossModule) else None
             for parameter in () if actor is None else actor.module.parameters():
@@ -185,9 +175,7 @@ class Learner:
         trained, faulty = [p for p in self._parameters if p.requires_grad], []
         for name, value in self.loss._terms(self.loss(batch)).items():
             grads = (
-                torch.autograd.grad(value, trained, retain_graph=True, allow_unused=True)
-                if value.requires_grad
-                else ()
+                torch.autograd.grad(value, trained, retain_graph=True, allow_unused=True) if value.requires_grad else ()
             )
             if not all(x is None or x.isfinite().all() for x in (value, *grads)):
                 faulty.append(name)

@@ -28,9 +28,7 @@ def _recur(module: Any, scope: Scope) -> None:
         y, state = module.lstm(x.unsqueeze(1), tuple(state))
     else:
         y, *state = module.gru(x.unsqueeze(1), state[0])
-    for key, value in zip(
-        module.out_keys, (y.squeeze(1), *[one.transpose(0, 1) for one in state]), strict=True
-    ):
+    for key, value in zip(module.out_keys, (y.squeeze(1), *[one.transpose(0, 1) for one in state]), strict=True):
         scope.write(key, value)
 
 
@@ -48,9 +46,7 @@ def _act(module: Any, scope: Scope) -> None:
         calling.call(module, scope, wanted=module.in_keys[0])
         q = scope.values[module.in_keys[0]]
         q = (q.exp() * module.support.unsqueeze(-1)).sum(-2) if hasattr(module, "support") else q
-        best = (
-            q.argmax(-1) if module.action_space == "categorical" else (q == q.amax(-1, keepdim=True)).long()
-        )
+        best = q.argmax(-1) if module.action_space == "categorical" else (q == q.amax(-1, keepdim=True)).long()
         scope.write(module.out_keys[0], best)
     elif isinstance(module, TensorDictSequential):
         for member in module.module._modules.values():

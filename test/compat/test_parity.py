@@ -9,6 +9,7 @@ from cases import CASES, key
 from support import FixedNoise, outputs
 from tensordict import TensorDictBase
 from torch.testing import assert_close
+from torchrl.modules import MultiAgentMLP
 
 from rlcore import objectives
 
@@ -23,9 +24,9 @@ def both(case, modules=None, **options):
     theirs = case.peer(peer, copy.deepcopy(modules), **options).double()
     for name, tensor in theirs.state_dict().items():
         # TorchRL's DiscreteCQLLoss bootstraps from the trained network, so there the target stays equal to it.
-        if name.startswith("target_") and "_params" in name and torch.is_tensor(tensor):
-            if "support" not in name and case.name != "DiscreteCQLLoss":
-                tensor.add_(0.1 * torch.randn_like(tensor))
+        is_target = name.startswith("target_") and "_params" in name and torch.is_tensor(tensor)
+        if is_target and "support" not in name and case.name != "DiscreteCQLLoss":
+            tensor.add_(0.1 * torch.randn_like(tensor))
     ours = case.build(modules=modules, **options)
     ours.load_state_dict(theirs.state_dict())
     if case.group and case.name != "QMixerLoss":
@@ -46,9 +47,7 @@ def clean_batch(case, size=(8,)):
     if case.name == "QMixerLoss":
         batch["next", "reward"] = batch["next", "agents", "reward"].mean(-2)
     if case.on_policy:
-        batch[key(case.group, "state_value")] = (
-            torch.randn_like(batch["next", key(case.group, "reward")]) * 0.1
-        )
+        batch[key(case.group, "state_value")] = torch.randn_like(batch["next", key(case.group, "reward")]) * 0.1
         batch["next", key(case.group, "state_value")] = batch[key(case.group, "state_value")]
     return batch
 
@@ -82,9 +81,7 @@ def assert_parity(ours, theirs, batch):
     assert [name for name in mine[0].keys() if name.startswith("loss")] == [
         name for name in expected[0].keys() if name.startswith("loss")
     ]
-    assert all(
-        isinstance(value, TensorDictBase) or value.dtype is torch.float64 for value in mine[0].values()
-    )
+    assert all(isinstance(value, TensorDictBase) or value.dtype is torch.float64 for value in mine[0].values())
     assert_close(mine[1:], expected[1:], rtol=2e-5, atol=2e-6, check_dtype=False)
 
 
@@ -111,11 +108,7 @@ def test_values_and_gradients(case, options):
 @pytest.mark.parametrize("estimator", ["TD0", "TD1", "TDLambda"])
 @pytest.mark.parametrize(
     "case",
-    [
-        c
-        for c in SHARED
-        if c.bootstraps and not c.group and c.name not in ("DistributionalDQNLoss", "TQCLoss")
-    ],
+    [c for c in SHARED if c.bootstraps and not c.group and c.name not in ("DistributionalDQNLoss", "TQCLoss")],
     ids=str,
 )
 def test_other_estimators_on_sequences(case, estimator):
@@ -144,3 +137,22 @@ def test_importance_weights_and_n_step_returns(case):
     if case.name not in ("REDQLoss", "IQLLoss", "DiscreteIQLLoss"):  # In TorchRL these three ignore it.
         batch["steps_to_next_obs"] = torch.randint(1, 4, (8, 1))
     assert_parity(ours, theirs, batch)
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_qmix_training_stays_in_step_with_torchrls(shared):
+    """Fifty whole updates, targets included, on torchrl's multi-agent network."""
+    case = next(case for case in CASES if case.name == "QMixerLoss")
+    modules = case.modules()
+    modules[0][0].module = MultiAgentMLP(3, 4, 2, centralized=False, share_params=shared, num_cells=[8, 8])
+    losses = both(case, modules)
+    trainers = [
+        (loss, torch.optim.Adam(loss.parameters(), lr=0.01), library.SoftUpdate(loss, tau=0.1))
+        for loss, library in zip(losses, (objectives, peer), strict=True)
+    ]
+    for _ in range(50):
+        batch, values = clean_batch(case, (32,)), []
+        for loss, optimizer, updater in trainers:
+            values.append(loss(batch.clone())["loss"])
+            values[-1].backward(), optimizer.step(), optimizer.zero_grad(), updater.step()
+        assert_close(*values, rtol=1e-6, atol=1e-6)

@@ -51,19 +51,13 @@ def test_arguments_defaults_and_accepted_keys(ours, theirs):
         assert mine[name].kind == parameter.kind
         assert parameter.default is parameter.empty or mine[name].default == parameter.default, name
     positional = [
-        [
-            p.name
-            for p in inspect.signature(cls.__init__).parameters.values()
-            if p.kind is p.POSITIONAL_OR_KEYWORD
-        ]
+        [p.name for p in inspect.signature(cls.__init__).parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD]
         for cls in (ours, theirs)
     ]
     assert positional[0] == positional[1]
     if hasattr(theirs, "_AcceptedKeys"):
         keys, expected = (dataclasses.asdict(cls._AcceptedKeys()) for cls in (ours, theirs))
-        assert (
-            keys == expected if issubclass(ours, objectives.LossModule) else keys.items() >= expected.items()
-        )
+        assert keys == expected if issubclass(ours, objectives.LossModule) else keys.items() >= expected.items()
         default = getattr(theirs, "default_value_estimator", None)
         assert default is None or ours.default_value_estimator.name == default.name
 
@@ -100,21 +94,21 @@ def test_in_keys_and_out_keys(case):
 def test_module_names(path):
     module, name = path.rsplit(".", 1)
     assert all(
-        name in dir(importlib.import_module(f"{library}.objectives.{module}"))
-        for library in ("rlcore", "torchrl")
+        name in dir(importlib.import_module(f"{library}.objectives.{module}")) for library in ("rlcore", "torchrl")
     )
 
 
 def test_default_value_kwargs():
     assert all(
-        objectives.default_value_kwargs(member) == peer.default_value_kwargs(member)
-        for member in peer.ValueEstimators
+        objectives.default_value_kwargs(member) == peer.default_value_kwargs(member) for member in peer.ValueEstimators
     )
 
 
 def test_a_loss_that_rlcore_lacks_says_so():
     with pytest.raises(ImportError, match="no GAILLoss.*side by side"):
         from rlcore.objectives import GAILLoss  # noqa: F401
+    with pytest.raises(AttributeError, match="no DTLoss.*side by side"):
+        objectives.DTLoss  # noqa: B018
     assert not hasattr(objectives, "nonsense")
 
 
@@ -122,6 +116,9 @@ def test_older_spellings_and_live_tensors():
     loss = objectives.ClipPPOLoss(
         actor=toy.gaussian_actor(), critic=toy.state_critic(), entropy_coef=0.5, critic_coef=2.0
     )
+    loss.gamma, loss.critic_coef = 0.25, 3.0
+    assert (loss.value_estimator.gamma, loss.critic_coeff) == (0.25, 3.0)
+    loss.critic_coeff = 2.0
     loss.clip_epsilon.copy_(torch.tensor(1e-9))
     assert (loss.entropy_coeff, loss.critic_coeff, loss(toy.batch())["clip_fraction"]) == (0.5, 2.0, 1.0)
 
@@ -174,9 +171,7 @@ def test_benchmarls_pattern(name):
         out["loss_objective"] = out["loss_objective"] + out.pop("loss_entropy")
     for term in [term for term in out.keys() if term.startswith("loss")]:
         leaves = [
-            p
-            for view in views.get(term, ())
-            for p in getattr(loss, f"{view}_network_params").flatten_keys().values()
+            p for view in views.get(term, ()) for p in getattr(loss, f"{view}_network_params").flatten_keys().values()
         ]
         optimizer = torch.optim.Adam(leaves or [loss.log_alpha])
         out[term].backward(), optimizer.step(), optimizer.zero_grad()
@@ -213,13 +208,11 @@ def test_a_subclass_in_torchrls_style():
     updater.step()
     assert_close(loss(toy.batch())["loss"], torch.tensor(0.75))
     modules, batch = (toy.deterministic_actor(), toy.action_critic()), toy.batch()
-    assert_close(
-        2 * Halved(*modules)(batch)["loss_actor"], objectives.DDPGLoss(*modules)(batch)["loss_actor"]
-    )
+    assert_close(2 * Halved(*modules)(batch)["loss_actor"], objectives.DDPGLoss(*modules)(batch)["loss_actor"])
 
 
 def test_a_pickled_loss_has_its_views_in_a_new_process():
-    program = "import pickle, sys; assert pickle.load(sys.stdin.buffer).target_value_network_params.flatten_keys().keys()"
-    subprocess.run(
-        [sys.executable, "-c", program], input=pickle.dumps(objectives.DQNLoss(toy.q_network())), check=True
+    program = (
+        "import pickle, sys; assert pickle.load(sys.stdin.buffer).target_value_network_params.flatten_keys().keys()"
     )
+    subprocess.run([sys.executable, "-c", program], input=pickle.dumps(objectives.DQNLoss(toy.q_network())), check=True)

@@ -21,9 +21,7 @@ def test_a_trainer_moves_the_networks_and_their_targets(name):
     from tensordict.nn import NormalParamExtractor, TensorDictModule
 
     env, options = GymEnv("CartPole-v1" if name == "DQN" else "Pendulum-v1"), {}
-    trunk = TensorDictModule(
-        torch.nn.Sequential(MLP(3, 2), NormalParamExtractor()), ["observation"], ["loc", "scale"]
-    )
+    trunk = TensorDictModule(torch.nn.Sequential(MLP(3, 2), NormalParamExtractor()), ["observation"], ["loc", "scale"])
     policy = actor = ProbabilisticActor(
         trunk, ["loc", "scale"], spec=env.action_spec, distribution_class=TanhNormal, return_log_prob=True
     )
@@ -36,12 +34,9 @@ def test_a_trainer_moves_the_networks_and_their_targets(name):
         policy = TensorDictModule(MLP(3, 1), ["observation"], ["action"])
         loss = objectives.TD3Loss(policy, critic, action_spec=env.action_spec)
         actor_params, critic_params = (
-            list(view.flatten_keys().values())
-            for view in (loss.actor_network_params, loss.qvalue_network_params)
+            list(view.flatten_keys().values()) for view in (loss.actor_network_params, loss.qvalue_network_params)
         )
-        stepper = algorithms.td3.TD3OptimizationStepper(
-            torch.optim.Adam(actor_params), torch.optim.Adam(critic_params)
-        )
+        stepper = algorithms.td3.TD3OptimizationStepper(torch.optim.Adam(actor_params), torch.optim.Adam(critic_params))
         options["optimization_stepper"] = stepper
     else:
         loss, options["greedy_module"] = (
@@ -56,9 +51,7 @@ def test_a_trainer_moves_the_networks_and_their_targets(name):
     sampler = SamplerWithoutReplacement() if name == "PPO" else None
     before = copy.deepcopy(loss.state_dict())
     getattr(algorithms, name + "Trainer")(
-        collector=Collector(
-            env, policy, frames_per_batch=50, total_frames=150, auto_register_policy_transforms=False
-        ),
+        collector=Collector(env, policy, frames_per_batch=50, total_frames=150, auto_register_policy_transforms=False),
         total_frames=150,
         frame_skip=1,
         optim_steps_per_batch=2,

@@ -18,7 +18,10 @@ from PIL import Image
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 MAPPO = "multiagent/mappo_ippo"
-TEAM = "env.max_steps=10 collector.frames_per_batch=40 collector.n_iters=2 train.num_epochs=1 train.minibatch_size=20 eval.evaluation_episodes=2"
+TEAM = (
+    "env.max_steps=10 collector.frames_per_batch=40 collector.n_iters=2 train.num_epochs=1 "
+    "train.minibatch_size=20 eval.evaluation_episodes=2"
+)
 SHORT = "iterations=2 updates=3"
 TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
 RUNS = [
@@ -164,16 +167,12 @@ def test_ctrl_c_saves_and_resume_continues(tmp_path):
 
 def children(pid):
     return [
-        int(child)
-        for task in Path(f"/proc/{pid}/task").iterdir()
-        for child in (task / "children").read_text().split()
+        int(child) for task in Path(f"/proc/{pid}/task").iterdir() for child in (task / "children").read_text().split()
     ]
 
 
 def test_a_killed_rank_ends_the_job_and_a_restart_resumes(tmp_path):
-    with running(
-        MAPPO, f"{TEAM} collector.n_iters=100000 hydra.run.dir=job", tmp_path, launcher=TORCHRUN
-    ) as process:
+    with running(MAPPO, f"{TEAM} collector.n_iters=100000 hydra.run.dir=job", tmp_path, launcher=TORCHRUN) as process:
         wait_for((tmp_path / "job" / "metrics.csv").exists, process)
         ranks = children(process.pid)
         os.kill(ranks[1], signal.SIGKILL)
@@ -203,10 +202,6 @@ def test_a_dead_actor_is_named_and_nothing_is_left_behind(tmp_path):
         started = [int(pid) for _ in range(3) for pid in re.findall(r"pid (\d+)", process.stdout.readline())]
         os.kill(started[1], signal.SIGKILL)
         printed = process.communicate(timeout=60)[0]
-    assert (
-        process.returncode == 1
-        and f"actor 1 (pid {started[1]}) died" in printed
-        and "Traceback" not in printed
-    )
+    assert process.returncode == 1 and f"actor 1 (pid {started[1]}) died" in printed and "Traceback" not in printed
     assert not any(Path(f"/proc/{pid}").exists() for pid in started)
     assert torch.load(tmp_path / "out" / "checkpoint.pt")["steps"] >= 40

@@ -39,9 +39,7 @@ def test_equals_a_loop_and_keeps_a_nan_on_its_side(scan, rows, steps, width, den
     cut = torch.rand(x.shape) < density
     if spoiled:
         x[-1, steps // 2, 0] = torch.nan
-    assert_close(
-        scan(x, a * 0.2 + 0.8, cut, 1), loop(x, a * 0.2 + 0.8, cut), rtol=1e-10, atol=1e-10, equal_nan=True
-    )
+    assert_close(scan(x, a * 0.2 + 0.8, cut, 1), loop(x, a * 0.2 + 0.8, cut), rtol=1e-10, atol=1e-10, equal_nan=True)
 
 
 def test_first_and_second_derivatives():
@@ -54,9 +52,7 @@ def test_first_and_second_derivatives():
 
 def large_gae(_=None):
     ones, never = torch.ones(600, 1000, 1), torch.zeros(600, 1000, 1, dtype=torch.bool)
-    return (
-        generalized_advantage_estimate(0.5, 1.0, ones * 0, ones * 0, ones, never)[0][:, 0].unique().tolist()
-    )
+    return generalized_advantage_estimate(0.5, 1.0, ones * 0, ones * 0, ones, never)[0][:, 0].unique().tolist()
 
 
 def test_two_threads_and_a_fork():

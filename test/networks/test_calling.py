@@ -85,9 +85,7 @@ def test_both_ways_agree(name, changes, distribution, team, critics, safe):
     )
     critic = TensorDictModule(network(1 + 2 * len(reads), 1), reads, writes)
     if safe and changes[1] != "subclass" and name != "SACLoss":
-        critic = SafeModule(
-            critic.module, reads, writes, spec=Bounded(-0.1, 0.1, (1,), dtype=torch.float64), safe=True
-        )
+        critic = SafeModule(critic.module, reads, writes, spec=Bounded(-0.1, 0.1, (1,), dtype=torch.float64), safe=True)
     loss = getattr(objectives, name)(
         actor, critic, **({"num_qvalue_nets": critics} if name == "SACLoss" else {})
     ).double()
@@ -152,9 +150,7 @@ def test_a_shared_trunk_stays_tied(separate):
     from tensordict.nn import TensorDictSequential
 
     trunk = TensorDictModule(nn.Linear(3, 3), ["observation"], ["observation"])
-    actor, critic = (
-        TensorDictSequential(trunk, head) for head in (toy.deterministic_actor(), toy.action_critic())
-    )
+    actor, critic = (TensorDictSequential(trunk, head) for head in (toy.deterministic_actor(), toy.action_critic()))
     loss = objectives.TD3Loss(actor, critic, bounds=(-1, 1), separate_losses=separate)
     rlcore.Learner(loss)
     assert loss.qvalue_network_others[0][0].module.weight is trunk.module.weight
@@ -165,9 +161,7 @@ def test_a_shared_trunk_stays_tied(separate):
 
 
 def test_targets_follow_buffers_and_survive_a_change_of_dtype():
-    network = TensorDictModule(
-        nn.Sequential(nn.BatchNorm1d(3), nn.LazyLinear(4)), ["observation"], ["action_value"]
-    )
+    network = TensorDictModule(nn.Sequential(nn.BatchNorm1d(3), nn.LazyLinear(4)), ["observation"], ["action_value"])
     loss = objectives.DQNLoss(network, action_space="categorical")
     soft = objectives.SoftUpdate(loss, tau=0.25)
     network(toy.batch())  # Builds the lazy layer, as a collector would.
@@ -187,3 +181,24 @@ def test_targets_follow_buffers_and_survive_a_change_of_dtype():
         hard.step()
         assert target.module[1].bias[0] == expected
     assert not {id(p) for p in loss.parameters()} & {id(p) for p in target.parameters()}
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_a_lazy_multi_agent_network_and_its_copies(shared):
+    network = MultiAgentMLP(None, 1, 2, centralized=False, share_params=shared, num_cells=[8])
+    critic = TensorDictModule(
+        network, [("agents", "observation"), ("agents", "action")], [("agents", "state_action_value")]
+    )
+    if not shared:
+        with pytest.raises(ValueError, match="TD3Loss.*Call it on one batch first"):
+            objectives.TD3Loss(toy.deterministic_actor("agents"), critic, bounds=(-1, 1))
+        critic(toy.batch("agents"))
+    loss = objectives.TD3Loss(toy.deterministic_actor("agents"), critic, bounds=(-1, 1))
+    loss.set_group("agents")
+    objectives.HardUpdate(loss, value_network_update_interval=1)
+    rlcore.Learner(loss).step(toy.batch("agents"))
+    members = [critic, *loss.qvalue_network_others]
+    assert_close(
+        *[[list(module.parameters()) for module in modules] for modules in (loss.target_qvalue_network, members)]
+    )
+    assert not torch.equal(*[next(member.parameters()) for member in members])

@@ -5,9 +5,10 @@ import itertools
 
 import pytest
 import torch
+from cases import CASES
 from support import assert_same, evaluate
 from tensordict import TensorDict
-from tensordict.nn import TensorDictModule, TensorDictSequential
+from tensordict.nn import ProbabilisticTensorDictSequential, TensorDictModule, TensorDictSequential
 from torch import nn
 from torch.testing import assert_close
 from torchrl.data import LazyTensorStorage, SliceSampler, TensorDictReplayBuffer
@@ -120,9 +121,7 @@ def test_dqn_and_its_target_network(kind, layout):
     for episode in made:
         value = unrolled(network, episode["observation"]).gather(-1, episode["action"][:, None])
         ahead = unrolled(old, visited(episode))[1:].amax(-1, keepdim=True).detach()
-        errors.append(
-            (value - episode["next", "reward"] - 0.99 * ahead * ~episode["next", "terminated"]).square()
-        )
+        errors.append((value - episode["next", "reward"] - 0.99 * ahead * ~episode["next", "terminated"]).square())
     results = [loss(lay_out(made, layout)[0])["loss"], torch.cat(errors).mean()]
     assert_close(*[(result, torch.autograd.grad(result, list(network.parameters()))) for result in results])
 
@@ -145,31 +144,23 @@ def test_an_action_that_was_not_taken_branches_off_the_history(kind, layout):
         own.append(-values[:-1]), errors.append((unrolled(critic, history) - target).square())
     for name, expected, network in (("loss_actor", own, actor), ("loss_value", errors, critic)):
         results = [out[name], torch.cat(expected).mean()]
-        assert_close(
-            *[(x, torch.autograd.grad(x, list(network.parameters()), retain_graph=True)) for x in results]
-        )
+        assert_close(*[(x, torch.autograd.grad(x, list(network.parameters()), retain_graph=True)) for x in results])
 
 
-@pytest.mark.parametrize(
-    "name", ["ClipPPOLoss", "A2CLoss", "DiscreteSACLoss", "DiscreteIQLLoss", "MPOLoss", "BCLoss"]
-)
+@pytest.mark.parametrize("name", ["ClipPPOLoss", "A2CLoss", "DiscreteSACLoss", "DiscreteIQLLoss", "MPOLoss", "BCLoss"])
 def test_five_uneven_episodes_give_one_result_padded_flat_or_one_by_one(name):
     def network(outputs, key):
         entities = TensorDictModule(nn.Flatten(-2), ["observation"], ["entities"])
         return with_head(TensorDictSequential(entities, memory("lstm", 7, "entities")), outputs, key)
 
-    actor = ProbabilisticActor(
-        network(4, "logits"), ["logits"], distribution_class=torch.distributions.Categorical
-    )
+    actor = ProbabilisticActor(network(4, "logits"), ["logits"], distribution_class=torch.distributions.Categorical)
     critics = {
         "DiscreteSACLoss": [network(4, "action_value")],
         "MPOLoss": [network(4, "action_value")],
         "DiscreteIQLLoss": [network(4, "state_action_value"), network(1, "state_value")],
         "BCLoss": [],
     }.get(name, [network(1, "state_value")])
-    loss = getattr(objectives, name)(
-        actor, *critics, reduction="sum", **({"num_actions": 4} if "SAC" in name else {})
-    )
+    loss = getattr(objectives, name)(actor, *critics, reduction="sum", **({"num_actions": 4} if "SAC" in name else {}))
     rlcore.Learner(loss)
     made = episodes(True, (58, 35, 41, 38, 57))
     for episode in made:
@@ -198,21 +189,15 @@ def test_a_slice_starts_from_its_stored_state(source):
     critic = with_head(memory("gru"), 1, "state_value")
     data = collected(critic, (12, 9, 15))
     if source == "window":
-        data["recurrent_state"][data["is_init"][:, 0]] = (
-            9.0  # An episode starts from zeros, whatever is stored.
-        )
+        data["recurrent_state"][data["is_init"][:, 0]] = 9.0  # An episode starts from zeros, whatever is stored.
         batch = data[3:33].reshape(3, 10)
     else:
-        sampler = (
-            SliceSampler(slice_len=4, traj_key=("collector", "traj_ids")) if source == "slices" else None
-        )
+        sampler = SliceSampler(slice_len=4, traj_key=("collector", "traj_ids")) if source == "slices" else None
         buffer = TensorDictReplayBuffer(storage=LazyTensorStorage(64), sampler=sampler, batch_size=40)
         buffer.extend(data)
         batch = buffer.sample()
     objectives.value.TD0Estimator(gamma=0.9, value_network=critic)(batch)
-    assert_close(
-        (batch["state_value"], batch["next", "state_value"]), (batch["right"], batch["next", "right"])
-    )
+    assert_close((batch["state_value"], batch["next", "state_value"]), (batch["right"], batch["next", "right"]))
 
 
 def test_burn_in_equals_torchrls_transform_and_warms_the_target_with_its_own_weights():
@@ -231,9 +216,7 @@ def test_burn_in_equals_torchrls_transform_and_warms_the_target_with_its_own_wei
     network[0].gru.weight_hh_l0.data.mul_(3)
     errors = []
     for row in batch:
-        value = unrolled(network, row["observation"], row["recurrent_state"][0]).gather(
-            -1, row["action"][:, None]
-        )
+        value = unrolled(network, row["observation"], row["recurrent_state"][0]).gather(-1, row["action"][:, None])
         ahead = unrolled(old, visited(row), row["recurrent_state"][0])[1:].amax(-1, keepdim=True)
         errors.append((value - row["next", "reward"] - 0.99 * ahead).square()[3:])
     assert_close(loss(batch)["loss"], torch.cat(errors).mean())
@@ -254,3 +237,29 @@ def test_pad_episodes_takes_a_ragged_stack():
         3,
         1,
     ]
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if not case.group], ids=str)
+def test_every_loss_with_a_memory_in_front_of_each_network(case):
+    def remembering(module, name):
+        state = [f"{name}_h", f"{name}_c"]
+        front = LSTMModule(
+            3, 3, in_keys=["observation", *state], out_keys=["observation", *[("next", key) for key in state]]
+        )
+        if hasattr(module, "support"):
+            module.module.insert(0, front)
+            module.in_keys, module.out_keys = front.in_keys, [*front.out_keys, *module.out_keys]
+            return module
+        kind = ProbabilisticTensorDictSequential if hasattr(module, "dist_sample_keys") else TensorDictSequential
+        return kind(front, *module.module) if isinstance(module, TensorDictSequential) else kind(front, module)
+
+    modules = [remembering(module, index) for index, module in enumerate(case.modules())]
+    # These two mix the steps of a batch by design: by a mean over it, and by dealing it out to the critics.
+    options = {"TD3BCLoss": {"alpha": 0.0}, "SACLoss": {"num_qvalue_nets": 1}}.get(case.name, {})
+    loss, made = case.build(modules=modules, reduction="sum", **options).eval(), episodes(case.discrete)
+    for episode in made:
+        episode.update(case.batch((len(episode),)).select("loc", "scale", strict=False))
+    flat = evaluate(loss, torch.cat(made))
+    assert_same(evaluate(loss, lay_out(made, "padded")[0]), flat, 1e-9)
+    singles = [evaluate(loss, episode)[1] for episode in made]
+    assert_close({key: sum(single[key] for single in singles) for key in flat[1]}, flat[1])

@@ -20,9 +20,7 @@ def kinds(loss, batch):
 
 
 def test_the_table_shows_each_entry_and_its_fallback(capsys):
-    loss = objectives.DDPGLoss(
-        toy.deterministic_actor("agents"), toy.action_critic("agents"), delay_value=False
-    )
+    loss = objectives.DDPGLoss(toy.deterministic_actor("agents"), toy.action_critic("agents"), delay_value=False)
     loss.set_group("agents")
     assert loss.check(toy.batch("agents")) == []
     rows = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
@@ -30,9 +28,7 @@ def test_the_table_shows_each_entry_and_its_fallback(capsys):
     assert 'terminated ("next", "terminated") [8, 1] bool no ("agents", "terminated")' in rows
 
 
-@pytest.mark.parametrize(
-    "key", ["observation", ("next", "reward"), ("next", "observation"), "action_log_prob"]
-)
+@pytest.mark.parametrize("key", ["observation", ("next", "reward"), ("next", "observation"), "action_log_prob"])
 def test_non_finite_numbers_count_on_live_steps_only(key):
     loss, batch = ppo()
     batch[key][1, 11] = torch.nan
@@ -105,3 +101,16 @@ def test_no_updater_no_gradient_and_a_missing_key():
     rlcore.Learner(loss)
     assert kinds(loss, toy.batch().exclude(("next", "reward"))) == ["error"]
     assert kinds(loss, toy.batch().set(("collector", "mask"), torch.zeros(8))) == ["all_masked"]
+
+
+def test_vmas_max_steps_is_found_to_be_a_time_limit():
+    from torchrl.envs import VmasEnv
+
+    env = VmasEnv("navigation", num_envs=4, max_steps=5, n_agents=2)
+    actor = TensorDictModule(
+        nn.Sequential(nn.LazyLinear(2), nn.Tanh()), [("agents", "observation")], [("agents", "action")]
+    )
+    critic = TensorDictModule(nn.LazyLinear(1), [("agents", "action")], [("agents", "state_action_value")])
+    loss = objectives.DDPGLoss(actor, critic, delay_value=False)
+    loss.set_group("agents")
+    assert kinds(loss, env.rollout(12, actor, break_when_any_done=False).detach()) == ["time_limit_as_termination"]

@@ -17,12 +17,8 @@ def test_weights_flat_names_and_shared_parameters():
     loss.weights["both"] = 3
     with FixedNoise():
         out = loss(batch)
-        assert_close(
-            loss.total(out), 3 * (ppo.total(ppo(batch)) + 0.5 * bc(batch)["loss_bc"]) + cql.total(cql(batch))
-        )
-    assert {"loss_both_ppo_objective", "loss_both_bc_bc", "both_ppo_entropy", "loss_cql_actor_bc"} <= set(
-        out.keys()
-    )
+        assert_close(loss.total(out), 3 * (ppo.total(ppo(batch)) + 0.5 * bc(batch)["loss_bc"]) + cql.total(cql(batch)))
+    assert {"loss_both_ppo_objective", "loss_both_bc_bc", "both_ppo_entropy", "loss_cql_actor_bc"} <= set(out.keys())
     assert set(loss.out_keys) <= set(out.keys())
     assert sum(p is actor[0].module[0][0].weight for p in loss.parameters()) == 1
     assert loss.check(actor(batch).detach(), verbose=False) == []
@@ -32,9 +28,7 @@ def test_a_shared_target_moves_once_a_step():
     dqn = objectives.DQNLoss(toy.q_network())
     loss = rlcore.CombinedLoss({"first": dqn, "second": rlcore.CombinedLoss({"again": dqn})})
     updater = objectives.SoftUpdate(loss, tau=0.5)
-    source, target = (
-        next(network.parameters()) for network in (dqn.value_network, dqn.target_value_network[0])
-    )
+    source, target = (next(network.parameters()) for network in (dqn.value_network, dqn.target_value_network[0]))
     source.data += 2
     updater.step()
     assert_close(target, source - 1)
@@ -47,9 +41,7 @@ def test_priorities_do_not_overwrite_each_other():
     )
     alone = [(loss(batch), batch.pop("td_error"))[1] for loss in (first, second)]
     rlcore.CombinedLoss({"a": first, "b": second})(batch)
-    assert_close(
-        [batch["a_td_error"], batch["b_td_error"], batch["td_error"]], [*alone, torch.maximum(*alone)[:, 0]]
-    )
+    assert_close([batch["a_td_error"], batch["b_td_error"], batch["td_error"]], [*alone, torch.maximum(*alone)[:, 0]])
 
 
 def test_ten_agents_in_two_groups_some_of_which_die():
@@ -61,9 +53,7 @@ def test_ten_agents_in_two_groups_some_of_which_die():
         alive = torch.arange(8)[:, None] < torch.randint(3, 9, (2 * pairs,))
         batch[group, "mask"] = alive
         batch[group, "observation"][~alive] = torch.nan
-        losses[group] = objectives.IPPOLoss(
-            toy.gaussian_actor(group), toy.state_critic(group), entropy_bonus=False
-        )
+        losses[group] = objectives.IPPOLoss(toy.gaussian_actor(group), toy.state_critic(group), entropy_bonus=False)
         losses[group].set_group(group)
     apart = copy.deepcopy(losses)
     rlcore.Learner(rlcore.CombinedLoss(losses)).step(batch)

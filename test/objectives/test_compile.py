@@ -6,6 +6,7 @@ import pytest
 import torch
 from cases import CASES
 from support import gradients
+from tensordict.nn import TensorDictModule
 from torch.testing import assert_close
 from torchrl.modules import PopArtValueNorm
 
@@ -50,9 +51,7 @@ def test_each_loss(case):
 
 def test_a_combined_loss_with_a_value_normaliser():
     actor = toy.gaussian_actor("agents")
-    mappo = objectives.MAPPOLoss(
-        actor, toy.state_critic("agents"), value_norm=PopArtValueNorm(), clip_value=0.1
-    )
+    mappo = objectives.MAPPOLoss(actor, toy.state_critic("agents"), value_norm=PopArtValueNorm(), clip_value=0.1)
     loss = rlcore.CombinedLoss({"mappo": mappo, "bc": objectives.BCLoss(actor)})
     loss.set_group("agents")
     batch = toy.batch("agents").set(("agents", "state_value"), torch.zeros(8, 2, 1))
@@ -89,3 +88,22 @@ def test_the_learner_with_inductor():
     for _ in range(3):
         assert_close(*[learner.step(batch).to_dict() for learner in learners], rtol=1e-4, atol=1e-5)
     assert_close(*[learner.loss.state_dict() for learner in learners], rtol=1e-3, atol=1e-4)
+
+
+class OwnCritic(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = torch.nn.Sequential(torch.nn.Linear(5, 4), torch.nn.BatchNorm1d(4), torch.nn.Linear(4, 1))
+
+    def forward(self, observation, action):
+        return self.layers(torch.cat([observation, action], -1))
+
+
+@pytest.mark.parametrize("name", ["SACLoss", "CrossQLoss"])
+@pytest.mark.parametrize("direct", [True, False])
+def test_a_module_of_the_users_own(name, direct):
+    critic = TensorDictModule(OwnCritic(), ["observation", "action"], ["state_action_value"])
+    loss = getattr(objectives, name)(toy.gaussian_actor(), critic)
+    rlcore.Learner(loss)
+    with rlcore.set_direct_calls(direct):
+        assert_compiles(loss, toy.batch())

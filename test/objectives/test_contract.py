@@ -34,9 +34,7 @@ def spoil(batch, where):
     """Fill the chosen steps with what padding might hold."""
     for name, value in batch.items(True, True):
         if name != "mask" and value.ndim >= where.ndim and value.shape[: where.ndim] == where.shape:
-            value[where] = (
-                torch.nan if value.is_floating_point() else True if value.dtype is torch.bool else 99
-            )
+            value[where] = torch.nan if value.is_floating_point() else True if value.dtype is torch.bool else 99
     return batch
 
 
@@ -117,15 +115,10 @@ def test_a_shuffled_batch_is_refused_by_multi_step_estimators_only(case):
 
 @multi_step
 def test_time_is_the_dimension_of_that_name(case):
-    if len(case.networks) == 3 and case.name == "SACLoss":
-        loss = still(case, num_qvalue_nets=1)  # Else the order of the rows decides which critic gets which.
-    else:
-        loss = still(case)
-    loss.make_value_estimator("tdlambda")
+    # With a value network, the order of the rows decides which of SAC's critics gets which.
+    loss = still(case, **({"num_qvalue_nets": 1} if case.name == "SACLoss" else {})).make_value_estimator("tdlambda")
     batch = case.batch((3, 6))
-    assert_same(
-        evaluate(loss, batch), evaluate(loss, batch.transpose(0, 1).refine_names("time", None)), EXACT
-    )
+    assert_same(evaluate(loss, batch), evaluate(loss, batch.transpose(0, 1).refine_names("time", None)), EXACT)
 
 
 # Shapes
@@ -186,9 +179,7 @@ def test_a_ragged_stack_is_refused_with_the_call_that_pads_it(case):
         loss(lazy_stack(episodes))
 
 
-@pytest.mark.parametrize(
-    "case", [case for case in CASES if len(case.networks) > 1 and not case.group], ids=str
-)
+@pytest.mark.parametrize("case", [case for case in CASES if len(case.networks) > 1 and not case.group], ids=str)
 def test_a_critic_may_read_what_the_actor_does_not(case):
     modules, batch = case.modules(), case.batch()
     renamed = copy.deepcopy(modules)
@@ -227,9 +218,7 @@ def test_a_gap_in_the_mask_cuts_the_trace(case):
     real = torch.arange(8) != 4
     closed = batch[real].clone()
     closed["next", "done"][3] = True
-    assert_same(
-        evaluate(loss, spoil(batch, ~real).set(("collector", "mask"), real)), evaluate(loss, closed), EXACT
-    )
+    assert_same(evaluate(loss, spoil(batch, ~real).set(("collector", "mask"), real)), evaluate(loss, closed), EXACT)
 
 
 @every
@@ -272,12 +261,8 @@ def test_unreduced_losses_are_zero_at_masked_steps_and_sum_to_the_sum(case):
         torch.manual_seed(1)
         loss = still(case, reduction=reduction)
         with FixedNoise():
-            results.append(
-                {name: value for name, value in loss(batch.clone()).items() if name.startswith("loss")}
-            )
-    assert not any(
-        value.movedim(-1 if case.name == "REDQLoss" else 0, 0)[5:].any() for value in results[0].values()
-    )
+            results.append({name: value for name, value in loss(batch.clone()).items() if name.startswith("loss")})
+    assert not any(value.movedim(-1 if case.name == "REDQLoss" else 0, 0)[5:].any() for value in results[0].values())
     assert_close({name: value.sum() for name, value in results[0].items()}, results[1])
 
 
@@ -307,9 +292,7 @@ def test_set_keys_before_or_after_the_estimator(case, order):
 
 @every
 def test_a_moved_key_that_the_batch_lacks_is_an_error(case):
-    roles = {"reward", "done", "terminated", "priority_weight", "pad_mask"} & set(
-        vars(case.build().tensor_keys)
-    )
+    roles = {"reward", "done", "terminated", "priority_weight", "pad_mask"} & set(vars(case.build().tensor_keys))
     assert roles
     for role in roles:
         loss = case.build()
@@ -346,9 +329,7 @@ def test_keywords_give_a_tuple_in_the_order_of_out_keys(case):
     if not case.bootstraps:
         tensors = {name: tensors[name] for name in ("observation", "action")}
     tensors = {
-        name: x
-        for name, x in tensors.items()
-        if "log_prob" not in name or "sample_log_prob" in vars(loss.tensor_keys)
+        name: x for name, x in tensors.items() if "log_prob" not in name or "sample_log_prob" in vars(loss.tensor_keys)
     }
     with FixedNoise():
         expected, result = loss(batch.clone()), loss(**tensors)

@@ -23,9 +23,7 @@ def make(kind, library=objectives, parts=None, **options):
         loss.set_keys(pixels="observation", reco_pixels="reco_observation")
         return loss
     if kind == "Actor":
-        return library.DreamerActorLoss(
-            parts.actor, parts.critic, parts.env, imagination_horizon=4, **options
-        )
+        return library.DreamerActorLoss(parts.actor, parts.critic, parts.env, imagination_horizon=4, **options)
     return library.DreamerValueLoss(parts.critic, **options)
 
 
@@ -55,9 +53,7 @@ def test_equals_torchrl(kind, options):
         tall = TensorDictModule(
             lambda x: x[..., None, None], [("next", "reco_observation")], [("next", "reco_picture")]
         )
-        parts.world_model = TensorDictSequential(
-            TensorDictSequential(flat, *model, tall), parts.world_model[1]
-        )
+        parts.world_model = TensorDictSequential(TensorDictSequential(flat, *model, tall), parts.world_model[1])
         batch["next", "picture"] = batch.pop(("next", "observation"))[..., None, None]
     ours, theirs = make(kind, objectives, copy.deepcopy(parts), **options), make(kind, peer, parts, **options)
     ours.load_state_dict(theirs.state_dict())
@@ -77,9 +73,7 @@ def test_equals_torchrl(kind, options):
 def test_padding_has_no_effect_and_the_batch_is_unchanged(kind):
     loss, batch = make(kind), data(kind)
     expected = evaluate(loss, batch[..., :5])
-    batch[..., 5:] = batch[..., 5:].apply(
-        lambda x: torch.full_like(x, torch.nan if x.is_floating_point() else 1)
-    )
+    batch[..., 5:] = batch[..., 5:].apply(lambda x: torch.full_like(x, torch.nan if x.is_floating_point() else 1))
     batch["collector", "mask"] = (torch.arange(8) < 5).expand(batch.shape).clone()
     before = batch.clone()
     assert_same(evaluate(loss, batch), expected)
@@ -109,8 +103,7 @@ def test_the_actors_loss_trains_the_actor_alone():
     make("Actor", parts=parts)(data("Actor"))[0]["loss_actor"].backward()
     assert all(p.grad is not None for p in parts.actor.parameters())
     assert all(
-        p.grad is None and p.requires_grad
-        for p in (*parts.critic.parameters(), *parts.world_model.parameters())
+        p.grad is None and p.requires_grad for p in (*parts.critic.parameters(), *parts.world_model.parameters())
     )
 
 
@@ -141,3 +134,14 @@ def test_a_chosen_lambda_gives_lambda_returns():
     _, imagined = loss(data("Actor"))
     value = loss.value_model(imagined["next"].clone())["state_value"]
     assert_close(imagined["lambda_target"], loss.lambda_target(imagined["next", "reward"], value))
+
+
+@every
+def test_compiles_as_one_graph(kind):
+    torch._dynamo.reset()
+    loss, batch, results = make(kind), data(kind)[..., :3], []
+    for call in (loss, torch.compile(loss, fullgraph=True, backend="eager")):
+        torch.manual_seed(1)
+        total = loss.total(call(batch.clone()))
+        results.append((total, torch.autograd.grad(total, list(loss.parameters()))))
+    assert_close(*results)

@@ -32,9 +32,7 @@ def constant(*outputs):
 
 def assert_finite(loss, batch):
     out = loss(batch)
-    assert all(
-        x.isfinite().all() for x in (*out.values(True, True), *gradients(loss, loss.total(out)).values())
-    )
+    assert all(x.isfinite().all() for x in (*out.values(True, True), *gradients(loss, loss.total(out)).values()))
     return out
 
 
@@ -55,9 +53,7 @@ def test_action_spaces_and_ties(space, q, action, value, best, double):
         action_space=space,
         double_dqn=double,
     )
-    batch = toy.batch(size=(4,)).update(
-        {"action": torch.tensor([action] * 4), ("next", "reward"): torch.zeros(4, 1)}
-    )
+    batch = toy.batch(size=(4,)).update({"action": torch.tensor([action] * 4), ("next", "reward"): torch.zeros(4, 1)})
     assert_close(loss.make_value_estimator(gamma=0.9)(batch)["loss"], torch.tensor((value - 0.9 * best) ** 2))
 
 
@@ -102,9 +98,7 @@ def test_extreme_logits_stay_finite(name, extreme):
     )
     batch = toy.batch(discrete=True).set("logits", torch.tensor([0, 0, -120, extreme]).expand(8, 4))
     batch["action"].clamp_(max=2)
-    assert_finite(
-        getattr(objectives, name)(actor, toy.state_critic(), entropy_coeff=5.0, reduction="sum"), batch
-    )
+    assert_finite(getattr(objectives, name)(actor, toy.state_critic(), entropy_coeff=5.0, reduction="sum"), batch)
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if case.networks[0] is toy.gaussian_actor], ids=str)
@@ -128,9 +122,7 @@ def test_one_advantage_is_not_normalised():
 
 def test_projection_on_an_uneven_support():
     support, atoms = torch.tensor([-1.0, 0.1, 0.3, 7.0]), torch.tensor([[-5.0, 0.15, 7.0, 9.0]])
-    assert_close(
-        project(atoms, torch.tensor([[0.1, 0.4, 0.2, 0.3]]), support), torch.tensor([[0.1, 0.3, 0.1, 0.5]])
-    )
+    assert_close(project(atoms, torch.tensor([[0.1, 0.4, 0.2, 0.3]]), support), torch.tensor([[0.1, 0.3, 0.1, 0.5]]))
 
 
 @pytest.mark.parametrize("name", ["ClipPPOLoss", "A2CLoss", "SACLoss", "IQLLoss", "CQLLoss", "BCLoss"])
@@ -141,18 +133,14 @@ def test_a_log_probability_for_each_dimension_is_summed(name, group):
     batch, keys = case.batch(group=group), modules[0][-1]
     for kind in (rl.IndependentNormal, D.Normal):
         torch.manual_seed(0)
-        actor = rl.ProbabilisticActor(
-            modules[0][0], keys.in_keys, keys.dist_sample_keys, distribution_class=kind
-        )
+        actor = rl.ProbabilisticActor(modules[0][0], keys.in_keys, keys.dist_sample_keys, distribution_class=kind)
         results.append(evaluate(case.build(group, copy.deepcopy([actor, *modules[1:]])), batch))
         batch[keys.log_prob_keys[0]] = batch[keys.log_prob_keys[0]].unsqueeze(-1).repeat_interleave(2, -1) / 2
     assert_same(*results, 1e-9)
 
 
 def test_agents_that_cannot_be_told_from_action_dimensions_are_refused():
-    batch = toy.batch("agents", discrete=True).update(
-        {"advantage": torch.ones(8, 1), "value_target": torch.ones(8, 1)}
-    )
+    batch = toy.batch("agents", discrete=True).update({"advantage": torch.ones(8, 1), "value_target": torch.ones(8, 1)})
     batch["agents"].batch_size = [8]
     with pytest.raises(ValueError, match=r'\("agents", "action"\).*set_group'):
         objectives.PPOLoss(toy.categorical_actor("agents"))(batch)
@@ -188,9 +176,9 @@ def test_composite_actions_use_the_joint_probability(name):
     loss = getattr(objectives, name)(actor, toy.state_critic())
     loss.value_estimator(batch)
     parts = actor.get_dist(batch.clone()).dists
-    log_prob = parts["action", "move"].log_prob(batch["action", "move"]).sum(-1) + parts[
-        "action", "tool"
-    ].log_prob(batch["action", "tool"])
+    log_prob = parts["action", "move"].log_prob(batch["action", "move"]).sum(-1) + parts["action", "tool"].log_prob(
+        batch["action", "tool"]
+    )
     weight = math.exp(-0.1) if "PPO" in name else log_prob
     out = assert_finite(loss, batch)
     assert_close(out[loss.out_keys[0]], -(weight * batch["advantage"][:, 0]).mean())
@@ -227,18 +215,12 @@ def test_a_shared_trunk_gets_torchrls_gradient(name, head_only, separate):
         return_log_prob=True,
     )
     network = rl.ActorValueOperator(trunk, policy, rl.ValueOperator(nn.Linear(3, 1), ["hidden"]))
-    batch = (
-        network(toy.batch())
-        .detach()
-        .update({"advantage": torch.randn(8, 1), "value_target": torch.randn(8, 1)})
-    )
+    batch = network(toy.batch()).detach().update({"advantage": torch.randn(8, 1), "value_target": torch.randn(8, 1)})
     results = []
     for library in (objectives, peer):
         network.zero_grad()
         critic = network.get_value_head() if head_only else network.get_value_operator()
-        out = getattr(library, name)(network.get_policy_operator(), critic, separate_losses=separate)(
-            batch.clone()
-        )
+        out = getattr(library, name)(network.get_policy_operator(), critic, separate_losses=separate)(batch.clone())
         sum(value for key, value in out.items() if key.startswith("loss")).backward()
         results.append([p.grad for p in network.parameters()])
     assert_close(*results)
@@ -304,9 +286,7 @@ def test_cql_integrates_over_the_action_spec():
     assert uniform.min() >= 10 and uniform.max() > 900
 
 
-@pytest.mark.parametrize(
-    "case", [case for case in CASES if "SAC" in case.name or case.name == "TQCLoss"], ids=str
-)
+@pytest.mark.parametrize("case", [case for case in CASES if "SAC" in case.name or case.name == "TQCLoss"], ids=str)
 def test_skip_done_states_still_bootstraps_at_a_time_limit(case):
     loss, batch = case.build(), case.batch()
     expected = evaluate(loss, batch)
@@ -318,9 +298,7 @@ def test_qmix_rewards_and_agents_that_die():
     local = TensorDictModule(constant(1, 2, 3, 4), [("agents", "observation")], [("agents", "action_value")])
     batch = toy.batch("agents", size=(2,)).update({("agents", "action"): torch.zeros(2, 2, dtype=torch.long)})
     batch["next", "agents", "reward"] = torch.tensor([[1.0, 3.0], [5.0, torch.nan]])[..., None]
-    batch["agents", "mask"], batch["next", "agents", "mask"] = torch.tensor(
-        [[[1, 1], [1, 0]], [[1, 0], [1, 0]]]
-    ).bool()
+    batch["agents", "mask"], batch["next", "agents", "mask"] = torch.tensor([[[1, 1], [1, 0]], [[1, 0], [1, 0]]]).bool()
     for aggregation, rewards in (("sum", (4, 5)), ("mean", (2, 5)), (None, ())):
         loss = objectives.QMixerLoss(
             local,
@@ -339,9 +317,7 @@ def test_qmix_rewards_and_agents_that_die():
 
 def test_bc_leaves_out_the_padding_of_an_action_chunk():
     loss = objectives.BCLoss(
-        TensorDictModule(
-            nn.Sequential(constant(0, 0, 0, 0), nn.Unflatten(-1, (2, 2))), ["observation"], ["action"]
-        )
+        TensorDictModule(nn.Sequential(constant(0, 0, 0, 0), nn.Unflatten(-1, (2, 2))), ["observation"], ["action"])
     )
     loss.set_keys(pad_mask="pad")
     batch = TensorDict(
@@ -354,9 +330,9 @@ def test_bc_leaves_out_the_padding_of_an_action_chunk():
 
 
 def test_set_group_prefers_the_groups_signals_and_a_later_set_keys_wins():
-    loss = objectives.DDPGLoss(
-        toy.deterministic_actor("agents"), toy.action_critic("agents")
-    ).make_value_estimator(gamma=0)
+    loss = objectives.DDPGLoss(toy.deterministic_actor("agents"), toy.action_critic("agents")).make_value_estimator(
+        gamma=0
+    )
     batch = toy.batch("agents").set(("next", "reward"), torch.ones(8, 1))
     loss.set_group("agents")
     assert_close(loss(batch)["target_value"], batch["next", "agents", "reward"][..., 0])
@@ -457,3 +433,19 @@ def test_retrace_in_sac_is_td0_when_lambda_is_zero():
     with FixedNoise():
         assert loss.make_value_estimator("retrace")(batch)["loss_qvalue"] != expected[0]["loss_qvalue"]
     assert isinstance(loss.value_estimator, rlcore.objectives.value.Retrace)
+
+
+def test_sac_with_composite_actions_whose_parameters_are_stored():
+    actor = composite_actor()
+    batch = actor(toy.batch().exclude("action", "action_log_prob")).detach()
+    critic = TensorDictModule(rl.MLP(5, 1), ["observation", ("action", "move")], ["state_action_value"])
+    loss = objectives.SACLoss(actor, critic, target_entropy=-2.0)
+    with torch.random.fork_rng():
+        expected = evaluate(loss, batch.exclude("params"))
+    assert_same(evaluate(loss, batch), expected)
+
+
+def test_vtrace_in_a_loss_is_td1_on_fresh_data():
+    loss = objectives.A2CLoss(toy.categorical_actor(), toy.state_critic())
+    batch = loss.actor_network(toy.batch()).detach()
+    assert_same(*[evaluate(loss.make_value_estimator(name), batch) for name in ("vtrace", "td1")])

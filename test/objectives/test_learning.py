@@ -14,9 +14,7 @@ from rlcore import objectives, toy
 
 GAMMA = 0.5
 SETTINGS = {
-    **dict.fromkeys(
-        ["SACLoss", "TQCLoss", "CrossQLoss", "DiscreteSACLoss"], {"alpha_init": 1e-3, "fixed_alpha": True}
-    ),
+    **dict.fromkeys(["SACLoss", "TQCLoss", "CrossQLoss", "DiscreteSACLoss"], {"alpha_init": 1e-3, "fixed_alpha": True}),
     "REDQLoss": {"alpha_init": 1e-3, "min_alpha": 1e-4, "fixed_alpha": True},
     "CQLLoss": {"alpha_init": 1e-3, "fixed_alpha": True, "min_q_weight": 0.01},
     "TD3BCLoss": {"alpha": 100.0},

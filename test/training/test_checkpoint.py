@@ -28,9 +28,7 @@ def state(learner):
 def test_a_resumed_learner_repeats_the_updates_bit_for_bit(case, tmp_path):
     def make():
         loss = rlcore.CombinedLoss({"only": case.build()})
-        updater = (
-            objectives.HardUpdate(loss, value_network_update_interval=3) if loss._target_networks() else None
-        )
+        updater = objectives.HardUpdate(loss, value_network_update_interval=3) if loss._target_networks() else None
         return rlcore.Learner(loss, lr=0.01, target_updater=updater)
 
     batches, first, second = [case.batch() for _ in range(4)], make(), make()
@@ -92,9 +90,7 @@ def test_a_bad_file_is_refused_and_changes_nothing(how, message, tmp_path):
 
 def save_until_the_disk_is_full(learner, path, killed):
     # The kernel ends a write at the size limit: by a fatal signal, or by the error that a full disk gives.
-    signal.signal(
-        signal.SIGXFSZ, (lambda *_: os.kill(os.getpid(), signal.SIGKILL)) if killed else signal.SIG_IGN
-    )
+    signal.signal(signal.SIGXFSZ, (lambda *_: os.kill(os.getpid(), signal.SIGKILL)) if killed else signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
     with pytest.raises(OSError, match="earlier file is unchanged"):
         learner.save(path)

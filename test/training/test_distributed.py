@@ -55,9 +55,7 @@ def main():
         batch = case.batch((2, 8))
         compare(case.name, case.build(), batch.set("priority_weight", torch.rand(2, 8)))
     mappo = next(case for case in CASES if case.name == "MAPPOLoss")
-    loss = mappo.build(
-        value_norm=RunningValueNorm(), normalize_advantage=False, advantage_norm=RunningValueNorm()
-    )
+    loss = mappo.build(value_norm=RunningValueNorm(), normalize_advantage=False, advantage_norm=RunningValueNorm())
     compare(
         "normalisers",
         rlcore.CombinedLoss({"only": loss.make_value_estimator(average_gae=True)}),
@@ -69,9 +67,7 @@ def main():
     actor = objectives.DreamerActorLoss(parts.actor, parts.critic, parts.env, imagination_horizon=2)
     for loss in (model, actor, objectives.DreamerValueLoss(parts.critic)):
         loss.zero_grad()
-        compare(
-            type(loss).__name__, loss, toy.dreamer_batch((2, 8)).set("lambda_target", torch.randn(2, 8, 1))
-        )
+        compare(type(loss).__name__, loss, toy.dreamer_batch((2, 8)).set("lambda_target", torch.randn(2, 8, 1)))
 
     critic = TensorDictSequential(
         TensorDictModule(torch.nn.BatchNorm1d(3), ["observation"], ["observation"]), toy.action_critic()
@@ -82,9 +78,7 @@ def main():
     assert_ranks_stay_equal(shared, toy.batch(size=(2, 8))[dist.get_rank()], actor_delay=2)
     if dist.get_rank() == 0:  # A collective here would wait for ever.
         shared.check(toy.batch(), verbose=False)
-        objectives.ClipPPOLoss(toy.gaussian_actor(), toy.state_critic(), normalize_advantage=True)(
-            toy.batch()
-        )
+        objectives.ClipPPOLoss(toy.gaussian_actor(), toy.state_critic(), normalize_advantage=True)(toy.batch())
     dist.barrier()
     dist.destroy_process_group()
 

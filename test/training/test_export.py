@@ -20,7 +20,8 @@ for path in sys.argv[1:]:
     step = torch.export.load(path, extra_files=extra).module()
     for episode in torch.load(path + ".expected"):
         size = len(next(iter(episode[0][0].values())))
-        state = {name: torch.zeros(size, *spec["shape"]) for name, spec in json.loads(extra["rlcore.json"])["state"].items()}
+        specs = json.loads(extra["rlcore.json"])["state"]
+        state = {name: torch.zeros(size, *spec["shape"]) for name, spec in specs.items()}
         for inputs, expected in episode:
             actions, state = step(inputs, state)
             torch.testing.assert_close(actions, expected)

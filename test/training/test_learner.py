@@ -45,8 +45,7 @@ def test_the_actor_and_the_targets_wait_for_their_turn():
     loss = objectives.TD3Loss(toy.deterministic_actor(), toy.action_critic(), bounds=(-1, 1))
     learner, moved = rlcore.Learner(loss, actor_delay=2), []
     watched = [
-        next(module.parameters())
-        for module in (loss.qvalue_network, loss.actor_network, loss.target_qvalue_network[0])
+        next(module.parameters()) for module in (loss.qvalue_network, loss.actor_network, loss.target_qvalue_network[0])
     ]
     for _ in range(4):
         before = copy.deepcopy(watched)
@@ -64,20 +63,14 @@ def test_parts_of_a_combined_loss_keep_their_own_updaters():
     )
     learner.step(toy.batch(discrete=True))
     assert hard.counter == 1
-    assert not any(
-        torch.equal(old, second.target_value_network.state_dict()[name]) for name, old in before.items()
-    )
+    assert not any(torch.equal(old, second.target_value_network.state_dict()[name]) for name, old in before.items())
 
 
 def test_n_step_returns_from_multistep():
     batch = toy.batch(discrete=True, size=(1, 6)).refine_names(None, "time")
-    loss = objectives.DQNLoss(toy.q_network(), delay_value=False, reduction="none").make_value_estimator(
-        gamma=0.5
-    )
+    loss = objectives.DQNLoss(toy.q_network(), delay_value=False, reduction="none").make_value_estimator(gamma=0.5)
     q, reward = loss.value_network[0].module, batch["next", "reward"][0, :, 0]
-    target = (
-        reward[0] + 0.5 * reward[1] + 0.25 * reward[2] + 0.125 * q(batch["next", "observation"][0, 2]).max()
-    )
+    target = reward[0] + 0.5 * reward[1] + 0.25 * reward[2] + 0.125 * q(batch["next", "observation"][0, 2]).max()
     expected = (q(batch["observation"][0, 0])[batch["action"][0, 0]] - target).square()
     assert_close(loss(MultiStep(0.5, 3)(batch))["loss"][0, 0], expected)
 
@@ -91,9 +84,7 @@ def test_priorities_and_weights_with_the_real_prioritised_buffer(name):
     from cases import CASES, key
 
     case = next(case for case in CASES if case.name == name)
-    buffer = TensorDictPrioritizedReplayBuffer(
-        alpha=1.0, beta=1.0, storage=LazyTensorStorage(16), batch_size=256
-    )
+    buffer = TensorDictPrioritizedReplayBuffer(alpha=1.0, beta=1.0, storage=LazyTensorStorage(16), batch_size=256)
     data, loss = case.batch((16,)), case.build()
     data["next", key(case.group, "reward")][5] = 1000
     buffer.extend(data)

@@ -85,9 +85,7 @@ class QMixerLoss(GreedyLoss):
 
         value = taken(self.critic, self.mixer)
         with torch.no_grad():
-            next_value = self._mix(
-                self.mixer.target, step.next, self._of_survivors(step, self._next_value(step))
-            )
+            next_value = self._mix(self.mixer.target, step.next, self._of_survivors(step, self._next_value(step)))
         current = partial(taken, self.critic.target, self.mixer.target)
         target = self.value_estimator.target(step, next_value, current, reward=self._team_reward(step, value))
         self.write_priority(step, (value.detach() - target).square().unsqueeze(-1))
@@ -132,11 +130,7 @@ class QMixerLoss(GreedyLoss):
                 f"a value of shape {list(value.shape)}. Pass reward_aggregation='sum' or 'mean'."
             )
         total = sum_to(reward, value.ndim)
-        return (
-            total
-            if self.reward_aggregation == "sum"
-            else total / sum_to(step.live(reward), value.ndim).clamp_min(1)
-        )
+        return total if self.reward_aggregation == "sum" else total / sum_to(step.live(reward), value.ndim).clamp_min(1)
 
     def _estimator_critic(self) -> Any:
         ready = "mixer_network" in self._modules

@@ -90,9 +90,7 @@ class ValueEstimatorBase(KeyedModule):
         super().__init__()
         given = [size for size in (value_chunk_size, *{num_chunks, num_chunk}) if size is not None]
         if len(given) > 1 or any(size < 1 for size in given):
-            raise InputError(
-                f"the chunk settings are {given}. Pass one of value_chunk_size and num_chunks, 1 or more."
-            )
+            raise InputError(f"the chunk settings are {given}. Pass one of value_chunk_size and num_chunks, 1 or more.")
         self.differentiable, self.skip_existing, self.shifted = differentiable, skip_existing, shifted
         self.time_dim, self.group_key = time_dim, group_key
         self.value_chunk_size, self.num_chunks = value_chunk_size, num_chunks or num_chunk
@@ -165,9 +163,7 @@ class ValueEstimatorBase(KeyedModule):
         """
         if tensordict is None or isinstance(tensordict, Tensor):
             batch = self._from_keywords(() if tensordict is None else (tensordict, *args), tensors)
-            return self._as_tuple(
-                self.forward(batch, params=params, target_params=target_params, time_dim=time_dim)
-            )
+            return self._as_tuple(self.forward(batch, params=params, target_params=target_params, time_dim=time_dim))
         outputs = self._evaluate(partial(self._outputs, tensordict, params, target_params, time_dim))
         dropped = [key for key in self._output_keys() if key not in self.out_keys]
         for key, value in outputs.items():

@@ -72,15 +72,8 @@ def next_values(network: Network, evaluate: Evaluate, step: Transitions, value: 
 def _differs_from_following(network: Network, step: Transitions) -> Tensor | None:
     """Flag the steps whose next inputs are not the following step's inputs; ``None`` if none can be reused."""
     module = network.module
-    noisy = any(
-        isinstance(layer, nn.modules.dropout._DropoutNd) and layer.training for layer in module.modules()
-    )
-    if (
-        torch.compiler.is_compiling()
-        or network.is_recurrent
-        or noisy
-        or (network.has_batch_stats and module.training)
-    ):
+    noisy = any(isinstance(layer, nn.modules.dropout._DropoutNd) and layer.training for layer in module.modules())
+    if torch.compiler.is_compiling() or network.is_recurrent or noisy or (network.has_batch_stats and module.training):
         return None
     dim, fresh = step.time_dim, None
     steps = step.batch_size[dim] - 1

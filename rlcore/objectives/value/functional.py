@@ -166,9 +166,7 @@ def td_lambda_advantage_estimate(
 ) -> Tensor:
     """:func:`td_lambda_return_estimate` less the state value."""
     steps = (next_state_value, reward, done, terminated)
-    return _less(
-        td_lambda_return_estimate(gamma, lmbda, *steps, rolling_gamma, time_dim=time_dim), state_value
-    )
+    return _less(td_lambda_return_estimate(gamma, lmbda, *steps, rolling_gamma, time_dim=time_dim), state_value)
 
 
 def td1_return_estimate(

@@ -22,9 +22,7 @@ class _ImportanceWeighted(ValueEstimatorBase):
     class _AcceptedKeys(ValueEstimatorBase._AcceptedKeys):
         action: Key = "action"
 
-    def __init__(
-        self, *, gamma: float | Tensor, actor_network: Any, value_network: Any, **kwargs: Any
-    ) -> None:
+    def __init__(self, *, gamma: float | Tensor, actor_network: Any, value_network: Any, **kwargs: Any) -> None:
         super().__init__(gamma=gamma, value_network=value_network, **kwargs)
         self.actor_network = actor_network
         self._keys.adopt(**policy_keys(actor_network, "sample_log_prob"))
@@ -39,9 +37,7 @@ class _ImportanceWeighted(ValueEstimatorBase):
 
     def _policy(self, step: Transitions, ahead: bool, like: Tensor | None) -> Policy:
         if self.actor_network is None:
-            raise InputError(
-                f"{type(self).__name__} needs a stochastic policy. Pass actor_network, or use TDLambda."
-            )
+            raise InputError(f"{type(self).__name__} needs a stochastic policy. Pass actor_network, or use TDLambda.")
         return self._networks["actor_network"].frozen.policy(step.next if ahead else step.now, like)
 
     def _trace(self, step: Transitions, next_value: Tensor, value: Any, log_ratio: Any, reward: Any) -> Trace:
@@ -81,9 +77,7 @@ class VTrace(_ImportanceWeighted):
         self.average_adv = average_adv
 
     def estimate(self, trace: Trace) -> Estimate:
-        return returns.vtrace(
-            trace.gamma, trace.log_ratio, trace.value, *trace.steps, self.rho_thresh, self.c_thresh
-        )
+        return returns.vtrace(trace.gamma, trace.log_ratio, trace.value, *trace.steps, self.rho_thresh, self.c_thresh)
 
     def _finish_advantage(self, step: Transitions, advantage: Tensor) -> Tensor:
         return self._standardize(step, advantage, 1e-5) if self.average_adv else advantage
@@ -118,9 +112,7 @@ class Retrace(_ImportanceWeighted):
             self._keys.adopt(value=self.value_network.out_keys[0])
 
     def estimate(self, trace: Trace) -> Estimate:
-        return returns.retrace(
-            trace.gamma, trace.factor(self.lmbda), trace.log_ratio, trace.value, *trace.steps
-        )
+        return returns.retrace(trace.gamma, trace.factor(self.lmbda), trace.log_ratio, trace.value, *trace.steps)
 
     def _value(self, step: Transitions, ahead: bool, params: Any, current: Tensor | None = None) -> Tensor:
         if self._is_stored(step, ahead):

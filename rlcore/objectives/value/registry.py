@@ -87,21 +87,15 @@ def default_value_kwargs(value_type: str | Enum) -> dict[str, Any]:
 def build(value_type: Any, options: dict[str, Any]) -> ValueEstimatorBase:
     """Return the estimator that a name, a class or an instance stands for. Its networks may still be unset."""
     if is_peer_estimator(value_type):
-        raise TypeError(
-            "that estimator is TorchRL's. Import the one of the same name from rlcore.objectives.value."
-        )
+        raise TypeError("that estimator is TorchRL's. Import the one of the same name from rlcore.objectives.value.")
     if isinstance(value_type, ValueEstimatorBase):
         if options:
-            raise TypeError(
-                f"{sorted(options)} cannot change an estimator that is already built. Pass its class."
-            )
+            raise TypeError(f"{sorted(options)} cannot change an estimator that is already built. Pass its class.")
         return value_type
     is_class = isinstance(value_type, type) and issubclass(value_type, ValueEstimatorBase)
     cls, defaults = (value_type, {}) if is_class else _entry(value_type)
     fallback = {"gamma": 0.99, "lmbda": 0.95, "value_network": None, "actor_network": None}
     parameters = inspect.signature(cls.__init__).parameters
-    needed = {
-        name: fallback[name] for name, p in parameters.items() if name in fallback and p.default is p.empty
-    }
+    needed = {name: fallback[name] for name, p in parameters.items() if name in fallback and p.default is p.empty}
     estimator: ValueEstimatorBase = cls(**{**needed, **defaults, **options})
     return estimator

@@ -117,11 +117,7 @@ class Trace:
 
     def factor(self, x: Tensor) -> Tensor:
         """Line a coefficient up with the steps, if it has a value for each."""
-        return (
-            self.step.keep(self._expand(self.step.factor(x).to(self.next_value), "gamma or lmbda"))
-            if x.ndim
-            else x
-        )
+        return self.step.keep(self._expand(self.step.factor(x).to(self.next_value), "gamma or lmbda")) if x.ndim else x
 
     @property
     def steps(self) -> tuple[Tensor, Tensor, Tensor, Tensor, int]:

@@ -25,9 +25,7 @@ def make(kind, group=None, **options):
     options.setdefault("value_network", toy.state_critic(group))
     if kind == "retrace":
         reads = "observation" if group is None else (group, "observation")
-        options["value_network"] = TensorDictModule(
-            nn.Linear(3, 4), [reads], ["q" if group is None else (group, "q")]
-        )
+        options["value_network"] = TensorDictModule(nn.Linear(3, 4), [reads], ["q" if group is None else (group, "q")])
     if "trace" in kind:
         options["actor_network"] = toy.categorical_actor(group)
     estimator = build(kind, {"gamma": 0.9, "differentiable": False, **options}).double()
@@ -93,9 +91,7 @@ def test_equals_a_loop_with_per_step_gamma_and_n_step_counts(kind):
         *[batch["next", name] for name in ("reward", "done", "terminated")],
         ratio,
     ]
-    expected = torch.tensor(
-        loop_estimate(kind, *[x.flatten().tolist() for x in columns]), dtype=torch.float64
-    )
+    expected = torch.tensor(loop_estimate(kind, *[x.flatten().tolist() for x in columns]), dtype=torch.float64)
     assert_close(torch.stack(estimate(estimator, batch)).flatten(1), expected, rtol=1e-10, atol=1e-10)
 
 
@@ -156,9 +152,7 @@ def test_vtrace_weighs_the_stored_action():
 @every
 @pytest.mark.parametrize("source", ["mask", "valid"])
 def test_padding_has_no_effect(kind, source):
-    normalise = {"gae": "average_gae", "magae": "average_gae", "vtrace": "average_adv"}.get(
-        kind, "average_rewards"
-    )
+    normalise = {"gae": "average_gae", "magae": "average_gae", "vtrace": "average_adv"}.get(kind, "average_rewards")
     estimator, batch = make(kind, **({} if kind == "retrace" else {normalise: True})), rollout()
     expected = estimate(estimator, batch[:, :5])
     batch[:, 5:] = batch[:, 5:].apply(lambda x: torch.full_like(x, torch.nan if x.is_floating_point() else 1))
@@ -257,17 +251,13 @@ def test_the_critic_sees_each_state_about_once_with_the_same_numbers(mixes_rows)
 def test_params_and_target_params_stand_in_for_the_critics_own():
     loss = objectives.ReinforceLoss(toy.gaussian_actor(), toy.state_critic(), delay_value=True)
     other, batch = toy.state_critic(), toy.batch()
-    loss.value_estimator(
-        batch, params=loss.critic_network_params, target_params=TensorDict.from_module(other)
-    )
+    loss.value_estimator(batch, params=loss.critic_network_params, target_params=TensorDict.from_module(other))
     assert_close(batch["state_value"], loss.critic_network.module(batch["observation"]))
     assert_close(batch["next", "state_value"], other.module(batch["next", "observation"]))
 
 
 def test_skip_existing_uses_stored_values():
-    batch = rollout().update(
-        {"state_value": torch.zeros(2, 8, 1), ("next", "state_value"): torch.zeros(2, 8, 1)}
-    )
+    batch = rollout().update({"state_value": torch.zeros(2, 8, 1), ("next", "state_value"): torch.zeros(2, 8, 1)})
     assert_close(make("td0", skip_existing=True)(batch)["value_target"].double(), batch["next", "reward"])
 
 

@@ -53,12 +53,8 @@ def test_equals_a_float64_loop(kind, steps, gamma, lmbda, time_dim):
         data[name] + torch.zeros_like(data["reward"])
         for name in (*factors, "state_value", "next_state_value", "reward", "done", "terminated")
     ]
-    rows = [
-        x.transpose(1, 2).flatten(0, 1).tolist() for x in (*columns, (data["log_pi"] - data["log_mu"]).exp())
-    ]
-    expected = torch.tensor(
-        [loop_estimate(kind, *row)[1] for row in zip(*rows, strict=True)], dtype=torch.float64
-    )
+    rows = [x.transpose(1, 2).flatten(0, 1).tolist() for x in (*columns, (data["log_pi"] - data["log_mu"]).exp())]
+    expected = torch.tensor([loop_estimate(kind, *row)[1] for row in zip(*rows, strict=True)], dtype=torch.float64)
     moved = {name: x.movedim(1, time_dim) if torch.is_tensor(x) else x for name, x in data.items()}
     result = target(kind, {**moved, "time_dim": time_dim}).movedim(time_dim, -1).flatten(0, 1)
     assert_close(result, expected, rtol=1e-10, atol=1e-10)
@@ -71,9 +67,7 @@ def test_equals_torchrl(name):
     assert [(p.name, p.default) for p in signature.values()] == [
         (p.name, p.default) for p in inspect.signature(getattr(F, name)).parameters.values()
     ]
-    data = {
-        name: x.float() if torch.is_tensor(x) and x.is_floating_point() else x for name, x in data.items()
-    }
+    data = {name: x.float() if torch.is_tensor(x) and x.is_floating_point() else x for name, x in data.items()}
     assert_close(call(getattr(F, name), data), call(getattr(peer, name), data), rtol=1e-4, atol=1e-5)
 
 
@@ -82,9 +76,7 @@ def test_equals_torchrl(name):
 def test_per_step_gamma_with_both_settings_of_rolling_gamma(name, rolling):
     data = inputs(3, 8, 1)
     data["done"][:, -1] = True  # Without rolling, TorchRL's TD1 does not bootstrap at the end of a window.
-    data.update(
-        gamma=torch.rand_like(data["reward"]), lmbda=torch.rand_like(data["reward"]), rolling_gamma=rolling
-    )
+    data.update(gamma=torch.rand_like(data["reward"]), lmbda=torch.rand_like(data["reward"]), rolling_gamma=rolling)
     assert_close(call(getattr(F, name), data), call(getattr(peer, name), data))
 
 
@@ -94,9 +86,7 @@ def test_gradcheck(kind):
     data.update(gamma=torch.rand_like(data["reward"]), lmbda=torch.tensor(0.7, dtype=torch.float64))
     names = ["state_value", "next_state_value", "reward", "log_pi", "gamma", "lmbda"]
     leaves = [data[name].clone().requires_grad_() for name in names]
-    assert torch.autograd.gradcheck(
-        lambda *xs: target(kind, {**data, **dict(zip(names, xs, strict=True))}), leaves
-    )
+    assert torch.autograd.gradcheck(lambda *xs: target(kind, {**data, **dict(zip(names, xs, strict=True))}), leaves)
 
 
 @pytest.mark.parametrize("kind", NAMES)
