@@ -291,7 +291,7 @@ class LossModule(NetworkOwner):
         if name == "value_estimator":
             self.make_value_estimator(value)
             return
-        newer = OLDER_SPELLINGS.get(name)
+        newer = OLDER_SPELLINGS.get(name, name)
         super().__setattr__(newer if newer in self.__dict__.get("_coefficients", ()) else name, value)
         estimator = self.__dict__.get("_modules", {}).get("_value_estimator")
         is_factor = name in ("gamma", "lmbda") and value is not None and hasattr(estimator, name)
