@@ -98,7 +98,17 @@ class Reducer:
 
     def sum(self, x: Tensor, dims: list[int] | None = None) -> Tensor:
         """Sum over live steps. ``dims``, when given, are kept with size 1."""
-        return self._across_ranks(self.keep(x).sum() if dims is None else self.keep(x).sum(dims, True))
+        return self._across_ranks(self._local_sum(x, dims))
+
+    def _local_sum(self, x: Tensor, dims: list[int] | None) -> Tensor:
+        return self.keep(x).sum() if dims is None else self.keep(x).sum(dims, True)
+
+    def _sum_and_count(self, x: Tensor, dims: list[int] | None) -> tuple[Tensor, Tensor]:
+        total, count = self._local_sum(x, dims), self._local_sum(torch.ones_like(x), dims)
+        if not self.distributed:
+            return total, count
+        both = self._across_ranks(torch.stack([total, count]))  # A collective costs its latency, not its size.
+        return both[0], both[1].detach()
 
     def count(self, x: Tensor, dims: list[int] | None = None) -> Tensor:
         """Count the live elements of ``x``."""
@@ -111,7 +121,8 @@ class Reducer:
                 return torch.dot(self.keep(x) if x.ndim == 1 else self.keep(x).flatten(), self._shares_of(x))
             if self.mask is None:
                 return x.mean() if dims is None else x.mean(dims, True)
-        return self.sum(x, dims) / self.count(x, dims).clamp_min(1)
+        total, count = self._sum_and_count(x, dims)
+        return total / count.clamp_min(1)
 
     def column_means(self, stack: Tensor) -> Tensor:
         """Average each of the stacked tensors over its first dimension only."""
@@ -125,8 +136,8 @@ class Reducer:
             count = torch.Size([x.shape[dim] for dim in dims]).numel()
             return x.var(tuple(dims), correction=min(correction, count - 1), keepdim=True)
         x = self.keep(x)
-        count_live = self.count(x, dims)
-        centred = x - self.sum(x, dims) / count_live.clamp_min(1)
+        total, count_live = self._sum_and_count(x, dims)
+        centred = x - total / count_live.clamp_min(1)
         return self.sum(centred.square(), dims) / (count_live - correction).clamp_min(1)
 
     def max(self, x: Tensor) -> Tensor:
