@@ -4,11 +4,10 @@ python examples/multiagent/iql.py [model.shared_parameters=false ...]
 """
 
 import team
-from team import Run, Team, launch, parts
+from team import Team, launch
 from tensordict.nn import TensorDictSequential
 
-import rlcore
-from rlcore.objectives import DQNLoss, SoftUpdate
+from rlcore.objectives import DQNLoss
 
 
 def train(config: team.ExploringConfig) -> None:
@@ -18,19 +17,7 @@ def train(config: team.ExploringConfig) -> None:
     loss = DQNLoss(policy)
     loss.set_group("agents")
     loss.make_value_estimator(gamma=config.loss.gamma)
-    updater = SoftUpdate(loss, tau=config.loss.tau)
-    learner = rlcore.Learner(loss, lr=config.train.lr, max_grad_norm=config.train.max_grad_norm, target_updater=updater)
-    buffer = parts.replay(config.buffer.memory_size, task.minibatch, task.device)
-
-    run = Run(config, learner, config.collector.n_iters)
-    explorer.eps.fill_(task.exploration(run))
-    for batch in run.batches(parts.collect(task.env, TensorDictSequential(policy, explorer), task.frames)):
-        run.check(batch)
-        buffer.extend(batch.select(*team.TRANSITION).reshape(-1))
-        for _ in range(task.updates):
-            metrics = learner.step(buffer.sample())
-        task.finish_iteration(run, policy, batch, metrics)
-        explorer.eps.fill_(task.exploration(run))
+    task.train_from_replay(loss, policy, TensorDictSequential(policy, explorer), noise=explorer.eps)
 
 
 if __name__ == "__main__":

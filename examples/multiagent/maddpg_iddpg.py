@@ -6,12 +6,11 @@ python examples/multiagent/maddpg_iddpg.py [model.centralised_critic=false ...]
 from dataclasses import dataclass, field
 
 import team
-from team import Run, Team, launch, parts
+from team import Team, launch
 from tensordict.nn import TensorDictSequential
 from torchrl.modules import AdditiveGaussianModule, TanhModule
 
-import rlcore
-from rlcore.objectives import DDPGLoss, SoftUpdate
+from rlcore.objectives import DDPGLoss
 
 
 @dataclass
@@ -31,19 +30,7 @@ def train(config: Config) -> None:
     loss = DDPGLoss(policy, critic, delay_actor=True)
     loss.set_group("agents")
     loss.make_value_estimator(gamma=config.loss.gamma)
-    updater = SoftUpdate(loss, tau=config.loss.tau)
-    learner = rlcore.Learner(loss, lr=config.train.lr, max_grad_norm=config.train.max_grad_norm, target_updater=updater)
-    buffer = parts.replay(config.buffer.memory_size, task.minibatch, task.device)
-
-    run = Run(config, learner, config.collector.n_iters)
-    explorer.sigma.fill_(task.exploration(run))
-    for batch in run.batches(parts.collect(task.env, TensorDictSequential(policy, explorer), task.frames)):
-        run.check(batch)
-        buffer.extend(batch.select(*team.TRANSITION).reshape(-1))
-        for _ in range(task.updates):
-            metrics = learner.step(buffer.sample())
-        task.finish_iteration(run, policy, batch, metrics)
-        explorer.sigma.fill_(task.exploration(run))
+    task.train_from_replay(loss, policy, TensorDictSequential(policy, explorer), noise=explorer.sigma)
 
 
 if __name__ == "__main__":

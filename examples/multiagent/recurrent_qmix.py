@@ -13,8 +13,7 @@ from team import Run, Team, launch, option, parts
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torchrl.envs import ExplorationType, set_exploration_type
 
-import rlcore
-from rlcore.objectives import QMixerLoss, SoftUpdate
+from rlcore.objectives import QMixerLoss
 
 
 @dataclass
@@ -38,8 +37,7 @@ def train(config: Config) -> None:
     loss.set_group("agents")
     loss.make_value_estimator("tdlambda", gamma=config.loss.gamma, lmbda=config.loss.lmbda)
     loss.burn_in = config.loss.burn_in
-    updater = SoftUpdate(loss, tau=config.loss.tau)
-    learner = rlcore.Learner(loss, lr=config.train.lr, max_grad_norm=config.train.max_grad_norm, target_updater=updater)
+    learner = task.learner_with_targets(loss)
     buffer = parts.replay(max(config.buffer.memory_size // steps, 1), max(task.minibatch // steps, 1), task.device)
 
     run = Run(config, learner, config.collector.n_iters)

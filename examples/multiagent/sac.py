@@ -6,10 +6,9 @@ python examples/multiagent/sac.py [env.continuous_actions=false model.centralise
 from dataclasses import dataclass, field
 
 import team
-from team import Run, Team, launch, option, parts
+from team import Team, launch, option, parts
 
-import rlcore
-from rlcore.objectives import DiscreteSACLoss, SACLoss, SoftUpdate
+from rlcore.objectives import DiscreteSACLoss, SACLoss
 
 
 @dataclass
@@ -48,17 +47,7 @@ def train(config: Config) -> None:
         )
     loss.set_group("agents")
     loss.make_value_estimator(gamma=config.loss.gamma)
-    updater = SoftUpdate(loss, tau=config.loss.tau)
-    learner = rlcore.Learner(loss, lr=config.train.lr, max_grad_norm=config.train.max_grad_norm, target_updater=updater)
-    buffer = parts.replay(config.buffer.memory_size, task.minibatch, task.device)
-
-    run = Run(config, learner, config.collector.n_iters)
-    for batch in run.batches(parts.collect(task.env, policy, task.frames)):
-        run.check(batch)
-        buffer.extend(batch.select(*team.TRANSITION).reshape(-1))
-        for _ in range(task.updates):
-            metrics = learner.step(buffer.sample())
-        task.finish_iteration(run, policy, batch, metrics)
+    task.train_from_replay(loss, policy, policy)
 
 
 if __name__ == "__main__":

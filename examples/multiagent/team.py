@@ -14,9 +14,12 @@ import torch
 from PIL import Image
 from tensordict import TensorDictBase
 from tensordict.nn import NormalParamExtractor, TensorDictModule, TensorDictSequential
-from torch import nn
+from torch import Tensor, nn
 from torchrl import modules as rl
 from torchrl.envs import Compose, EnvBase, MarlGroupMapType, RewardSum, StepCounter, TransformedEnv, VmasEnv
+
+import rlcore
+from rlcore.objectives import LossModule, SoftUpdate
 
 sys.path.append(str(Path(__file__).resolve().parents[1]))
 
@@ -257,6 +260,29 @@ class Team:
     def exploration(self, run: Run) -> float:
         schedule = self.config.exploration
         return parts.annealed(schedule.start, schedule.end, run.frames, schedule.frames)
+
+    def learner_with_targets(self, loss: LossModule) -> rlcore.Learner:
+        train, updater = self.config.train, SoftUpdate(loss, tau=self.config.loss.tau)
+        return rlcore.Learner(loss, lr=train.lr, max_grad_norm=train.max_grad_norm, target_updater=updater)
+
+    def train_from_replay(self, loss: LossModule, policy: Any, behaviour: Any, noise: Tensor | None = None) -> None:
+        """Collect with ``behaviour``, learn from replayed steps, and evaluate ``policy``. ``noise`` is annealed."""
+        learner = self.learner_with_targets(loss)
+        buffer = parts.replay(self.config.buffer.memory_size, self.minibatch, self.device)
+        run = Run(self.config, learner, self.config.collector.n_iters)
+
+        def anneal() -> None:
+            if noise is not None:
+                noise.fill_(self.exploration(run))
+
+        anneal()
+        for batch in run.batches(parts.collect(self.env, behaviour, self.frames)):
+            run.check(batch)
+            buffer.extend(batch.select(*TRANSITION).reshape(-1))
+            for _ in range(self.updates):
+                metrics = learner.step(buffer.sample())
+            self.finish_iteration(run, policy, batch, metrics)
+            anneal()
 
     def finish_iteration(self, run: Run, policy: Any, batch: TensorDictBase, metrics: TensorDictBase) -> None:
         """Evaluate if that is due, log, and save; after the last iteration, render if that was asked for."""
