@@ -1,9 +1,10 @@
 """Plain loops and small tools that the tests share."""
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
 
 class FixedNoise(TorchFunctionMode):
@@ -86,3 +87,19 @@ def loop_estimate(kind, gamma, lmbda, value, next_value, reward, done, terminate
         if kind == "vtrace":
             advantage[t] = rho * (reward[t] + gamma[t] * (ahead if cut else target[t + 1]) - value[t])
     return advantage, target
+
+
+class Opaque(TorchDispatchMode):
+    """Hides values from the code's short cuts, as a device or a tracer does."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        return func(*args, **(kwargs or {}))
+
+
+def stored_values(reward, value=0.0, next_value=0.0, group="agents", **ahead):
+    """A flat team batch with rewards ``[steps, agents]`` and the values that an estimator with no critic reads."""
+    reward = torch.as_tensor(reward, dtype=torch.float64).unsqueeze(-1)
+    now = TensorDict(state_value=torch.full_like(reward, value), batch_size=reward.shape[:-1])
+    after = TensorDict(state_value=torch.full_like(reward, next_value), reward=reward, batch_size=now.shape)
+    flags = {name: torch.as_tensor(flag).bool().unsqueeze(-1) for name, flag in ahead.items()}
+    return TensorDict({group: now, "next": {group: after, **flags}}, batch_size=reward.shape[:1])

@@ -1,4 +1,4 @@
-"""Time in a batch: which dimension it is, where trajectories end, and episodes of uneven length."""
+"""Time in a batch: which dimension it is, and episodes of uneven length."""
 
 from __future__ import annotations
 
@@ -9,12 +9,14 @@ import torch
 from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase
 from torch import Tensor
 
-from rlcore.functional.shapes import InputError, any_to, resolve_dim, shift_back
+from rlcore.functional.shapes import InputError, resolve_dim
 
-TRAJECTORY_IDS = ("collector", "traj_ids")
 PADDING_MASK = ("collector", "mask")
-# With fewer neighbours than this, short unflagged trajectories cannot be told from a shuffle.
-_SIZEABLE = 24
+
+
+def names_time(batch: TensorDictBase) -> bool:
+    """Say whether a batch dimension is named "time"."""
+    return bool(batch._has_names()) and "time" in batch.names
 
 
 def time_dim_of(batch: TensorDictBase, chosen: int | None) -> int:
@@ -23,22 +25,7 @@ def time_dim_of(batch: TensorDictBase, chosen: int | None) -> int:
         raise InputError("the batch has no batch dimension, so it has no time. Set batch_size=[..., steps].")
     if chosen is not None:
         return resolve_dim(chosen, batch.ndim)
-    names = batch.names if batch._has_names() else []
-    return names.index("time") if "time" in names else batch.ndim - 1
-
-
-def trajectory_ends(ids: Tensor, dim: int) -> Tensor:
-    """Flag the steps whose successor belongs to another trajectory."""
-    return ids != shift_back(ids, dim, ids)
-
-
-def is_shuffled(ids: Tensor, flagged: Tensor, live: Tensor | None, dim: int, ndim: int) -> Tensor:
-    """Say whether, in a sizeable batch, most neighbours differ in id with no flag between them."""
-    live = torch.ones_like(ids, dtype=torch.bool) if live is None else live
-    live = any_to(live, ndim)
-    pairs = live & shift_back(live, dim, 0)
-    jumps = any_to(trajectory_ends(ids, dim), ndim) & ~any_to(flagged, ndim) & pairs
-    return (pairs.sum() >= _SIZEABLE) & (2 * jumps.sum() > pairs.sum())
+    return int(batch.names.index("time") if names_time(batch) else batch.ndim - 1)
 
 
 def ragged_error(what: str) -> InputError:

@@ -1,4 +1,4 @@
-"""What the networks see: the batch at one instant, with whatever masked steps held taken out."""
+"""What the networks see: the batch at one instant, and what they have computed on it."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from rlcore.batch.keys import Key, each, join
+from rlcore.functional.reduction import Reducer
 
 if TYPE_CHECKING:
     from rlcore.batch.transitions import Transitions
@@ -41,11 +42,16 @@ class Frame:
         self.source = source
         self.batch_size = step.batch_size if batch_size is None else batch_size
 
+    @property
+    def actors(self) -> Reducer:
+        """The agents that act at this instant, and so are part of a team's joint action."""
+        return self.step.acting_next if self.is_next else self.step.acted
+
     def get(self, key: Key) -> Any:
         """Return an entry, or ``None``."""
         if key in self.written:
             return self.written[key]
-        return self.step.input(key, self.is_next) if self.source is None else self.source(key)
+        return self.step.inputs.get(key, self.is_next) if self.source is None else self.source(key)
 
     def tensors(self, keys: Sequence[Key]) -> list[Tensor] | None:
         """Return the entries if all of them are tensors, else ``None``."""

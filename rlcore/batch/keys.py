@@ -4,17 +4,30 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Collection, Iterator
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from rlcore.batch.errors import UnknownNameError, nearest
 
 Key: TypeAlias = str | tuple[str, ...]
+Setting: TypeAlias = Key | list[Key] | Literal[False] | None  # what set_keys takes for a role
 
+TRAJECTORY_IDS = ("collector", "traj_ids")
+FLAGS = ("done", "terminated", "truncated")
 # Entries that a team may share among its agents, and those that only a team has.
-SHARED_ROLES = frozenset({"reward", "done", "terminated"})
-TEAM_ROLES = frozenset({"priority_weight", "steps_to_next_obs", "global_value", "valid", "pad_mask"})
+SHARED_ROLES = frozenset({"reward", "done", "terminated", "loss_weight"})
+TEAM_ROLES = frozenset({"priority_weight", "steps_to_next_obs", "global_value", "valid", "pad_mask", "traj_ids"})
+OPTIONAL_ROLES = (*FLAGS, "traj_ids", "loss_weight")  # False turns these off.
 # Entries that have the shape of the critic's value, and so belong to the team when that does.
 VALUE_ROLES = frozenset({"value", "state_action_value", "advantage", "value_target", "priority"})
+
+
+@dataclasses.dataclass(kw_only=True)
+class BatchKeys:
+    """The keys that every loss and estimator accepts, whether or not it lists them."""
+
+    loss_weight: Key = "loss_weight"
+    truncated: Key = "truncated"
+    traj_ids: Key = TRAJECTORY_IDS
 
 
 def parts(key: Key) -> tuple[str, ...]:
@@ -44,9 +57,9 @@ def normalise(key: Any, what: str) -> Key:
     raise TypeError(f"{what} is {key!r}. Pass a string or a tuple of strings.")
 
 
-def each(keys: Key | list[Key] | None) -> list[Key]:
+def each(keys: Setting) -> list[Key]:
     """Return the keys of a role, which has several when actions are composite."""
-    return [] if keys is None else keys if isinstance(keys, list) else [keys]
+    return [] if keys is None or keys is False else keys if isinstance(keys, list) else [keys]
 
 
 class KeyMap:
@@ -62,10 +75,13 @@ class KeyMap:
     def __init__(self, accepted: Any, owner: str) -> None:
         self.names = accepted()
         self.defaults: dict[str, Any] = {f.name: getattr(self.names, f.name) for f in dataclasses.fields(accepted)}
+        for role, key in vars(BatchKeys()).items():
+            setattr(self.names, role, self.defaults.setdefault(role, key))
         self.chosen: dict[str, Any] = {}
         self.group: Key | None = None
         self.team_value = False
-        self._shared: dict[str, tuple[Key, Key]] = {}
+        # The roles that were placed and not named, with the keys to try. A batch may lack all of them.
+        self._shared: dict[str, tuple[Key, ...]] = {"truncated": (self.defaults["truncated"],)}
         self._owner = owner
 
     def __iter__(self) -> Iterator[str]:
@@ -83,6 +99,8 @@ class KeyMap:
                 raise UnknownNameError(f"{what} is not an accepted key. {nearest(role, self.defaults)}")
             if isinstance(key, list):
                 checked[role] = [normalise(one, what) for one in key]
+            elif key is False and role in OPTIONAL_ROLES:
+                checked[role] = False
             else:
                 checked[role] = None if key is None else normalise(key, what)
         for role, key in checked.items():
@@ -91,6 +109,17 @@ class KeyMap:
             if key is not None:
                 self.chosen[role] = key
             setattr(self.names, role, self.defaults[role] if key is None else key)
+            if key is None and role == "truncated":
+                self._shared[role] = ()
+        self._place_truncated()
+
+    def _place_truncated(self) -> None:
+        """Keep ``truncated`` beside ``done``, unless the user named it."""
+        if "truncated" in self._shared:
+            name = self.defaults["truncated"]
+            done = self.candidates("done") if "done" in self else ()
+            self._shared["truncated"] = tuple([join(parts(key)[:-1], name) for key in done]) or (name,)
+            self.names.truncated = self._shared["truncated"][0]
 
     def adopt(self, **keys: Any) -> None:
         """Use the keys that the networks use, without counting them as the user's choice."""
@@ -105,6 +134,8 @@ class KeyMap:
             if role in TEAM_ROLES or default is None or (team_value and role in VALUE_ROLES):
                 continue
             key, leaf = getattr(self.names, role), parts(default)[-1]
+            if role == "truncated" or key is False:
+                continue
             placed = all(is_under(one, group) for one in each(key))
             if role in self.chosen and (placed or isinstance(key, list) or parts(key)[-1] != leaf):
                 continue  # The user named this entry, rather than only placing it.
@@ -116,6 +147,7 @@ class KeyMap:
             elif not placed:
                 moved = [self._moved(one, group, written) for one in each(key)]
                 setattr(self.names, role, moved if isinstance(key, list) else moved[0])
+        self._place_truncated()
 
     @staticmethod
     def _moved(key: Key, group: Key, written: Collection[Key]) -> Key:
@@ -135,13 +167,19 @@ class KeyMap:
                     self._shared[mine] = leader._shared[theirs]
         if leader.group is not None:
             self.group, self.team_value = leader.group, leader.team_value
+        self._place_truncated()
 
     def candidates(self, role: str) -> tuple[Key, ...]:
         """Return where to look for a role, in order: a group's reward and flags may be the team's."""
         key = getattr(self.names, role)
         shared = self._shared.get(role)
-        return shared if shared is not None and shared[0] == key else () if key is None else (key,)
+        return shared if shared is not None and shared[0] == key else (key,) if key else ()
+
+    def is_off(self, role: str) -> bool:
+        """Say whether the user turned a role off."""
+        return getattr(self.names, role, None) is False
 
     def is_required(self, role: str) -> bool:
         """Say whether the user moved a role, so that a batch without it is a mistake."""
-        return role not in self._shared and getattr(self.names, role) != self.defaults[role]
+        key = getattr(self.names, role)
+        return key is not False and role not in self._shared and key != self.defaults[role]

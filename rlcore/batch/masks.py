@@ -1,73 +1,233 @@
-"""Which steps count, and how to keep the others' contents away from the networks."""
+"""The three kinds of mask: a step did not happen, an agent does not act, or the user leaves something out."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from rlcore.batch.errors import show
-from rlcore.batch.keys import Key, is_under, parts
-from rlcore.functional.shapes import InputError, align, all_to, as_flag, per_step
+from rlcore.batch.entries import Entries
+from rlcore.batch.episodes import PADDING_MASK
+from rlcore.batch.errors import missing_entry, show
+from rlcore.batch.flags import Flags
+from rlcore.batch.keys import Key, join, parts
+from rlcore.batch.layout import Layout
+from rlcore.batch.once import once
+from rlcore.batch.timeline import Timeline
+from rlcore.functional.shapes import InputError, align, all_to, any_to, as_flag, both, either, pair, per_step, widen
+
+AUTO_LOSS_MASK_KEYS: tuple[Key, ...] = (PADDING_MASK, "shifted_valid")
 
 
-def combine(masks: Sequence[tuple[Key, Tensor]], batch_ndim: int) -> tuple[Tensor | None, tuple[str, ...]]:
-    """Return the steps that every mask keeps, and the group that holds the per-agent mask, if any."""
-    combined: Tensor | None = None
-    group: tuple[str, ...] = ()
-    for key, raw in masks:
-        mask = per_step(as_flag(raw), batch_ndim)
-        if mask.ndim > batch_ndim:
-            group = parts(key)[:-1] if parts(key)[0] != "collector" else ()
-        combined = mask if combined is None else both(combined, mask, f"the mask {show(key)}")
-    return combined, group
+def meet(first: Tensor | None, second: Tensor | None) -> Tensor | None:
+    """Return where both masks are true. ``None`` is true everywhere."""
+    return first if second is None else second if first is None else both(first, second, "a mask")
 
 
-def both(first: Tensor, second: Tensor, name: str) -> Tensor:
-    """Return the logical and of two flags, of which one may be the team's."""
-    if first.ndim < second.ndim:
-        first, second = second, first
-    return first & align(second, first.shape, name)
+class StoredMasks(NamedTuple):
+    """A batch's masks, sorted by what they mean. ``None`` is true everywhere.
+
+    Attributes:
+        real: false on padding. It has the batch's shape.
+        valid: false where an agent's return is cut.
+        acting: false where an agent waits, is dead or has not joined.
+        included: false on what the user leaves out.
+        weights: the user's weights in the loss.
+        group: where the agents lie that these are about; ``()`` is the root.
+    """
+
+    real: Tensor | None
+    valid: Tensor | None
+    acting: Tensor | None
+    included: Tensor | None
+    weights: Tensor | None
+    group: Key
 
 
-def either(first: Tensor, second: Tensor, name: str) -> Tensor:
-    """Return the logical or of two flags, of which one may be the team's."""
-    if first.ndim < second.ndim:
-        first, second = second, first
-    return first | align(second, first.shape, name)
+def read_masks(entries: Entries, layout: Layout, named: Key | None, valid: Key | None) -> StoredMasks:
+    """Find the masks. ``named`` is the reader's ``loss_mask_key``, and ``valid`` the estimator's key."""
+    ndim, group = entries.ndim, entries.flow_keys.group
+    kinds: dict[str, Tensor | None] = {"real": None, "valid": None, "included": None}
+    holder: Key = ()
+
+    def add(key: Key, stored: Tensor | None, for_steps: str, for_agents: str) -> bool:
+        """Sort a mask by whether it has a dimension of agents, and say whether it has."""
+        nonlocal holder
+        if stored is None:
+            return False
+        entries.note("mask", key, stored)
+        mask = per_step(as_flag(stored), ndim)
+        per_agent = layout.observe_mask(key, stored) or mask.ndim > ndim
+        if per_agent and parts(key)[0] != "collector":
+            holder = parts(key)[:-1] or holder
+        kind = for_agents if per_agent else for_steps
+        kinds[kind] = meet(kinds[kind], mask)
+        if per_agent and key == PADDING_MASK:
+            kinds["real"] = meet(kinds["real"], any_to(mask, ndim))
+        return per_agent
+
+    def required(key: Key, setting: str) -> Tensor:
+        stored: Tensor | None = entries.lookup(key)
+        if stored is None:
+            raise missing_entry(entries.batch, key, None, f"Add it, or change {setting}.")
+        return stored
+
+    if valid is not None:
+        add(valid, required(valid, "set_keys(valid=...)"), "real", "valid")
+    # A mask that the user names for the steps replaces the collector's. One for agents says nothing about padding.
+    if named == "auto" or (named is not None and add(named, required(named, "loss_mask_key"), "real", "included")):
+        add(PADDING_MASK, entries.lookup(PADDING_MASK), "real", "valid")
+    if named == "auto":
+        add("shifted_valid", entries.lookup("shifted_valid"), "included", "included")
+    weights = _loss_weights(entries, layout)
+    return StoredMasks(
+        kinds["real"],
+        kinds["valid"],
+        None if named is None or group is None else _acting(entries, layout, group),
+        kinds["included"] if weights is None else meet(kinds["included"], weights != 0),
+        weights,
+        holder if group is None else group,
+    )
 
 
-def spread(flag: Tensor, key: Key, entry: Tensor, group: Key, batch_ndim: int) -> Tensor:
-    """Line a flag up with an entry. An entry that is not per agent is flagged where all agents are."""
-    if flag.ndim > batch_ndim:
-        in_group = is_under(key, group) if group else entry.ndim > flag.ndim or not entry.is_floating_point()
-        if in_group and entry.shape[: flag.ndim] != flag.shape and entry.ndim > flag.ndim and group:
-            raise InputError(
-                f"{show(key)} has shape {list(entry.shape)}, and its group's flags have shape {list(flag.shape)}. "
-                "Give the group one mask and one set of flags for each agent."
+def _loss_weights(entries: Entries, layout: Layout) -> Tensor | None:
+    """Return the product of the team's weights and the agents'."""
+    product, keys = None, entries.keys.candidates("loss_weight")
+    for key in keys:
+        stored = entries.lookup(key)
+        if stored is not None:
+            entries.note("loss_weight", key, stored)
+            layout.observe_mask(key, stored)
+            weights = per_step(widen(entries.result(stored)), entries.ndim)
+            product = weights if product is None else torch.mul(*pair(product, weights, show(key)))
+    if product is None and entries.keys.is_required("loss_weight"):
+        raise entries.missing(keys[0], "loss_weight")
+    return product
+
+
+def _acting(entries: Entries, layout: Layout, group: Key) -> Tensor | None:
+    """Return ``(group, "mask")``, unless that entry lists legal actions."""
+    key = join(group, "mask")
+    stored = entries.lookup(key)
+    if stored is None:
+        return None
+    mask, declared = per_step(as_flag(stored), entries.ndim), entries.lookup(group).ndim
+    if declared > entries.ndim:
+        if mask.ndim > declared:
+            return None
+    elif mask.ndim > entries.ndim:
+        if mask.ndim > entries.ndim + 1 or key in entries.declared.action_masks():
+            return None
+        if not layout.declared_dims(key):
+            raise unclear_mask(key, stored)
+    entries.note("mask", key, stored)
+    return mask
+
+
+def unclear_mask(key: Key, mask: Tensor) -> InputError:
+    """Return the error for a group's mask that may list agents or legal actions."""
+    return InputError(
+        f"{show(key)} has shape {list(mask.shape)}, and its last dimension may list agents or legal actions. For "
+        f"agents, give {show(parts(key)[0])} the batch size {list(mask.shape)}. For legal actions, rename it to "
+        '"action_mask".'
+    )
+
+
+class Masks:
+    """What the masks mean for networks, returns and terms. Each attribute is a mask, or ``None`` for all true.
+
+    Attributes:
+        real: the step happened. Networks see a blank elsewhere.
+        flowing: returns run through it.
+        acted: it holds an action that was taken.
+        counted: terms about that action count.
+        doubtful: the opposite of a mask: here the networks see zeros in place of numbers that are not finite.
+    """
+
+    def __init__(self, stored: StoredMasks, entries: Entries, flags: Flags, timeline: Timeline, burn_in: int) -> None:
+        self.entries, self.flags, self.timeline, self.ndim = entries, flags, timeline, entries.ndim
+        self.real, self.acting, self.included, self.group = stored.real, stored.acting, stored.included, stored.group
+        self._trusted = meet(stored.valid, stored.included)
+        self.flowing = meet(stored.real, stored.valid)
+        if burn_in:
+            self.flowing = meet(self.flowing, ~timeline.burn_in(burn_in))
+        self.acted = meet(self.real, self.acting)
+        self.counted = meet(meet(self.flowing, self.acting), self.included)
+
+    def check_agents(self, ndim: int) -> None:
+        """Refuse a mask for each agent if a policy, with ``ndim`` dimensions of steps and agents, has no agents."""
+        has_fewer = self.acting is not None and ndim <= self.ndim < self.acting.ndim
+        if has_fewer and self.entries.lookup(self.group).ndim == self.ndim:
+            raise unclear_mask(join(self.group, "mask"), self.entries.lookup(join(self.group, "mask")))
+
+    @once
+    def doubtful(self) -> Tensor | None:
+        trusted = meet(self._trusted, self.acting)
+        return None if trusted is None else ~trusted
+
+    @once
+    def doubtful_next(self) -> Tensor | None:
+        """``doubtful`` for the next state."""
+        trusted = meet(self._trusted, self.acting_next)
+        if self._stored_next is None:
+            trusted = meet(trusted, self.acting)
+        return None if trusted is None else ~trusted
+
+    @once
+    def present(self) -> Tensor | None:
+        """``flowing``, until the agent's own episode has ended."""
+        if self.acting is None or self.flags.group is None:
+            return self.flowing
+        return meet(self.flowing, either(self.acting, ~self._has_ended(self.acting), "a mask"))
+
+    def _has_ended(self, acting: Tensor) -> Tensor:
+        """Flag the agents whose own flags were raised before the step, and who have not acted since."""
+        timeline, stored = self.timeline, self.flags.before
+        if not self.ndim:
+            return torch.zeros_like(acting) if stored is None else stored
+        # A minibatch may be shuffled. Flags stored before the step hold there, so history only adds what it proves.
+        linked = timeline.continues & ~timeline.shuffled
+        if self._stored_next is not None:
+            linked = linked & all_to(self._stored_next == timeline.following(acting), self.ndim)
+        proof = None if stored is None else timeline.chained(self.entries.declared.inputs())
+        acting, raised = pair(acting, self.flags.own, "done")
+        linked = align(linked if proof is None else linked & proof, acting.shape, "a mask")
+        time = timeline.positions(acting) + 1
+        last_end = (time * timeline.preceding(raised & linked, False)).cummax(timeline.dim).values
+        last_start = (time * (acting | ~timeline.preceding(linked, False))).cummax(timeline.dim).values
+        return last_end > last_start if stored is None else either(last_end > last_start, stored, "done")
+
+    @once
+    def _stored_next(self) -> Tensor | None:
+        stored = None if self.acting is None else self.entries.lookup(join(self.group, "mask"), ahead=True)
+        return None if stored is None else per_step(as_flag(stored), self.ndim)
+
+    @once
+    def next_mask_is_unknown(self) -> Tensor | None:
+        """The steps for which the batch has no next mask, and shows no successor that has it."""
+        if self.acting is None or self._stored_next is not None:
+            return None
+        if not self.ndim:
+            return ~self.entries.never()
+        chained, known = self.timeline.chained(self.entries.declared.inputs()), self.timeline.continues
+        return ~(known if chained is None else known & chained)
+
+    @once
+    def acting_next(self) -> Tensor | None:
+        """Who is present in the next state."""
+        now, ahead, unknown = self.acting, self._stored_next, self.next_mask_is_unknown
+        if now is None:
+            return None
+        if ahead is None:
+            assert unknown is not None
+            return (
+                torch.where(align(unknown, now.shape, "a mask"), now, self.timeline.following(now))
+                if self.ndim
+                else now
             )
-        if not in_group or entry.shape[: flag.ndim] != flag.shape:
-            flag = all_to(flag, batch_ndim)
-    extra = entry.ndim - flag.ndim
-    return flag.unsqueeze(-1) if extra == 1 else flag[(..., *[None] * extra)] if extra else flag
-
-
-def blank(entry: Tensor, dropped: Tensor) -> Tensor:
-    """Zero the dropped steps. A bool entry may be an action mask, so there it allows everything."""
-    return entry | dropped if entry.dtype is torch.bool else entry.masked_fill(dropped, 0)
-
-
-def defuse(entry: Tensor, terminal: Tensor) -> Tensor:
-    """Make a terminal state safe to evaluate: finite, and with some legal action. Clean data is unchanged."""
-    if entry.is_floating_point():
-        return torch.where(terminal, entry.nan_to_num(0.0, 0.0, 0.0), entry)
-    if entry.dtype is torch.bool and entry.ndim and terminal.shape[-1:] != entry.shape[-1:]:
-        return entry | (terminal & ~entry.any(-1, keepdim=True))
-    return entry
-
-
-def leaves(key: Key, value: Any) -> list[tuple[tuple[str, ...], Any]]:
-    """Return the tensors of a nested entry, with their full keys."""
-    return [(parts(key) + parts(name), leaf) for name, leaf in value.items(True, True)]
+        # At a time limit PettingZoo empties its list of agents, although they are there to bootstrap from.
+        emptied = self.flags.ends & ~any_to(ahead, self.ndim)
+        if "done" not in self.entries.flow_keys.defaults:
+            return ahead
+        return either(ahead, both(both(now, emptied, "a mask"), ~self.flags.terminated, "terminated"), "a mask")

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from rlcore.functional.shapes import align, any_to, resolve_dim
+from rlcore.functional.shapes import align, fit_flag, resolve_dim, sum_to
 
 # Beyond this many elements, torch's pairwise sum is more accurate than a dot product.
 _DOT_PRODUCT_UP_TO = 1 << 14
@@ -22,6 +22,7 @@ class Reducer:
         weights: importance weights, or ``None``. They enter ``reduce`` only.
         reduction: "mean", "sum" or "none".
         distributed: whether statistics span all ranks. No collective is called otherwise.
+        loss_weights: the user's weights for each step or agent, or ``None``. They enter ``reduce`` only.
     """
 
     def __init__(
@@ -30,11 +31,16 @@ class Reducer:
         weights: Tensor | None = None,
         reduction: str = "mean",
         distributed: bool = False,
+        loss_weights: Tensor | None = None,
     ) -> None:
-        self.mask = mask
-        self.weights = weights
+        self.weights, self.loss_weights = weights, loss_weights
         self.reduction = reduction
         self.distributed = distributed
+        self.restrict(mask)
+
+    def restrict(self, mask: Tensor | None) -> None:
+        """Replace the mask."""
+        self.mask = mask
         self._drops: dict[int, Tensor] = {}
         self._shares: dict[int, tuple[torch.Size, Tensor]] = {}
 
@@ -42,10 +48,7 @@ class Reducer:
         """Return, in the shape of ``x``, the elements that do not count."""
         dropped = self._drops.get(x.ndim)
         if dropped is None or dropped.shape != x.shape:
-            if mask.shape != x.shape:  # A team's quantity counts while any agent lives.
-                ndim = x.ndim - (x.ndim == mask.ndim and x.shape[-1:] == (1,))
-                mask = align(any_to(mask, ndim), x.shape, "the mask").expand_as(x)
-            dropped = self._drops[x.ndim] = ~mask
+            dropped = self._drops[x.ndim] = ~(mask if mask.shape == x.shape else fit_flag(mask, x).expand_as(x))
         return dropped
 
     def _shares_of(self, x: Tensor) -> Tensor:
@@ -80,14 +83,28 @@ class Reducer:
             return self.reduce(stack.movedim(0, -1)).movedim(-1, 0)
         return self.reduce(stack.mean(0) if self.reduction == "mean" else stack.sum(0))
 
-    def reduce(self, x: Tensor, reduction: str | None = None) -> Tensor:
-        """Turn a loss for each step into the output: masked, weighted, and reduced as the user asked."""
+    def _loss_weights_for(self, x: Tensor, weights: Tensor) -> Tensor:
+        """Return the user's weights in the shape of ``x``. A team's term gets the mean of the agents' that count."""
+        is_teams = weights.ndim > x.ndim or (weights.ndim and x.shape[weights.ndim - 1] == 1 != weights.shape[-1])
+        if is_teams:
+            ndim = min(x.ndim, weights.ndim - 1)
+            weights = sum_to(self.keep(weights), ndim) / sum_to(self.live(weights), ndim).clamp_min(1)
+        return align(weights, x.shape, "loss_weight").to(x.dtype).expand_as(x)
+
+    def reduce(self, x: Tensor, reduction: str | None = None, prioritised: bool = True) -> Tensor:
+        """Turn a loss for each step into the output: masked, weighted, and reduced as the user asked.
+
+        Without ``prioritised`` the importance weights are left out.
+        """
         reduction = reduction or self.reduction
-        if self.weights is None:
+        weights = None if self.loss_weights is None else self.keep(self._loss_weights_for(x, self.loss_weights))
+        if self.weights is not None and prioritised:
+            importance = self.keep(align(self.weights, x.shape, "the priority weight").to(x.dtype).expand_as(x))
+            weights = importance if weights is None else weights * importance
+        if weights is None:
             if reduction == "mean":
                 return self.mean(x)
             return self.keep(x) if reduction == "none" else self.sum(x)
-        weights = self.keep(align(self.weights, x.shape, "the priority weight").to(x.dtype).expand_as(x))
         weighted = self.keep(x) * weights
         if reduction == "none":
             return weighted

@@ -26,18 +26,47 @@ def per_step(x: Tensor, batch_ndim: int) -> Tensor:
 
 
 def align(x: Tensor, shape: torch.Size, name: str) -> Tensor:
-    """Return a view of ``x`` that broadcasts to ``shape`` along trailing dimensions only."""
+    """Return a view of ``x`` that broadcasts to ``shape`` along trailing dimensions only.
+
+    The exception is a team's streams, ``[..., 1, streams]``, which broadcast over the agents.
+    """
     if x.shape == shape:
         return x
     kept = x.ndim
     while kept and x.shape[kept - 1] == 1:
         kept -= 1
-    if x.shape[:kept] != shape[:kept]:
-        raise InputError(
-            f"{name} has shape {list(x.shape)}, which does not line up with {list(shape)}. Entries line up "
-            "from the left: give one for each step, or one for each step and agent."
-        )
-    return x.reshape(x.shape[:kept] + (1,) * (len(shape) - kept))
+    if x.shape[:kept] == shape[:kept]:
+        return x.reshape(x.shape[:kept] + (1,) * (len(shape) - kept))
+    if x.ndim == len(shape) > 2 and x.shape == (*shape[:-2], 1, shape[-1]):
+        return x
+    raise InputError(
+        f"{name} has shape {list(x.shape)}, which does not line up with {list(shape)}. Entries line up "
+        "from the left: give one for each step, or one for each step and agent."
+    )
+
+
+def fit_flag(flag: Tensor, x: Tensor) -> Tensor:
+    """Line a flag up with ``x``. A team's quantity is flagged where any of its agents is."""
+    if flag.shape == x.shape:
+        return flag
+    flag = any_to(flag, x.ndim)
+    if flag.ndim and x.shape[flag.ndim - 1] == 1:
+        flag = flag.any(-1, keepdim=True)
+    return align(flag, x.shape, "the mask")
+
+
+def both(first: Tensor, second: Tensor, name: str) -> Tensor:
+    """Return the logical and of two flags, of which one may be the team's."""
+    if first.ndim < second.ndim:
+        first, second = second, first
+    return first & align(second, first.shape, name)
+
+
+def either(first: Tensor, second: Tensor, name: str) -> Tensor:
+    """Return the logical or of two flags, of which one may be the team's."""
+    if first.ndim < second.ndim:
+        first, second = second, first
+    return first | align(second, first.shape, name)
 
 
 def expand(x: Tensor, shape: torch.Size, name: str) -> Tensor:
@@ -67,6 +96,11 @@ def shift_back(x: Tensor, dim: int, last: Tensor | float) -> Tensor:
     return torch.cat([x.narrow(dim, 1, x.shape[dim] - 1), end], dim)
 
 
+def shift_on(x: Tensor, dim: int, first: float) -> Tensor:
+    """Return ``x[t - 1]`` at each ``t`` along ``dim``, and ``first`` at the first step."""
+    return torch.cat([torch.full_like(x.narrow(dim, 0, 1), first), x.narrow(dim, 0, x.shape[dim] - 1)], dim)
+
+
 def resolve_dim(dim: int, ndim: int, name: str = "time_dim") -> int:
     """Return ``dim`` counted from the left."""
     if not -ndim <= dim < ndim:
@@ -91,4 +125,6 @@ def pair(first: Tensor, second: Tensor, name: str) -> tuple[Tensor, Tensor]:
     """Return two tensors in one shape, where either may be the team's and the other per agent."""
     if first.ndim >= second.ndim:
         return first, expand(second, first.shape, name)
+    if second.ndim == first.ndim + 1 > 2 and second.shape[-2] == 1:  # A team's streams.
+        second = second.expand(*second.shape[:-2], first.shape[-1], -1)
     return expand(first, second.shape, name), second

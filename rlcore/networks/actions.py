@@ -12,7 +12,9 @@ from torchrl.modules import QValueModule
 
 from rlcore.batch.errors import nearest
 from rlcore.batch.keys import parts
-from rlcore.functional.shapes import InputError
+from rlcore.batch.transitions import Transitions
+from rlcore.functional.reduction import Reducer
+from rlcore.functional.shapes import InputError, fit_flag
 
 _NAMES = {
     "one_hot": "one_hot",
@@ -29,10 +31,11 @@ _SPECS = {
 }
 
 
-def action_index(action: Tensor, shape: Sequence[int], one_hot: bool) -> Tensor:
+def action_index(action: Tensor, shape: Sequence[int], one_hot: bool, counted: Tensor | None = None) -> Tensor:
     """Return the index of a stored action among ``shape[-1]`` choices, with a last dimension of size 1.
 
-    The action's shape tells an index from a one-hot vector. Of several ones, the first counts.
+    The action's rank tells an index from a one-hot vector. Of several ones, the first counts. Outside ``counted``
+    an index may be out of range.
     """
     steps = tuple(shape[:-1])
     if action.shape == steps:
@@ -44,7 +47,8 @@ def action_index(action: Tensor, shape: Sequence[int], one_hot: bool) -> Tensor:
             f"the action has shape {list(action.shape)} and the network's output has shape {list(shape)}. Store "
             f"indices of shape {list(steps)}, or one-hot vectors with action_space='one_hot'."
         )
-    return action if action.dtype is torch.long else action.long()
+    index = action if action.dtype is torch.long else action.long()
+    return index if counted is None else torch.where(fit_flag(counted, index), index, index.clamp(0, shape[-1] - 1))
 
 
 def action_leaf(spec: Any) -> Any:
@@ -77,11 +81,20 @@ class ActionSpace:
         if name == "mult_one_hot" and not self._sizes:
             raise InputError("a multi-one-hot space needs its sizes. Pass the MultiOneHot spec as action_space.")
 
-    def chosen(self, values: Tensor, action: Tensor, members: bool = False) -> Tensor:
-        """Return the value of the stored action. ``members`` says that the first dimension is an ensemble's."""
+    def chosen(self, values: Tensor, step: Transitions, steps: Reducer, members: bool = False) -> Tensor:
+        """Return the value of the stored action on ``steps``, and zero elsewhere.
+
+        ``members`` says that the first dimension is an ensemble's.
+        """
+        step.masks.check_agents(values.ndim - members - 1)
+        action = step.action_at(step.key("action"), steps)
+        chosen = self._pick(values, action, None if steps is step else step.mask, members)
+        return steps.keep_each(chosen) if members else steps.keep(chosen)
+
+    def _pick(self, values: Tensor, action: Tensor, counted: Tensor | None, members: bool) -> Tensor:
         shape = values.shape[1:] if members else values.shape
         if self.name in ("categorical", "one_hot"):
-            index = action_index(action, shape, self.name == "one_hot")
+            index = action_index(action, shape, self.name == "one_hot", counted)
             return values.gather(-1, index.expand(len(values), *index.shape) if members else index).squeeze(-1)
         if action.shape != shape:
             raise InputError(

@@ -13,7 +13,6 @@ from torchrl.modules import BatchRenorm1d
 
 from rlcore.batch.frame import Frame
 from rlcore.batch.keys import Key
-from rlcore.functional.shapes import any_to
 from rlcore.networks.calling import Scope
 
 
@@ -36,10 +35,10 @@ def evaluating(modules: Sequence[nn.Module]) -> Iterator[None]:
 
 
 def on_live_rows(module: nn.Module, scope: Scope, run: Callable[[Scope], None], frame: Frame) -> dict[Key, Any]:
-    """Run a network that takes statistics over its batch, such as BatchNorm, on unmasked steps only."""
+    """Run a network that takes statistics over its batch, such as BatchNorm, on real steps only."""
     step = frame.step
-    assert step.input_mask is not None
-    live = any_to(step.input_mask, step.ndim).flatten()
+    assert step.masks.real is not None
+    live = step.masks.real.flatten()
     live = live.repeat(scope.batch_size.numel() // len(live))
     rows = live.nonzero().squeeze(1)
     if len(rows) < 2:  # No statistic can be taken of these, so the stored ones serve and stay as they are.

@@ -26,8 +26,8 @@ from torchrl.modules.tensordict_module.probabilistic import (
     SafeProbabilisticTensorDictSequential,
 )
 
+from rlcore.batch.entries import leaves
 from rlcore.batch.keys import Key, parts
-from rlcore.batch.masks import leaves
 from rlcore.networks import layers
 
 _WRAPPERS = (TensorDictModule, rl.SafeModule, rl.ValueOperator, rl.Actor)

@@ -12,7 +12,7 @@ from torch import Tensor
 from torchrl import modules as rl
 
 from rlcore.functional.policy import noise_like, normal_kl, normal_log_prob
-from rlcore.functional.shapes import InputError, align, sum_to, widen
+from rlcore.functional.shapes import InputError, fit_flag, sum_to, widen
 from rlcore.networks.actions import action_index
 
 _HALF_LOG_TAU = 0.5 * math.log(2 * math.pi)
@@ -39,7 +39,7 @@ class Head:
         """The log-probability of a stored action. Steps outside ``live`` may hold an invalid one."""
         action = _fit(action, self.shape + self.distribution.event_shape)
         if live is not None:
-            action = torch.where(align(live, action.shape, "the mask"), action, self.distribution.sample())
+            action = torch.where(fit_flag(live, action), action, self.distribution.sample())
         return widen(self.distribution.log_prob(action))
 
     def rsample(self, count: int | None = None) -> tuple[Tensor, Tensor]:
@@ -194,9 +194,9 @@ class Discrete(Head):
     def log_prob(self, action: Tensor, live: Tensor | None = None) -> Tensor:
         return self.pick(self.log_probs, action)
 
-    def pick(self, values: Tensor, action: Tensor) -> Tensor:
+    def pick(self, values: Tensor, action: Tensor, counted: Tensor | None = None) -> Tensor:
         """The stored action's entry, of a value for each action."""
-        return values.gather(-1, action_index(action, values.shape, self.one_hot)).squeeze(-1)
+        return values.gather(-1, action_index(action, values.shape, self.one_hot, counted)).squeeze(-1)
 
     def expectation(self, values: Tensor) -> Tensor:
         """The mean of a value for each action. An impossible action's value is not read."""

@@ -12,11 +12,11 @@ from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import InteractionType, set_interaction_type
 from torch import Tensor, nn
 
+from rlcore.batch.entries import leaves
 from rlcore.batch.errors import MissingEntryError, show
 from rlcore.batch.frame import Frame
 from rlcore.batch.keys import Key, is_under, join
-from rlcore.batch.masks import leaves
-from rlcore.functional.shapes import per_step, widen
+from rlcore.functional.shapes import widen
 from rlcore.networks import calling, copies, layers, recurrent
 from rlcore.networks.batch_stats import has_batch_stats, on_live_rows
 from rlcore.networks.calling import Scope
@@ -115,7 +115,7 @@ class Network:
 
     def value(self, frame: Frame, members: Sequence[int] | Tensor | None = None) -> Tensor:
         """Return the output as one number for each step, or each step and agent."""
-        return per_step(self(frame, members), len(frame.batch_size) + self.ensemble)
+        return frame.step.layout.numbers(frame.step.key(self.output or ""), self(frame, members), self.ensemble)
 
     def values_of(self, frame: Frame, actions: Tensor) -> Tensor:
         """Return ``value`` for each of several actions, which lie along the first dimension of both."""
@@ -269,7 +269,7 @@ class Network:
         if not self._reorders or not frame.step.ndim:
             return False
         return self.is_recurrent or (
-            self.has_batch_stats and frame.step.input_mask is not None and self.module.training
+            self.has_batch_stats and frame.step.masks.real is not None and self.module.training
         )
 
     def _run(self, member: Any, run: Callable[[Scope], None], frame: Frame) -> dict[Key, Any]:

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from rlcore.batch.errors import show
 from rlcore.batch.frame import Frame
-from rlcore.batch.keys import Key, each, is_under, join, normalise, parts
+from rlcore.batch.keys import Key, each, join, normalise, parts
+from rlcore.functional.reduction import Reducer
 from rlcore.functional.shapes import InputError, any_to, sum_to, widen
 from rlcore.networks import distributions
 from rlcore.networks.calling import SAMPLERS, Scope
@@ -52,8 +53,8 @@ class Policy:
     Args:
         heads: one head, or one for each key of a composite action.
         frame: the frame, with everything that the actor wrote.
-        like: a tensor with one number for each step and agent, such as the advantage. It tells dimensions of
-            agents from those of actions.
+        like: a tensor with one number for each step and agent, such as the advantage. If the batch shows it to
+            list agents, the policy has them too.
     """
 
     def __init__(self, heads: Head | dict[Key, Head], frame: Frame, like: Tensor | None = None) -> None:
@@ -86,26 +87,39 @@ class Policy:
         return self._ndim
 
     def _count_step_dims(self) -> int:
-        step = self.step
+        step, like = self.step, self._like
         key, head = next(iter(self.heads.items()))
         fewest = min([len(one.shape) for one in self.heads.values()])
-        if fewest <= step.ndim or not (self.composite or head.elementwise):
+        step.masks.check_agents(fewest)
+        if fewest <= step.ndim:
             return fewest
-        holder = step.lookup(parts(key)[0]) if len(parts(key)) > 1 else None
-        grouped = step.keys.group is not None and is_under(key, step.keys.group)
-        shown = [one.ndim for one in (self._like, holder, step.mask) if one is not None]
-        known = max([step.ndim + grouped, *shown])
-        if self.composite or known > step.ndim:
-            return min(known, fewest)
-        if fewest > step.ndim + 1:
-            return fewest - 1
-        if holder is not None and head.shape[-1] > 1:
-            raise InputError(
-                f"the log-probability of {show(key)} has shape {list(head.shape)}, and its last dimension may be "
-                f"agents or parts of one action. For agents call set_group({show(parts(key)[0])}); for one action "
-                "wrap the distribution in torch.distributions.Independent."
-            )
-        return step.ndim
+        layout, beyond = step.layout, head.shape[step.ndim :]
+        told = layout.declared_dims(key)
+        if like is not None and like.ndim > step.ndim:
+            told = max(told, min(like.ndim - step.ndim, layout.agent_dims))
+            if not told and like.shape[step.ndim] == beyond[0] > 1 and not layout.expects_agents:
+                raise self._unclear(key, head)
+            told = told or int(layout.expects_agents)
+        if not told and step.mask is not None and not step.masks.group:
+            told = step.mask.ndim - step.ndim
+        if told or self.composite or beyond.numel() == 1:
+            return min(step.ndim + told, fewest)
+        if head.elementwise and len(beyond) == 1:
+            if len(parts(key)) > 1:
+                raise self._unclear(key, head)
+            return step.ndim
+        if layout.agent_dims or layout.expects_agents:
+            return step.ndim + 1
+        raise self._unclear(key, head)
+
+    @staticmethod
+    def _unclear(key: Key, head: Head) -> InputError:
+        declaration = f"call set_group({show(parts(key)[0])})" if len(parts(key)) > 1 else "store them in a group"
+        return InputError(
+            f"the log-probability of {show(key)} has shape {list(head.shape)}, and after the batch's dimensions it may "
+            f"list agents or parts of one action. For agents, {declaration}, or give values and advantages the shape "
+            "[..., agents, 1]. For one action, wrap the distribution in torch.distributions.Independent."
+        )
 
     def _joint(self, per_head: list[Tensor], lead: int = 0) -> Tensor:
         total = sum_to(per_head[0], self.ndim + lead)
@@ -113,18 +127,21 @@ class Policy:
             total = total + sum_to(other, self.ndim + lead)
         return total
 
-    def log_prob(self) -> Tensor:
-        """The log-probability of the stored action."""
+    def log_prob(self, steps: Reducer | None = None) -> Tensor:
+        """The log-probability of the stored action, on ``steps``: by default those that count."""
         step, results = self.step, []
-        live = None if step.input_mask is None else any_to(step.input_mask, self.ndim)
+        steps = steps or step
+        live = None if steps.mask is None else any_to(steps.mask, self.ndim)
         for key, head in self.heads.items():
-            action = step.input(key) if self.composite else step.action
-            if action is None:
-                raise step.missing(key, "action")
-            results.append(head.log_prob(action.detach() if action.requires_grad else action, live))
+            action = step.action_at(key if self.composite else step.key("action"), steps)
+            action = action.detach() if action.requires_grad else action
+            if steps is not step and isinstance(head, Discrete):
+                results.append(head.pick(head.log_probs, action, step.mask))
+            else:
+                results.append(head.log_prob(action, live))
         return self._joint(results)
 
-    def behaviour_log_prob(self) -> Tensor:
+    def behaviour_log_prob(self, steps: Reducer | None = None) -> Tensor:
         """The stored log-probability of the stored action, under the policy that collected it."""
         step, stored = self.step, []
         role = "sample_log_prob"
@@ -133,8 +150,7 @@ class Policy:
             value = step.lookup(key)
             if value is None:
                 raise step.missing(key, role)
-            if step.log is not None:
-                step.log.append((role, key, value, ""))
+            step.entries.note(role, key, value)
             stored += list(value.values(True, True)) if isinstance(value, TensorDictBase) else [value]
         total = self._joint([widen(value.detach() if value.requires_grad else value) for value in stored])
         shape = next(iter(self.heads.values())).shape[: self.ndim]
@@ -143,11 +159,12 @@ class Policy:
                 f"{show(keys)} has shape {list(total.shape)} and the policy's log-probability has shape "
                 f"{list(shape)}. Store one for each step and agent."
             )
-        return step.keep(total if total.shape == shape else total.unsqueeze(-1))
+        return (steps or step).keep(total if total.shape == shape else total.unsqueeze(-1))
 
     def log_ratio(self, ndim: int) -> Tensor:
-        """``log pi - log mu`` of the stored action. Agents beyond ``ndim`` dimensions act jointly."""
-        return sum_to(self.step.keep(self.log_prob() - self.behaviour_log_prob()), ndim)
+        """``log pi - log mu`` of the action taken, for returns. Agents beyond ``ndim`` dimensions act jointly."""
+        step, acted = self.step, self.step.acted
+        return sum_to(acted.keep(step.finite(self.log_prob(acted) - self.behaviour_log_prob(acted))), ndim)
 
     def rsample(self, count: int | None = None) -> tuple[Any, Tensor]:
         """A reparameterised action and its log-probability; or ``count`` of each, along a new first dimension."""

@@ -71,7 +71,7 @@ class A2CLoss(OnPolicyLoss):
             # The critic takes from the actor only what the batch lacks, such as a shared trunk's features.
             lacking = {key: value for key, value in policy.frame.written.items() if step.lookup(key) is None}
             error, _, _, clipped = self._critic_error(step, step.now.with_entries(lacking))
-            out["loss_critic"] = step.reduce(error * self.critic_coeff)
+            out["loss_critic"] = step.states.reduce(error * self.critic_coeff)
             out.update({} if clipped is None else {"value_clip_fraction": clipped})
         return out
 
@@ -79,7 +79,8 @@ class A2CLoss(OnPolicyLoss):
     def loss_critic(self, step: Transitions) -> tuple[Tensor, Tensor | None]:
         """Return the critic's loss for each step, and the share of clipped values."""
         error, _, _, clipped = self._critic_error(step, step.now)
-        return step.keep(error if self.critic_coeff is None else error * self.critic_coeff).unsqueeze(-1), clipped
+        error = error if self.critic_coeff is None else error * self.critic_coeff
+        return step.states.reduce(error, "none").unsqueeze(-1), clipped
 
     def _output_keys(self) -> list[Key]:
         critic = [] if self.critic_coeff is None else ["loss_critic"]

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from rlcore.batch.errors import check_choice
-from rlcore.batch.keys import Key, each
+from rlcore.batch.keys import BatchKeys, Key, each
 from rlcore.batch.transitions import Transitions
 from rlcore.functional.shapes import as_flag, per_step, widen
 from rlcore.functional.value import DISTANCES, distance_loss
@@ -38,7 +38,7 @@ class BCLoss(LossModule):
     """
 
     @dataclass
-    class _AcceptedKeys:
+    class _AcceptedKeys(BatchKeys):
         action: Key = "action"
         pad_mask: Key | None = None
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import torch
@@ -44,8 +44,9 @@ class Coefficients(TensorDictModuleBase):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__()
         self._coefficients: list[str] = []
+        self._for_each_stream: list[str] = []  # Those that were given as a sequence.
 
-    def add_coefficients(self, **values: float | Tensor | None) -> None:
+    def add_coefficients(self, **values: float | Sequence[float] | Tensor | None) -> None:
         """Register each number as an attribute that can be annealed, and that the state dict holds."""
         for name, value in values.items():
             self._coefficients.append(name)
@@ -74,6 +75,11 @@ class Coefficients(TensorDictModuleBase):  # type: ignore[misc]
 
     def _assign(self, name: str, value: Any) -> None:
         label = f"{type(self).__name__}: {name}"
+        is_sequence = isinstance(value, Sequence) and not isinstance(value, str) and name in _PER_STEP
+        if is_sequence:
+            for one in value:
+                check_unit_interval(one, name)
+            value = torch.tensor([float(one) for one in value], dtype=torch.float64)
         if value is not None and (isinstance(value, bool) or not isinstance(value, int | float | Tensor)):
             if not hasattr(value, "__float__") or isinstance(value, bool):
                 raise TypeError(f"{label} is {value!r}. Pass a number or a tensor.")
@@ -82,6 +88,7 @@ class Coefficients(TensorDictModuleBase):  # type: ignore[misc]
             raise InputError(f"{name} has shape {list(value.shape)}. Pass one number.")
         if value is not None and name in _UNIT_INTERVAL:
             check_unit_interval(value, name)
+        self._for_each_stream = [one for one in self._for_each_stream if one != name] + [name] * is_sequence
         current = self._buffers[name]
         if value is None or (isinstance(value, Tensor) and value.requires_grad):
             self._buffers[name] = value  # A learnt coefficient stays the user's own tensor.

@@ -9,9 +9,11 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
+from rlcore.batch.entries import without_stale_graph
 from rlcore.batch.errors import UnknownNameError, nearest
-from rlcore.batch.keys import Key, join, parts
+from rlcore.batch.keys import Key, Setting, is_under, join, parts
 from rlcore.functional.shapes import InputError
+from rlcore.networks.declared import NetworkDeclarations
 from rlcore.objectives.common import SHARED_SETTINGS, LossModule, Outputs
 
 __all__ = ["CombinedLoss"]
@@ -116,10 +118,11 @@ class CombinedLoss(LossModule):
                 self.forward(self._from_keywords(() if tensordict is None else (tensordict, *args), tensors))
             )
         results, priorities = [], {}  # type: ignore[var-annotated]
+        source = self._without_stale_graphs(tensordict)
         for name, loss in self._parts().items():
             # Each loss writes into a copy, and so cannot see or overwrite what another wrote.
             keys = loss._priority_keys()
-            batch = tensordict.copy() if keys else tensordict
+            batch = source.copy() if keys else source
             out = loss(batch)
             out = out[0] if isinstance(out, tuple) else out
             weight = getattr(self, f"weight_{name}")
@@ -136,6 +139,20 @@ class CombinedLoss(LossModule):
         for key, errors in priorities.items():
             self._write_priorities(tensordict, key, errors)
         return self._pack(self._select(self._merge(results)), tensordict)
+
+    def _without_stale_graphs(self, batch: TensorDictBase) -> TensorDictBase:
+        """Detach stored results that reach any of the losses' networks. Each loss alone knows only its own."""
+        if not isinstance(batch, TensorDictBase) or not batch.requires_grad:
+            return batch
+        declared = NetworkDeclarations(self._modules_in_use, self._action_keys, self.parameters)
+        batch, results = batch.copy(), self._result_keys()
+        for key, value in list(batch.items(True, True)):
+            if value.requires_grad and any(is_under(key, result) for result in results):
+                batch.set(key, without_stale_graph(value, declared))
+        return batch
+
+    def _result_keys(self) -> list[Key]:
+        return [key for loss in self._parts().values() for key in loss._result_keys()]
 
     def _write_priorities(self, batch: TensorDictBase, key: Key, errors: dict[str, Tensor]) -> None:
         largest = next(iter(errors.values()))
@@ -167,7 +184,7 @@ class CombinedLoss(LossModule):
     def _roles(self) -> list[str]:
         return [role for loss in self._parts().values() for role in loss._roles()]
 
-    def set_keys(self, **keys: Key | list[Key] | None) -> None:
+    def set_keys(self, **keys: Setting) -> None:
         """Set each key in every loss that accepts it."""
         for role in keys:
             if role not in self._roles():

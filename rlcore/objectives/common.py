@@ -12,15 +12,16 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from rlcore.batch.errors import check_choice
-from rlcore.batch.keys import Key, each, join
+from rlcore.batch.keys import Key, Setting, each, join
+from rlcore.batch.masks import AUTO_LOSS_MASK_KEYS
 from rlcore.batch.transitions import Transitions
 from rlcore.compat.types import register_loss
 from rlcore.functional.reduction import Reducer
 from rlcore.functional.shapes import InputError
 from rlcore.networks.network import Network
+from rlcore.networks.policy import policy_keys
 from rlcore.objectives.arguments import OLDER_SPELLINGS
 from rlcore.objectives.diagnosis import diagnose
-from rlcore.objectives.keyed import AUTO_LOSS_MASK_KEYS
 from rlcore.objectives.owner import NetworkOwner
 from rlcore.objectives.value import registry
 from rlcore.objectives.value.base import ValueEstimatorBase
@@ -35,6 +36,7 @@ T = TypeVar("T")
 Outputs = dict[str, Any]
 Term = tuple[Tensor, Outputs]
 _NO_BATCH = torch.Size([])
+_RESULT_ROLES = ("advantage", "value_target", "value", "loss_weight", "priority_weight")
 SHARED_SETTINGS = ("loss_mask_key", "burn_in", "_distributed", "_log")
 
 
@@ -202,6 +204,13 @@ class LossModule(NetworkOwner):
     def _priority_keys(self) -> list[Key]:
         return each(getattr(self.tensor_keys, "priority", None))
 
+    def _result_keys(self) -> list[Key]:
+        """The entries that something computed and that the loss takes as data: actions, rewards, targets, weights."""
+        flow = self._keys if self.value_estimator is None else self.value_estimator._keys
+        roles = [role for role in _RESULT_ROLES if role in self._keys]
+        rewards = [join("next", key) for key in flow.candidates("reward")] if "reward" in flow else []
+        return [*self._action_keys(), *rewards, *[key for role in roles for key in self._keys.candidates(role)]]
+
     def _actor_terms(self) -> list[str]:
         """The terms that a ``Learner`` with ``actor_delay`` skips."""
         return [key for key in self._output_keys() if key == "loss_actor"]
@@ -228,8 +237,11 @@ class LossModule(NetworkOwner):
     def _output_keys(self) -> list[Key]:
         return ["loss"]
 
-    def set_keys(self, **keys: Key | list[Key] | None) -> None:
-        """Say which entries play which roles. ``None`` restores a default; reward and flags omit "next"."""
+    def set_keys(self, **keys: Setting) -> None:
+        """Say which entries play which roles. Reward and flags omit "next".
+
+        ``None`` restores a default. ``False`` turns off a flag, ``traj_ids`` or ``loss_weight``.
+        """
         super().set_keys(**keys)
         self._share_keys(list(keys), insist=True)
 
@@ -286,6 +298,9 @@ class LossModule(NetworkOwner):
         for name in self._lent:
             module = self._estimator_critic() if name == "value_network" else self._modules.get(name)
             setattr(self.value_estimator, name, module)
+            keys, role = self.value_estimator._keys, "sample_log_prob"
+            if name == "actor_network" and role not in self._keys and role not in keys.chosen:
+                keys.adopt(**{role: policy_keys(module, role).get(role, keys.defaults[role])})
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "value_estimator":

@@ -150,7 +150,7 @@ class CQLLoss(EntropyLoss):
                 acted, log_prob = self._act(policy)
                 next_value = self.critic.target.value(acted).amin(0)
                 if not self.deterministic_backup:
-                    next_value = next_value - self.alpha * self._per_value(step, log_prob, next_value)
+                    next_value = next_value - self.alpha * self._per_value(step.next, log_prob, next_value)
         loss, errors = self._fit(step, self._values(step), self._target(step, next_value))
         return loss, {"td_error": step.keep_each(errors.square())}
 
@@ -167,9 +167,9 @@ class CQLLoss(EntropyLoss):
         with torch.no_grad():
             policy = self.actor.exploring_policy(step.now)
             current = policy.rsample(self.num_random)
-            ahead = self.actor.exploring_policy(step.next_or_now).rsample(self.num_random)
+            ahead = self.actor.exploring_policy(step.next_or_now()).rsample(self.num_random)
             proposals = (self._uniform(step, policy, current[0]), ahead, current)
-            log_q = torch.cat([sum_to(step.keep_each(log_prob), values.ndim) for _, log_prob in proposals])
+            log_q = torch.cat([sum_to(step.acted.keep_each(log_prob), values.ndim) for _, log_prob in proposals])
         sampled = self.critic.values_of(policy.frame, torch.cat([actions for actions, _ in proposals]))
         soft = ((sampled - log_q.unsqueeze(1)) / self.temperature).logsumexp(0) * self.temperature
         return (soft - values) * self.min_q_weight

@@ -84,13 +84,13 @@ class CrossQLoss(EntropyLoss):
     def qvalue_loss(self, step: Transitions) -> Term:
         """Return the critics' loss, and ``td_error``."""
         with torch.no_grad():  # A terminal state would reach the other steps through the batch statistics.
-            ahead, log_prob = self._explore(step.next_or_now if self.critic.has_batch_stats else step.next)
+            ahead, log_prob = self._explore(step.next_or_now() if self.critic.has_batch_stats else step.next)
         if self.critic.is_recurrent:
             values, next_values = self.critic.value(step.now), self.critic.value(ahead)
         else:
             values, next_values = self.critic.value(Frame.concatenate([step.now, ahead])).chunk(2, 1)
         lowest = next_values.detach().amin(0)
-        next_value = lowest - self.alpha * self._per_value(step, log_prob, lowest)
+        next_value = lowest - self.alpha * self._per_value(step.next, log_prob, lowest)
         loss, errors = self._fit(step, values, self._target(step, next_value, lambda: values.detach().amin(0)))
         return loss, {"td_error": step.keep(errors.abs().amax(0))}
 

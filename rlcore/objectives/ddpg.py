@@ -82,6 +82,10 @@ class DDPGLoss(OffPolicyLoss):
         maxima = {"pred_value_max": step.max(value), "target_value_max": step.max(target)}
         return loss, {"td_error": error, "pred_value": value, "target_value": target, **maxima}
 
+    def _action_keys(self) -> list[Key]:
+        observed = self.actor_network.in_keys
+        return [key for key in self.actor_network.out_keys if key in self.value_network.in_keys and key not in observed]
+
     def _estimator_critic(self) -> Any:
         ready = "value_network" in self._modules
         return TensorDictSequential(self.actor_network, self.value_network) if ready else None

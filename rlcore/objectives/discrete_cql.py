@@ -65,7 +65,7 @@ class DiscreteCQLLoss(GreedyLoss):
     def value_loss(self, step: Transitions) -> Term:
         """Return the Bellman loss and its statistics, and write the priority."""
         values = self._values(step)
-        value, target = self._taken(step, values), self._greedy_target(step)
+        value, target = self._space.chosen(values, step, step), self._greedy_target(step)
         error = (value - target).detach().square().unsqueeze(-1)
         self.write_priority(step, error)
         legal = values.detach() > torch.finfo(values.dtype).min / 2
@@ -80,7 +80,7 @@ class DiscreteCQLLoss(GreedyLoss):
     def cql_loss(self, step: Transitions) -> Term:
         """Return the conservative penalty."""
         values = self._values(step)
-        return step.reduce(self._space.soft_best(values) - self._taken(step, values)), {}
+        return step.reduce(self._space.soft_best(values) - self._space.chosen(values, step, step)), {}
 
     def _output_keys(self) -> list[Key]:
         return ["loss_qvalue", "loss_cql"]

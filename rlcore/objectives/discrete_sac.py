@@ -12,6 +12,7 @@ from torch import Tensor
 from rlcore.batch.frame import Frame
 from rlcore.batch.keys import Key
 from rlcore.batch.transitions import Transitions
+from rlcore.functional.reduction import Reducer
 from rlcore.functional.shapes import InputError
 from rlcore.networks.actions import ActionSpace
 from rlcore.networks.network import Network
@@ -98,8 +99,9 @@ class DiscreteSACLoss(EntropyLoss):
     def _expected_value(self, frame: Frame, critic: Network) -> tuple[Tensor, Tensor]:
         """Return V(s) and the policy's entropy."""
         head = self.actor.policy(frame).discrete
-        entropy = head.entropy(1)
-        return torch.addcmul(head.expectation(critic(frame).min(0).values), entropy, self.alpha), entropy
+        entropy, values = head.entropy(1), frame.step.finite(critic(frame).min(0).values, frame.is_next)
+        frame.step.layout.observe(values)
+        return torch.addcmul(head.expectation(values), entropy, self.alpha), entropy
 
     @term
     def actor_loss(self, step: Transitions) -> Term:
@@ -111,15 +113,15 @@ class DiscreteSACLoss(EntropyLoss):
     def qvalue_loss(self, step: Transitions) -> Term:
         """Return the critics' loss, and ``td_error``."""
 
-        def taken(critic: Network) -> Tensor:
-            return step.keep_each(self._space.chosen(critic(step.now), step.action, members=True))
+        def taken(critic: Network, steps: Reducer) -> Tensor:
+            return self._space.chosen(critic(step.now), step, steps, members=True)
 
         with torch.no_grad():
             next_value, _ = self._expected_value(
-                step.next_or_now if self.skip_done_states else step.next, self.critic.target
+                step.next_or_now(each_agent=False) if self.skip_done_states else step.next, self.critic.target
             )
-        target = self._target(step, next_value, lambda: taken(self.critic.target).amin(0))
-        loss, errors = self._fit(step, taken(self.critic), target)
+        target = self._target(step, next_value, lambda: taken(self.critic.target, step.acted).amin(0))
+        loss, errors = self._fit(step, taken(self.critic, step), target)
         return loss, {"td_error": errors.abs().amax(0)}
 
     def _output_keys(self) -> list[Key]:

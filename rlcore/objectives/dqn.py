@@ -64,7 +64,7 @@ class DQNLoss(GreedyLoss):
         self._add_q_network("value_network", value_network, action_space, delay_value, double_dqn)
 
     def compute(self, step: Transitions) -> Outputs:
-        value, target = self._taken(step, self.critic(step.now)), self._greedy_target(step)
+        value, target = self._space.chosen(self.critic(step.now), step, step), self._greedy_target(step)
         error = distance_loss(value, target, self.loss_function)
         squared = error if self.loss_function == "l2" else (value.detach() - target).square()
         self.write_priority(step, squared.detach().unsqueeze(-1))
@@ -127,7 +127,7 @@ class DistributionalDQNLoss(LossModule):
         if not isinstance(estimator, TD0Estimator):
             raise InputError(
                 f"DistributionalDQNLoss: the estimator is {type(estimator).__name__}. Use TD0, with "
-                "MultiStep for more steps."
+                "rlcore.n_step for more steps."
             )
         if "gamma" not in hyperparams and estimator is not value_type:
             estimator.gamma = self.gamma
@@ -145,7 +145,7 @@ class DistributionalDQNLoss(LossModule):
             # An illegal action has no mass, and so a mean of zero that could beat the legal ones.
             means = (probs * support.unsqueeze(-1)).sum(-2).where(probs.sum(-2) > 0.5, -torch.inf)
             next_probs = of_action(self.critic.target(step.next), means.argmax(-1, keepdim=True)).exp()
-            atoms = self.value_estimator.target(step, widen(support).expand_as(next_probs))
+            atoms = self.value_estimator.target(step, widen(support).expand_as(next_probs), outcomes=True)
             # After a termination all mass moves to the reward, wherever it was.
             ended = expand(step.terminated, next_probs.shape, "terminated")
             target = step.keep(project(atoms, next_probs.masked_fill(ended, 1 / len(support)), support))

@@ -11,11 +11,13 @@ from tensordict.nn import InteractionType, set_interaction_type
 from torch import Tensor
 from torchrl.envs import step_mdp
 
+from rlcore.batch.entries import Declarations, Entries
 from rlcore.batch.episodes import PADDING_MASK
 from rlcore.batch.errors import check_choice
-from rlcore.batch.keys import Key, join
+from rlcore.batch.keys import BatchKeys, Key, join
 from rlcore.batch.transitions import Transitions
 from rlcore.functional.policy import normal_kl
+from rlcore.functional.reduction import Reducer
 from rlcore.functional.shapes import any_to, as_flag, expand, per_step, sum_to, widen
 from rlcore.functional.value import DISTANCES, distance_loss
 from rlcore.networks.copies import Hidden
@@ -46,12 +48,16 @@ class _DreamerLoss(LossModule):
         return list(self._modules_in_use()[0].in_keys)
 
 
-def _over_horizon(step: Transitions, x: Tensor, gamma: Tensor | None) -> Tensor:
+def _over_horizon(step: Transitions, steps: Reducer, x: Tensor, gamma: Tensor | None) -> Tensor:
     """Sum over imagined time, the last batch dimension, with weights ``gamma^t``; then average the starts."""
     if gamma is not None:
         time = torch.arange(step.batch_size[-1], device=x.device)
         x = x * (gamma**time).to(x.dtype).view(-1, *[1] * (x.ndim - step.ndim))
-    return step.mean(sum_to(step.keep(x), step.ndim - 1))
+    starts = None if steps.mask is None else any_to(steps.mask, step.ndim - 1)
+    total = Reducer(starts, distributed=steps.distributed).mean(sum_to(steps.reduce(x, "none"), step.ndim - 1))
+    if steps.loss_weights is None:
+        return total
+    return total / steps.mean(steps.reduce(torch.ones_like(x), "none")).clamp_min(torch.finfo(x.dtype).tiny)
 
 
 class DreamerModelLoss(_DreamerLoss):
@@ -75,7 +81,7 @@ class DreamerModelLoss(_DreamerLoss):
     """
 
     @dataclass
-    class _AcceptedKeys:
+    class _AcceptedKeys(BatchKeys):
         reward: Key = "reward"
         true_reward: Key = "true_reward"
         prior_mean: Key = "prior_mean"
@@ -109,8 +115,9 @@ class DreamerModelLoss(_DreamerLoss):
         self.delayed_clamp, self.global_average = delayed_clamp, global_average
 
     def _compute(self, step: Transitions) -> tuple[Outputs, TensorDictBase]:
-        keys = self.tensor_keys
-        reward, observation = step.reward, step.keep(widen(step.find("pixels", ahead=True)[1]))
+        keys, steps = self.tensor_keys, step.states
+        reward = step.reward
+        observation = steps.keep(step.finite(widen(step.find("pixels", ahead=True)[1]), ahead=True))
         data = step.blanked()
         data.rename_key_(join("next", step.find("reward", ahead=True)[0]), join("next", keys.true_reward))
         data = self.world_model(data)  # It unrolls its own recurrence.
@@ -127,12 +134,14 @@ class DreamerModelLoss(_DreamerLoss):
         )
         free = self.free_nats.to(kl.dtype)
         kl = (
-            step.mean(kl).clamp_min(free) * (step.count(kl) > 0)
+            steps.reduce(kl).clamp_min(free) * (steps.count(kl) > 0)
             if self.delayed_clamp
-            else step.mean(kl.clamp_min(free))
+            else steps.reduce(kl.clamp_min(free))
         )
-        reconstruction = step.mean(features(distance_loss(predicted("reco_pixels"), observation, self.reco_loss)))
-        reward_error = step.mean(distance_loss(per_step(predicted("reward"), step.ndim), reward, self.reward_loss))
+        reconstruction = steps.reduce(features(distance_loss(predicted("reco_pixels"), observation, self.reco_loss)))
+        reward_error = steps.reduce(
+            distance_loss(step.layout.numbers(keys.reward, predicted("reward")), reward, self.reward_loss)
+        )
         outputs = {
             "loss_model_kl": kl[None] * self.lambda_kl,
             "loss_model_reco": reconstruction[None] * self.lambda_reco,
@@ -164,7 +173,7 @@ class DreamerActorLoss(_DreamerLoss):
     """
 
     @dataclass
-    class _AcceptedKeys:
+    class _AcceptedKeys(BatchKeys):
         belief: Key = "belief"
         reward: Key = "reward"
         value: Key = "state_value"
@@ -223,23 +232,26 @@ class DreamerActorLoss(_DreamerLoss):
         imagined = self._imagine(step)
         with set_interaction_type(InteractionType.RANDOM):
             valued = call_frozen(self.value_model, step_mdp(imagined, keep_other=True))
+        if step.loss_weights is not None:  # A start's weight goes to all that is imagined from it.
+            weights = step.reduce(step.loss_weights.new_ones(step.batch_size), "none").unsqueeze(-1)
+            imagined.set(self.tensor_keys.loss_weight, weights.expand(imagined.batch_size))
         flow = self.value_estimator._keys
-        next_value = Transitions(valued, self._keys, flow).find("value")[1]
-        ended = any_to(Transitions(imagined, self._keys, flow).flagged, imagined.ndim).long()
+        next_value = Entries(valued, self._keys, flow, Declarations(), None).find("value")[1]
+        ended = any_to(Transitions(imagined, self._keys, flow).flags.flagged, imagined.ndim).long()
         live = ended.cumsum(-1) == ended
         if step.mask is not None:
             live = live & any_to(step.mask, step.ndim).unsqueeze(-1)
         imagined.set(PADDING_MASK, live)
-        dream = Transitions(imagined, self._keys, flow, [PADDING_MASK], distributed=self._distributed, time_dim=-1)
+        dream = Transitions(imagined, self._keys, flow, "auto", distributed=self._distributed, time_dim=-1)
         target = self.value_estimator.target(dream, per_step(widen(next_value), dream.ndim))
         imagined.set("lambda_target", target.reshape(next_value.shape))
-        loss = -_over_horizon(dream, target, self.value_estimator.gamma if self.discount_loss else None)
+        loss = -_over_horizon(dream, dream, target, self.value_estimator.gamma if self.discount_loss else None)
         return {"loss_actor": loss}, imagined.data
 
     def lambda_target(self, reward: Tensor, value: Tensor) -> Tensor:
         """Return the estimator's returns for rewards and next values of shape ``[..., steps, 1]``, with no ending."""
         keys = self.value_estimator.tensor_keys
-        flags = {join("next", key): as_flag(torch.zeros_like(reward)) for key in (keys.done, keys.terminated)}
+        flags = {join("next", key): as_flag(torch.zeros_like(reward)) for key in (keys.done, keys.terminated) if key}
         batch = TensorDict({join("next", keys.reward): reward, **flags}, batch_size=reward.shape[:-1])
         return self.value_estimator.value_estimate(batch, next_value=value)
 
@@ -266,7 +278,7 @@ class DreamerValueLoss(_DreamerLoss):
     """
 
     @dataclass
-    class _AcceptedKeys:
+    class _AcceptedKeys(BatchKeys):
         value: Key = "state_value"
 
     def __init__(
@@ -280,9 +292,11 @@ class DreamerValueLoss(_DreamerLoss):
 
     def _compute(self, step: Transitions) -> tuple[Outputs, TensorDictBase]:
         value = self.critic.value(step.now)
-        target = expand(step.tidy(step.now["lambda_target"]), value.shape, '"lambda_target"')
+        target = expand(step.numbers("lambda_target", step.now["lambda_target"]), value.shape, '"lambda_target"')
         error = distance_loss(value, target, self.value_loss)
-        return {"loss_value": _over_horizon(step, error, self.gamma if self.discount_loss else None)}, step.batch
+        return {
+            "loss_value": _over_horizon(step, step.states, error, self.gamma if self.discount_loss else None)
+        }, step.batch
 
     def _input_keys(self) -> list[Key]:
         return [*super()._input_keys(), "lambda_target"]

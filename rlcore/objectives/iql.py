@@ -10,6 +10,7 @@ from torch import Tensor
 
 from rlcore.batch.keys import Key
 from rlcore.batch.transitions import Transitions
+from rlcore.functional.reduction import Reducer
 from rlcore.functional.shapes import expand, pair
 from rlcore.functional.value import expectile_loss
 from rlcore.networks.actions import ActionSpace
@@ -85,8 +86,8 @@ class IQLLoss(SummarisingLoss):
         out = {"loss_actor": loss_actor, "loss_qvalue": loss_qvalue, "loss_value": loss_value}
         return {**out, "entropy": -step.mean(step.notes["log_prob"])} if "log_prob" in step.notes else out
 
-    def _taken(self, step: Transitions, critic: Network) -> Tensor:
-        """Return each critic's Q(s, a) of the stored action."""
+    def _taken(self, step: Transitions, critic: Network, steps: Reducer) -> Tensor:
+        """Return each critic's Q(s, a) of the stored action, which is needed on ``steps``."""
         return critic.value(step.now)
 
     def _advantage(self, step: Transitions) -> Tensor:
@@ -94,7 +95,7 @@ class IQLLoss(SummarisingLoss):
 
         def compute() -> Tensor:
             with torch.no_grad():
-                lowest = self._taken(step, self.critic.target).amin(0)
+                lowest = self._taken(step, self.critic.target, step).amin(0)
             return lowest - expand(self.state_critic.value(step.now), lowest.shape, "the state value")
 
         return step.once("advantage", compute)
@@ -117,8 +118,8 @@ class IQLLoss(SummarisingLoss):
         """Return the critics' loss; ``td_error`` has a row for each critic."""
         with torch.no_grad():
             next_value = self.state_critic.value(step.next)
-        target = self._target(step, next_value, lambda: self._taken(step, self.critic.target).amin(0))
-        loss, errors = self._fit(step, self._taken(step, self.critic), target)
+        target = self._target(step, next_value, lambda: self._taken(step, self.critic.target, step.acted).amin(0))
+        loss, errors = self._fit(step, self._taken(step, self.critic, step), target)
         return loss, {"td_error": step.keep_each(errors.square())}
 
     def _output_keys(self) -> list[Key]:
@@ -150,5 +151,5 @@ class DiscreteIQLLoss(IQLLoss):
         self._space = ActionSpace(action_space, self.qvalue_network)
         self.action_space = self._space.name
 
-    def _taken(self, step: Transitions, critic: Network) -> Tensor:
-        return step.keep_each(self._space.chosen(critic(step.now), step.action, members=True))
+    def _taken(self, step: Transitions, critic: Network, steps: Reducer) -> Tensor:
+        return self._space.chosen(critic(step.now), step, steps, members=True)

@@ -11,17 +11,18 @@ from tensordict.nn import InteractionType, composite_lp_aggregate, set_interacti
 from torch import Tensor
 from torchrl.modules import set_recurrent_mode
 
-from rlcore.batch.episodes import PADDING_MASK, TRAJECTORY_IDS
+from rlcore.batch.entries import Read
 from rlcore.batch.errors import MissingEntryError, UnknownNameError, name_owner, nearest, show
-from rlcore.batch.keys import Key, KeyMap, each, is_under, join, normalise, parts
+from rlcore.batch.keys import OPTIONAL_ROLES, BatchKeys, Key, KeyMap, Setting, each, is_under, join, normalise, parts
 from rlcore.batch.keywords import batch_from_keywords
-from rlcore.batch.transitions import Read, Transitions
+from rlcore.batch.masks import AUTO_LOSS_MASK_KEYS
+from rlcore.batch.transitions import Transitions
 from rlcore.functional.shapes import InputError
+from rlcore.networks.declared import NetworkDeclarations
 from rlcore.objectives.arguments import checked_constructor
 from rlcore.objectives.coefficients import Coefficients
 
 T = TypeVar("T")
-AUTO_LOSS_MASK_KEYS: tuple[Key, ...] = (PADDING_MASK, "shifted_valid")
 _CRITIC_ROLES = ("value", "state_action_value", "global_value")
 
 
@@ -34,16 +35,19 @@ class KeyedModule(Coefficients):
     """A module that reads a batch through accepted keys.
 
     Attributes:
-        loss_mask_key: "auto" for ``("collector", "mask")`` and "shifted_valid"; another key; or ``None`` for
-            no mask, not even the group's.
+        loss_mask_key: "auto" for ``("collector", "mask")`` and "shifted_valid"; another key, which marks padding or,
+            with a dimension of agents, the agents that count; or ``None`` for no mask, not even the group's.
         burn_in: how many first steps of each slice only warm a recurrent state.
     """
 
     @dataclass
-    class _AcceptedKeys:
+    class _AcceptedKeys(BatchKeys):
         pass
 
     default_keys: ClassVar[Any] = _AcceptedKeys
+    # Whether an estimate follows the steps through time, and whether it is one for teams.
+    _follows_time: ClassVar[bool] = False
+    _expects_agents: ClassVar[bool] = False
     deterministic_sampling_mode: InteractionType = InteractionType.DETERMINISTIC
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -75,15 +79,18 @@ class KeyedModule(Coefficients):
         """The key of each role."""
         return self._keys.names
 
-    def set_keys(self, **keys: Key | list[Key] | None) -> None:
-        """Say which entries play which roles. ``None`` restores a default; reward and flags omit "next"."""
+    def set_keys(self, **keys: Setting) -> None:
+        """Say which entries play which roles. Reward and flags omit "next".
+
+        ``None`` restores a default. ``False`` turns off a flag, ``traj_ids`` or ``loss_weight``.
+        """
         self._keys.set(**keys)
 
     def set_group(self, group: Key) -> None:
         """Read one group of agents, such as "agents".
 
         Per-agent entries move under the group. Reward and flags come from the group where the batch has them
-        there, and else from the team. ``(group, "mask")`` says which agents are alive, when present.
+        there, and else from the team. ``(group, "mask")`` says which agents act, when present.
         """
         group = normalise(group, f"{type(self).__name__}: the group")
         modules = self._modules_in_use()
@@ -108,7 +115,11 @@ class KeyedModule(Coefficients):
         raise NotImplementedError
 
     def _next_keys(self, *roles: str) -> list[Key]:
-        return [join("next", getattr(self.tensor_keys, role)) for role in roles if role in self._keys]
+        return [join("next", key) for role in roles for key in each(getattr(self.tensor_keys, role, None))]
+
+    def _action_keys(self) -> list[Key]:
+        """The entries that hold a policy's action."""
+        return each(getattr(self.tensor_keys, "action", None))
 
     @property
     def in_keys(self) -> list[Key]:
@@ -145,22 +156,22 @@ class KeyedModule(Coefficients):
 
     def _transitions(self, batch: TensorDictBase, flow: KeyedModule, **options: Any) -> Transitions:
         """Read a batch. ``flow`` owns the keys of reward, flags and valid steps."""
-        named, valid = self.loss_mask_key, getattr(flow._keys.names, "valid", None)
-        required = [] if valid is None else [(valid, "set_keys(valid=...)")]
-        if named is not None and named != "auto":
-            required.append((named, "loss_mask_key"))
         step = Transitions(
             batch,
             self._keys,
             flow._keys,
-            AUTO_LOSS_MASK_KEYS if named == "auto" else (),
-            required,
-            group_mask=named is not None,
+            self.loss_mask_key,
+            getattr(flow._keys.names, "valid", None),
+            declared=NetworkDeclarations(self._modules_in_use, self._action_keys, self.parameters),
+            in_sequence=flow._follows_time,
+            expects_agents=flow._expects_agents,
             distributed=self._distributed,
             burn_in=self.burn_in,
             log=self._log,
             **options,
         )
+        if flow._keys.is_required("traj_ids") and step.timeline.ids is None:
+            raise step.missing(flow._keys.names.traj_ids, "traj_ids")
         if self._stranger is not None:
             raise self._wrong_group(step, self._stranger)
         return step
@@ -187,12 +198,12 @@ class KeyedModule(Coefficients):
         keys = [key for role in self._keys for key in each(getattr(self.tensor_keys, role))]
         keys += [
             key
-            for role in ("reward", "done", "terminated")
-            if role in self._keys
+            for role in self._keys
+            if role in OPTIONAL_ROLES or role == "reward"
             for key in self._keys.candidates(role)
         ]
         keys += [key for module in self._modules_in_use() for key in module.in_keys]
-        keys += ["truncated", "steps_to_next_obs", TRAJECTORY_IDS, *AUTO_LOSS_MASK_KEYS]
+        keys += ["truncated", "steps_to_next_obs", *AUTO_LOSS_MASK_KEYS]
         keys += each(None if self.loss_mask_key == "auto" else self.loss_mask_key)
         keys += [] if self._keys.group is None else [join(self._keys.group, "mask")]
         positional = {"_".join(parts(key)): arg for key, arg in zip(self.in_keys, args, strict=False)}

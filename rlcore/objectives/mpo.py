@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from rlcore.batch.frame import Frame
 from rlcore.batch.keys import Key
 from rlcore.batch.transitions import Transitions
 from rlcore.functional.policy import mpo_weights, noise_like, normal_kl, normal_log_prob
+from rlcore.functional.reduction import Reducer
 from rlcore.functional.shapes import InputError, sum_to
 from rlcore.functional.value import distance_loss
 from rlcore.networks.distributions import Discrete, Gaussian
@@ -116,8 +118,9 @@ class MPOLoss(OffPolicyLoss):
         if isinstance(old, Gaussian):
             slack = slack + alphas[1] * (self.epsilon_std - kl_std.detach())
 
-        value = self._taken(step, self.critic, old)
-        target = self._target(step, next_value, lambda: self._taken(step, self.critic.target, old), self.actor.target)
+        value = self._taken(step, self.critic, old, step)
+        taken = partial(self._taken, step, self.critic.target, old, step.acted)
+        target = self._target(step, next_value, taken, self.actor.target)
         self.write_priority(step, (value - target).abs())
         return {
             "loss_actor": step.reduce(penalty - fit),
@@ -137,7 +140,9 @@ class MPOLoss(OffPolicyLoss):
         """Return the target policy, and along a first dimension its samples, their Q and their log-weights."""
         old = self.actor.target.policy(frame).head.closed_form()
         if isinstance(old, Discrete) and not self._reads_action:
-            values = self.critic.target(frame).masked_fill(old.log_probs.exp() == 0, 0)
+            values = frame.step.finite(self.critic.target(frame), frame.is_next)
+            frame.step.layout.observe(values)
+            values = values.masked_fill(old.log_probs.exp() == 0, 0)
             return old, None, values.movedim(-1, 0), old.log_probs.movedim(-1, 0)
         if not (isinstance(old, Gaussian) and self._reads_action):
             raise InputError(
@@ -146,6 +151,11 @@ class MPOLoss(OffPolicyLoss):
             )
         points = old.loc + old.scale * noise_like(old.loc, self.num_samples)
         values = self.critic.target.values_of(frame, old.squash(points))
+        if frame.step.layout.lists_streams(values[0]):
+            raise InputError(
+                f"the critic's value has shape {list(values.shape[1:])}. Make it give one value for each step, "
+                "[..., 1], or each step and agent, [..., agents, 1]."
+            )
         return old, points, values, torch.full_like(values, -math.log(self.num_samples))
 
     def _m_step(
@@ -158,16 +168,17 @@ class MPOLoss(OffPolicyLoss):
             return (weights * new.log_probs.movedim(-1, 0)).sum(0), kl, torch.zeros_like(kl)
         ndim = weights.ndim - 1
         log_prob = normal_log_prob(points, new.loc, old.scale) + normal_log_prob(points, old.loc, new.scale)
-        fit = (weights * sum_to(step.keep_each(log_prob), ndim + 1)).sum(0)
+        fit = (weights * sum_to(step.acted.keep_each(log_prob), ndim + 1)).sum(0)
         kl_mean, kl_std = (
             normal_kl(old.loc, old.scale, *moved) for moved in ((new.loc, old.scale), (old.loc, new.scale))
         )
-        return fit, sum_to(step.keep(kl_mean), ndim), sum_to(step.keep(kl_std), ndim)
+        return fit, sum_to(step.acted.keep(kl_mean), ndim), sum_to(step.acted.keep(kl_std), ndim)
 
-    def _taken(self, step: Transitions, critic: Network, old: Gaussian | Discrete) -> Tensor:
-        return (
-            step.keep(old.pick(critic(step.now), step.action)) if isinstance(old, Discrete) else critic.value(step.now)
-        )
+    def _taken(self, step: Transitions, critic: Network, old: Gaussian | Discrete, steps: Reducer) -> Tensor:
+        if not isinstance(old, Discrete):
+            return critic.value(step.now)
+        action = step.action_at(self.tensor_keys.action, steps)
+        return steps.keep(old.pick(critic(step.now), action, None if steps is step else step.mask))
 
     def _output_keys(self) -> list[Key]:
         return [

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from rlcore.batch.errors import check_choice
-from rlcore.batch.keys import Key
+from rlcore.batch.keys import BatchKeys, Key
 from rlcore.batch.transitions import Transitions
 from rlcore.functional.value import DISTANCES, ensemble_distance
 from rlcore.networks.network import Network
@@ -21,7 +21,7 @@ __all__ = ["TransitionKeys"]
 
 
 @dataclass
-class TransitionKeys:
+class TransitionKeys(BatchKeys):
     """The accepted keys of a loss that learns from a replay buffer."""
 
     priority: Key = "td_error"
@@ -56,11 +56,12 @@ class OffPolicyLoss(LossModule):
         next_value: Tensor,
         value: Callable[[], Tensor] | None = None,
         actor: Network | None = None,
+        outcomes: bool = False,
     ) -> Tensor:
         """Return the Bellman target.
 
         For estimators that need them, ``value`` gives the target critic's Q(s, a), and ``actor`` is the policy
-        that ``next_value`` is about, if that is not the trained one.
+        that ``next_value`` is about, if that is not the trained one. ``outcomes`` is the estimator's.
         """
 
         def current() -> Tensor:
@@ -69,7 +70,7 @@ class OffPolicyLoss(LossModule):
             return found.amin(0) if value is None and self.critic.ensemble else found
 
         log_ratio = None if actor is None else lambda: actor.policy(step.now, next_value).log_ratio(next_value.ndim)
-        return self.value_estimator.target(step, next_value, current, log_ratio)
+        return self.value_estimator.target(step, next_value, current, log_ratio, outcomes=outcomes)
 
     def _fit(self, step: Transitions, values: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         """Return the ensemble's summed loss, and each member's detached error."""

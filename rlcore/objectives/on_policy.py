@@ -12,9 +12,9 @@ from torch import Tensor
 
 from rlcore.batch.errors import MissingEntryError, check_choice, show
 from rlcore.batch.frame import Frame
-from rlcore.batch.keys import Key, join, normalise, parts
+from rlcore.batch.keys import BatchKeys, Key, join, normalise, parts
 from rlcore.batch.transitions import Transitions
-from rlcore.functional.shapes import expand, per_step
+from rlcore.functional.shapes import expand
 from rlcore.functional.value import DISTANCES, clipped_value_loss, distance_loss
 from rlcore.networks.network import Network
 from rlcore.networks.normalizers import in_columns, update_normalizer
@@ -29,7 +29,7 @@ class OnPolicyLoss(LossModule):
     """An actor, and a critic of V(s) that gives it advantages."""
 
     @dataclass
-    class _AcceptedKeys:
+    class _AcceptedKeys(BatchKeys):
         advantage: Key = "advantage"
         value_target: Key = "value_target"
         value: Key = "state_value"
@@ -82,11 +82,13 @@ class OnPolicyLoss(LossModule):
     def _advantage(self, step: Transitions) -> Tensor:
         """Return the batch's advantage, or estimate it, and the critic's target with it."""
         stored = step.lookup(self.tensor_keys.advantage)
-        advantage = self._estimate(step) if stored is None else step.scalar("advantage")
+        if stored is not None:
+            step.layout.check_advantage(self.tensor_keys.advantage, stored)
+        advantage = step.keep(self._estimate(step) if stored is None else step.scalar("advantage"))
         if self.advantage_norm is None:
             return advantage
         if stored is None and self._adapts():
-            update_normalizer(self.advantage_norm, step.notes["value_target"], step)
+            update_normalizer(self.advantage_norm, step.notes["value_target"], step.states)
         return in_columns(lambda x: x / self.advantage_norm.scale(), advantage, self.advantage_norm)
 
     def _adapts(self) -> bool:
@@ -105,14 +107,15 @@ class OnPolicyLoss(LossModule):
         with torch.no_grad():
             reuse = estimator.shifted and not critic.targets
             ahead = next_values(critic, critic.target, step, value) if reuse else critic.target(step.next)
-        value = per_step(value, step.ndim)
-        advantage, target = estimator.advantage(step, value, per_step(ahead, step.ndim))
+        step.layout.check_advantage(self.tensor_keys.value, value)
+        value, ahead = (step.layout.numbers(self.tensor_keys.value, x) for x in (value, ahead))
+        advantage, target = estimator.advantage(step, value, ahead)
         step.notes.update(value=value.detach(), value_target=target)
         return advantage
 
     def _estimated(self, step: Transitions, role: str) -> Tensor:
         known: Tensor | None = step.notes.get(role)
-        return step.scalar(role) if known is None else known
+        return step.states.keep(step.scalar(role) if known is None else known)
 
     def _critic_error(self, step: Transitions, frame: Frame) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
         """Return the critic's loss for each step, its value, its target, and the share of clipped values."""
@@ -127,7 +130,7 @@ class OnPolicyLoss(LossModule):
         if old is None or self.clip_value is None:
             return distance_loss(value, target, self.loss_critic_type), value, target, None
         error, clipped = clipped_value_loss(value, old, target, self.clip_value, self.loss_critic_type)
-        return error, value, target, step.mean(clipped.to(value.dtype))
+        return error, value, target, step.states.mean(clipped.to(value.dtype))
 
     def _critic_scale(
         self, step: Transitions, value: Tensor, target: Tensor, old: Tensor | None
@@ -141,7 +144,11 @@ class OnPolicyLoss(LossModule):
         if not (policy.composite and by_head) and not self._head_coefficients:
             entropy = policy.entropy(self.samples_mc_entropy)
             reduced = step.reduce(entropy)
-            mean = reduced.detach() if step.reduction == "mean" else step.mean(entropy.detach())
+            mean = (
+                reduced.detach()
+                if step.reduction == "mean" and step.loss_weights is None
+                else step.mean(entropy.detach())
+            )
             return {"entropy": mean, "loss_entropy": reduced * -self.entropy_coeff.to(reduced.dtype)}
         heads = policy.entropies(self.samples_mc_entropy)
         bonus = torch.stack([entropy * self._head_coefficient(key) for key, entropy in heads.items()]).sum(0)

@@ -124,7 +124,7 @@ class PPOLoss(OnPolicyLoss):
         if self.critic_coeff is not None:
             error, clipped, explained = self._critic_terms(step, policy.frame)
             optional = {"value_clip_fraction": clipped, "explained_variance": explained}
-            out["loss_critic"] = step.reduce(error)
+            out["loss_critic"] = step.states.reduce(error)
             out.update({name: value for name, value in optional.items() if value is not None})
         out.update(self._ratio_statistics(step, log_weight))
         return out
@@ -139,10 +139,9 @@ class PPOLoss(OnPolicyLoss):
 
     def _standardized(self, step: Transitions, advantage: Tensor, log_prob: Tensor) -> Tensor:
         excluded = self.normalize_advantage_exclude_dims
-        if -1 in excluded and advantage.ndim > step.ndim:
-            stored = step.lookup(self.tensor_keys.advantage)
-            if stored is None or stored.ndim == advantage.ndim:  # The last dimension is one of objectives.
-                return step.standardize(advantage, 1e-6, excluded)
+        has_streams = advantage.ndim > max(log_prob.ndim, step.ndim + step.layout.agent_dims)
+        if has_streams and (-1 in excluded or advantage.ndim > step.ndim + 1):
+            return step.standardize(advantage, 1e-6, excluded)
         if -2 in excluded and log_prob.ndim > advantage.ndim:
             advantage = expand(advantage, log_prob.shape, "the advantage")
         elif advantage.ndim == 1:
@@ -155,8 +154,8 @@ class PPOLoss(OnPolicyLoss):
         if self.log_explained_variance:
             target = target.detach()
             both = torch.stack([target, target - value.detach()])
-            centred = both - step.column_means(both).unsqueeze(1)
-            total, residual = step.column_means(centred * centred)
+            centred = both - step.states.column_means(both).unsqueeze(1)
+            total, residual = step.states.column_means(centred * centred)
             explained = (1 - residual / (total + torch.finfo(target.dtype).eps)).unsqueeze(-1)
         return error if self.critic_coeff is None else error * self.critic_coeff, clipped, explained
 
@@ -164,7 +163,7 @@ class PPOLoss(OnPolicyLoss):
     def loss_critic(self, step: Transitions) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """Return the critic's loss for each step, the share of clipped values, and the explained variance."""
         error, clipped, explained = self._critic_terms(step, step.now)
-        return step.keep(error).unsqueeze(-1), clipped, explained
+        return step.states.reduce(error, "none").unsqueeze(-1), clipped, explained
 
     def _input_keys(self) -> list[Key]:
         return super()._input_keys() + each(self.tensor_keys.sample_log_prob)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torchrl.modules import QValueActor, QValueModule
 
 from rlcore.batch.transitions import Transitions
-from rlcore.functional.shapes import InputError, per_step
+from rlcore.functional.shapes import InputError
 from rlcore.networks.actions import ActionSpace
 from rlcore.objectives.off_policy import OffPolicyLoss
 
@@ -31,18 +31,19 @@ class GreedyLoss(OffPolicyLoss):
         self.action_space, self.delay_value, self.double_dqn = self._space.name, delay, double
         self._has_q_head = any(type(layer) is QValueModule for layer in module.modules())
 
-    def _taken(self, step: Transitions, values: Tensor) -> Tensor:
-        """Return Q(s, a) of the stored action."""
-        return step.keep(self._space.chosen(values, step.action))
-
     def _next_value(self, step: Transitions) -> Tensor:
         """Return the target network's value of the best next action."""
         if not (self.double_dqn or self._has_q_head) and step.key(self._greedy_role) in self.critic.module.out_keys:
             # The network has a rule of its own for what a state is worth.
-            return per_step(self.critic.written(self.critic.target.run(step.next), self._greedy_role), step.ndim)
-        return self._space.best(self.critic.target(step.next), self.critic(step.next) if self.double_dqn else None)
+            value = self.critic.written(self.critic.target.run(step.next), self._greedy_role)
+            return step.layout.numbers(step.key(self._greedy_role), value)
+        values = self.critic.target(step.next)
+        step.layout.observe(values)
+        return self._space.best(values, self.critic(step.next) if self.double_dqn else None)
 
     def _greedy_target(self, step: Transitions) -> Tensor:
         with torch.no_grad():
             next_value = self._next_value(step)
-        return self._target(step, next_value, lambda: self._taken(step, self.critic.target(step.now)))
+        return self._target(
+            step, next_value, lambda: self._space.chosen(self.critic.target(step.now), step, step.acted)
+        )

@@ -91,20 +91,23 @@ class REDQLoss(EntropyLoss):
         noise: dict[Key, Any] = {"_eps_gSDE": alpha.new_zeros(step.batch_size)} if self.gSDE else {}
         acted, log_prob = self._explore(step.now.with_entries(noise))
         actor_values = self.critic.frozen.value(acted)
-        log_prob = self._per_value(step, log_prob, actor_values[0])
+        log_prob = self._per_value(step.now, log_prob, actor_values[0])
         with torch.no_grad():
             acted, next_log_prob = self._explore(step.next.with_entries(noise))
             lowest = self.critic.target.value(acted, members=subset).amin(0)
-            next_log_prob = self._per_value(step, next_log_prob, lowest)
+            next_log_prob = self._per_value(step.next, next_log_prob, lowest)
             next_value = lowest - alpha * next_log_prob
         values, target = self.critic.value(step.now), self._target(step, next_value)
         self.write_priority(step, (values.detach() - target).square().amax(0))
 
-        # A terminated step has no next state to measure the entropy in, so its own stands in.
+        # Where an agent has no next state to act in, the entropy in its own stands in.
         drawn = log_prob.detach()
         ended = expand(all_to(step.terminated, drawn.ndim), drawn.shape, "terminated")
+        if step.masks.acting is not None:
+            ended = ended | ~step.acting_next.live(drawn)
         both = torch.stack([drawn, torch.where(ended, drawn, next_log_prob)])
-        gap = torch.stack([self._entropy_gap(step, one) for one in both])
+        gap, next_gap = self._entropy_gap(step, drawn), self._entropy_gap(step, next_log_prob, step.acting_next)
+        gap = torch.stack([gap, torch.where(ended, gap, next_gap)])
         bounded_alpha = alpha * (self.log_alpha - self.log_alpha.detach()).exp()  # Learns at its bounds too.
         return {
             "loss_actor": step.reduce_each(alpha * log_prob - actor_values),

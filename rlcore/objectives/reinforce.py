@@ -58,14 +58,14 @@ class ReinforceLoss(OnPolicyLoss):
         policy = self.actor.policy(step.now, like=advantage)
         log_prob, advantage = pair(policy.log_prob(), advantage, "the advantage")
         error, _, _, clipped = self._critic_error(step, policy.frame)
-        out = {"loss_actor": step.reduce(log_prob * -advantage), "loss_value": step.reduce(error)}
+        out = {"loss_actor": step.reduce(log_prob * -advantage), "loss_value": step.states.reduce(error)}
         return out if clipped is None else {**out, "value_clip_fraction": clipped}
 
     @term
     def loss_critic(self, step: Transitions) -> tuple[Tensor, Tensor | None]:
         """Return the critic's loss for each step, and the share of clipped values."""
         error, _, _, clipped = self._critic_error(step, step.now)
-        return step.keep(error).unsqueeze(-1), clipped
+        return step.states.reduce(error, "none").unsqueeze(-1), clipped
 
     def _output_keys(self) -> list[Key]:
         return ["loss_actor", "loss_value"]

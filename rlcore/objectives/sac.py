@@ -110,7 +110,7 @@ class SACLoss(EntropyLoss):
         return {"loss_actor": loss_actor, "loss_qvalue": loss_qvalue, **temperature_terms, **value_terms}
 
     def _ahead(self, step: Transitions) -> Frame:
-        return step.next_or_now if self.skip_done_states else step.next
+        return step.next_or_now(each_agent=False) if self.skip_done_states else step.next
 
     @term
     def actor_loss(self, step: Transitions) -> Term:

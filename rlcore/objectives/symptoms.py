@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlcore.batch.episodes import TRAJECTORY_IDS, is_shuffled
+from rlcore.batch.entries import Read
 from rlcore.batch.errors import show
 from rlcore.batch.keys import Key, each, join, parts
-from rlcore.batch.transitions import TIME_ROLE, Read, Transitions
-from rlcore.functional.shapes import all_to, any_to, per_step, shift_back
+from rlcore.batch.transitions import TIME_ROLE, Transitions
+from rlcore.functional.shapes import all_to, any_to, shift_back
 from rlcore.networks.actions import action_index
 from rlcore.networks.calling import find_sampler, state_keys
 from rlcore.networks.distributions import Discrete, Gaussian
@@ -26,7 +26,8 @@ class Finding:
 
     Attributes:
         kind: "error", "all_masked", "non_finite", "illegal_action", "log_prob_mismatch", "shuffled",
-            "time_limit_as_termination", "reset_observation", "no_updater" or "no_gradient".
+            "time_limit_as_termination", "reset_observation", "unmoved_flags", "unjoined_turns", "unflagged_cut",
+            "stand_in", "unread_mask", "no_updater" or "no_gradient".
         key: the entry concerned, if there is one.
         problem: what is wrong.
         fix: what to do.
@@ -42,7 +43,7 @@ class Finding:
 
 
 def _live(step: Transitions, like: Tensor) -> Tensor:
-    return step.live(torch.empty(step.batch_size, device=like.device))
+    return step.flowing.live(torch.empty(step.batch_size, device=like.device))
 
 
 def _observations(loss: Any, step: Transitions) -> tuple[Key, Tensor, Tensor]:
@@ -57,6 +58,11 @@ def _observations(loss: Any, step: Transitions) -> tuple[Key, Tensor, Tensor]:
         torch.cat([x.reshape(*step.batch_size, -1).float() for x in side], -1) for side in zip(*pairs, strict=True)
     )
     return keys[0], now, ahead
+
+
+def follows_time(reads: list[Read]) -> bool:
+    """Say whether the loss made an estimate that follows the steps through time."""
+    return any(role == TIME_ROLE for role, _, _, _ in reads)
 
 
 def all_masked(loss: Any, step: Transitions, reads: list[Read]) -> Iterator[Finding]:
@@ -76,6 +82,8 @@ def non_finite(loss: Any, step: Transitions, reads: list[Read]) -> Iterator[Find
     for key in dict.fromkeys([*[key for _, key, _, _ in reads if key is not None], *loss.in_keys]):
         is_state = parts(key)[0] == "next" and key not in reward_keys and "done" in step.flow_keys
         value = step.input(join(parts(key)[1:]), True) if is_state else step.input(key)
+        if parts(key)[0] == "next" and not is_state and isinstance(value, Tensor):
+            value = step.inputs.cleaned(join(parts(key)[1:]), value, False)
         if isinstance(value, Tensor) and value.is_floating_point():
             masks_actions = "logits" in parts(key)[-1] or "mask" in parts(key)[-1]
             bad = ~value.isfinite() & ~(value.isneginf() & masks_actions)
@@ -155,36 +163,33 @@ def log_prob_mismatch(loss: Any, step: Transitions, reads: list[Read]) -> Iterat
 
 
 def shuffled_time(loss: Any, step: Transitions, reads: list[Read]) -> Iterator[Finding]:
-    if not any(role == TIME_ROLE for role, _, _, _ in reads):
+    if not follows_time(reads):
         return
-    dim, ids = step.time_dim, step.lookup(TRAJECTORY_IDS)
+    dim, changes = step.time_dim, step.timeline.id_changes
     _, now, ahead = _observations(loss, step)
     live = _live(step, now)
-    inside = live & shift_back(live, dim, 0) & ~any_to(step.flagged, step.ndim)
+    inside = live & shift_back(live, dim, 0) & ~any_to(step.flags.flagged, step.ndim)
     follows = (ahead == shift_back(now, dim, ahead)).all(-1)
     # A successor that is somewhere else in the batch shows that the order was lost.
     _, identity = torch.cat([now.flatten(0, -2), ahead[inside]]).unique(dim=0, return_inverse=True)
     present = torch.isin(identity[live.numel() :], identity[: live.numel()])
     scattered: Any = inside.sum() >= 4 and (present & ~follows[inside]).float().mean() > 0.5
-    scattered = scattered and step.lookup("steps_to_next_obs") is None
-    counts = step.lookup("step_count")
-    if counts is not None and inside.sum() >= 4:
-        scattered = (
-            scattered or any_to(shift_back(counts, dim, 0) != counts + 1, step.ndim)[inside].float().mean() > 0.5
-        )
-    if scattered or (
-        ids is not None and is_shuffled(per_step(ids, step.ndim), step.flagged, step.mask, dim, step.ndim)
-    ):
+    scattered = scattered and step.timeline.spans is None
+    if inside.sum() >= 4 and step.lookup("step_count") is not None:
+        scattered = scattered or step.timeline.jumps[inside].float().mean() > 0.5
+    if scattered or (changes is not None and step.timeline.is_shuffled(changes)):
         problem = f"The steps along dimension {dim} do not follow each other in time, and the estimator needs them to."
         yield Finding("shuffled", None, problem, "Estimate before shuffling, sample whole slices, or set time_dim.")
 
 
 def time_limit_as_termination(loss: Any, step: Transitions, reads: list[Read]) -> Iterator[Finding]:
-    if "done" not in step.flow_keys:
+    if "done" not in step.flow_keys or step.flow_keys.is_off("terminated"):
         return
     dim = step.time_dim
     live = _live(step, step.terminated)
-    ended, terminated = (all_to(step.keep(flag, True), step.ndim) & live for flag in (step.done, step.terminated))
+    ended, terminated = (
+        all_to(step.states.keep(flag, True), step.ndim) & live for flag in (step.done, step.terminated)
+    )
     counts = step.lookup(("next", "step_count"))
     if counts is not None:
         age = counts.reshape(*step.batch_size, -1)[..., 0]
@@ -217,7 +222,7 @@ def reset_observation(loss: Any, step: Transitions, reads: list[Read]) -> Iterat
         return
     key, now, ahead = _observations(loss, step)
     dim, live = step.time_dim, _live(step, now)
-    ends = all_to(step.flagged, step.ndim) & live & shift_back(live, dim, 0)
+    ends = step.timeline.ends & live & shift_back(live, dim, 0)
     repeats = (ahead == shift_back(now, dim, ahead)).all(-1)[ends]
     if len(repeats) and repeats.float().mean() >= 0.9 and (now != ahead).any():
         yield Finding(

@@ -108,7 +108,8 @@ class TD3Loss(OffPolicyLoss):
             noise = (noise_like(action) * self.policy_noise).clamp(-self.noise_clip, self.noise_clip)
             low, high = (fit_bound(bound, action, step.ndim) for bound in (self.min_action, self.max_action))
             next_value = self.critic.target.value(ahead.with_action((action + noise).clamp(low, high))).amin(0)
-        values = self.critic.value(step.now.with_entries({self.tensor_keys.action: step.action}))
+        step.find("action")
+        values = self.critic.value(step.now)
         target = self._target(step, next_value)
         loss, errors = self._fit(step, values, target)
         statistics = {
@@ -154,7 +155,8 @@ class TD3BCLoss(TD3Loss):
         """Return the actor's loss and its parts."""
         acted = self.actor.run(step.now, acts=True)
         value = self.critic.frozen.value(acted, members=[0]).squeeze(0)
-        cloning = step.mean(distance_loss(widen(self.actor.written(acted, "action")), widen(step.action), "l2"))
+        errors = distance_loss(widen(self.actor.written(acted, "action")), widen(step.action), "l2")
+        cloning = step.reduce(errors, "mean", prioritised=False)
         lmbd = self.alpha.to(value.dtype) / step.mean(value.detach().abs()).clamp_min(1e-12)
         statistics = {"state_action_value_actor": value.detach(), "bc_loss": cloning.detach(), "lmbd": lmbd}
         return cloning * step.reduce(torch.ones_like(value)) - lmbd * step.reduce(value), statistics

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from rlcore.batch.frame import Frame
 from rlcore.batch.transitions import Transitions
+from rlcore.functional.reduction import Reducer
 from rlcore.functional.shapes import InputError, sum_to
 from rlcore.networks.network import Network
 from rlcore.networks.policy import Policy
@@ -97,26 +98,30 @@ class EntropyLoss(SummarisingLoss):
         """Return ``min Q(s, a~) - alpha log pi(a~ | s)``, and the log-probability."""
         acted, log_prob = self._explore(frame, actor)
         value = critic.value(acted).min(0).values
-        log_prob = self._per_value(frame.step, log_prob, value)
+        log_prob = self._per_value(frame, log_prob, value)
         return torch.addcmul(value, log_prob, self.alpha, value=-1), log_prob
 
     @staticmethod
-    def _per_value(step: Transitions, log_prob: Tensor, value: Tensor) -> Tensor:
+    def _per_value(frame: Frame, log_prob: Tensor, value: Tensor) -> Tensor:
         """Return one log-probability for each value: a team's critic goes with the joint action."""
         if log_prob.ndim > value.ndim:
-            log_prob = sum_to(step.keep(log_prob), value.ndim)
-        if log_prob.shape != value.shape:
+            log_prob = sum_to(frame.actors.keep(log_prob), value.ndim)
+        if log_prob.shape != value.shape or frame.step.layout.lists_streams(value):
             raise InputError(
                 f"the policy's log-probability has shape {list(log_prob.shape)} and the critic's value has shape "
-                f"{list(value.shape)}. Make the critic give one value for each step, or each step and agent."
+                f"{list(value.shape)}. Make the critic give one value for each step, [..., 1], or each step and "
+                "agent, [..., agents, 1]."
             )
         return log_prob
 
-    def _entropy_gap(self, step: Transitions, log_prob: Tensor) -> Tensor:
+    def _entropy_gap(self, step: Transitions, log_prob: Tensor, actors: Reducer | None = None) -> Tensor:
         """Return the sampled entropy's shortfall. The automatic target is taken from the sampled action."""
-        if self._target_entropy is None and "action_numel" in step.notes:
-            return torch.sub(log_prob, step.notes["action_numel"] // log_prob.numel())
-        return log_prob + self.target_entropy
+        if self._target_entropy is not None or "action_numel" not in step.notes:
+            return log_prob + self.target_entropy
+        size, acting = step.notes["action_numel"] // log_prob.numel(), (actors or step.acted).mask
+        if acting is not None and acting.ndim > log_prob.ndim:  # A joint action is that of the agents who act.
+            size = size * acting.flatten(log_prob.ndim).to(log_prob.dtype).mean(-1)
+        return torch.sub(log_prob, size)
 
     def alpha_loss(self, log_prob: Tensor) -> Tensor:
         """Return ``-log alpha (log pi + target entropy)`` for each step."""

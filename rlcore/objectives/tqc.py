@@ -53,8 +53,10 @@ class TQCLoss(SACLoss):
     def actor_loss(self, step: Transitions) -> Term:
         """Return the actor's loss, and the ``log_prob`` of the actions that it drew."""
         acted, log_prob = self._explore(step.now)
-        value = self.critic.frozen(acted).mean((0, -1))
-        log_prob = self._per_value(step, log_prob, value)
+        quantiles = self.critic.frozen(acted)
+        step.layout.observe(quantiles, lead=1)
+        value = quantiles.mean((0, -1))
+        log_prob = self._per_value(acted, log_prob, value)
         return step.reduce(self.alpha * log_prob - value), {"log_prob": log_prob.detach()}
 
     def _lowest(self, quantiles: Tensor) -> Tensor:
@@ -73,8 +75,9 @@ class TQCLoss(SACLoss):
         with torch.no_grad():
             acted, log_prob = self._explore(self._ahead(step))
             quantiles = self._lowest(self.critic.target(acted))
-            next_value = quantiles - self.alpha * self._per_value(step, log_prob, quantiles[..., 0]).unsqueeze(-1)
-        return self._target(step, next_value, lambda: self._lowest(self.critic.target(step.now)))
+            step.layout.observe(quantiles)
+            next_value = quantiles - self.alpha * self._per_value(acted, log_prob, quantiles[..., 0]).unsqueeze(-1)
+        return self._target(step, next_value, lambda: self._lowest(self.critic.target(step.now)), outcomes=True)
 
     @term
     def qvalue_v2_loss(self, step: Transitions) -> Term:

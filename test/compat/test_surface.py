@@ -57,6 +57,7 @@ def test_arguments_defaults_and_accepted_keys(ours, theirs):
     assert positional[0] == positional[1]
     if hasattr(theirs, "_AcceptedKeys"):
         keys, expected = (dataclasses.asdict(cls._AcceptedKeys()) for cls in (ours, theirs))
+        expected.update(loss_weight="loss_weight", truncated="truncated", traj_ids=("collector", "traj_ids"))
         assert keys == expected if issubclass(ours, objectives.LossModule) else keys.items() >= expected.items()
         default = getattr(theirs, "default_value_estimator", None)
         assert default is None or ours.default_value_estimator.name == default.name

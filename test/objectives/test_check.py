@@ -31,7 +31,7 @@ def test_the_table_shows_each_entry_and_its_fallback(capsys):
 @pytest.mark.parametrize("key", ["observation", ("next", "reward"), ("next", "observation"), "action_log_prob"])
 def test_non_finite_numbers_count_on_live_steps_only(key):
     loss, batch = ppo()
-    batch[key][1, 11] = torch.nan
+    batch[key][1, 11:].view(-1)[0] = torch.nan
     assert [(f.kind, f.key) for f in loss.check(batch, verbose=False)] == [("non_finite", key)]
     batch["collector", "mask"] = (torch.arange(12) < 11).expand(4, 12)
     assert kinds(loss, batch) == []

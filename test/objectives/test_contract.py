@@ -90,7 +90,7 @@ def test_a_terminal_state_is_never_read(case, junk):
 @bootstrapping
 def test_a_time_limit_bootstraps_and_hides_no_nan(case):
     loss, batch = still(case), case.batch()
-    batch["next", key(case.group, "observation")][3] = torch.nan
+    batch["next", key(case.group, "observation")][3, ..., 0] = torch.nan
     assert loss.total(loss(batch)).isnan()
 
 
@@ -192,11 +192,11 @@ def test_a_critic_may_read_what_the_actor_does_not(case):
     assert_same(evaluate(other, batch), expected, EXACT)
 
 
-# Masks
+# Padding. The other two kinds of mask are in batch/test_masks.py.
 
 
 @every
-@pytest.mark.parametrize("source", [("collector", "mask"), "shifted_valid", "loss_mask_key", "valid"])
+@pytest.mark.parametrize("source", [("collector", "mask"), "loss_mask_key", "valid"])
 def test_five_real_steps_and_three_padded_give_the_result_of_the_five(case, source):
     loss, batch = case.build(), case.batch()
     if source == "loss_mask_key" or (source == "valid" and not case.bootstraps):
@@ -229,27 +229,6 @@ def test_with_every_step_masked_loss_and_gradient_are_zero(case):
     assert all(value == 0 if name.startswith("loss") else value.isfinite() for name, value in numbers.items())
     assert not any(grad.any() for grad in grads.values())
     assert_close(loss.state_dict(), before)
-
-
-@every
-def test_a_dead_agent_has_no_effect(case):
-    loss, batch = still(case, group="agents"), case.batch(group="agents")
-    alive = torch.ones(8, 2, dtype=torch.bool)
-    alive[4:, 1] = False
-    batch["agents", "mask"] = alive
-    spoiled = batch.clone()
-    spoil(spoiled["agents"], ~alive), spoil(spoiled["next", "agents"], ~alive)
-    assert_same(evaluate(loss, spoiled), evaluate(loss, batch), EXACT)
-    assert evaluate(loss, batch)[0] != evaluate(loss, batch.exclude(("agents", "mask")))[0]
-
-
-@pytest.mark.parametrize("case", [case for case in CASES if case.name != "QMixerLoss"], ids=str)
-def test_a_team_with_one_living_agent_is_that_agent_alone(case):
-    loss, batch = still(case, group="agents"), case.batch(group="agents")
-    alone = batch.exclude("agents", ("next", "agents"))
-    alone["agents"], alone["next", "agents"] = batch["agents"][:, :1], batch["next", "agents"][:, :1]
-    batch["agents", "mask"] = torch.tensor([True, False]).expand(8, 2)
-    assert_same(evaluate(loss, batch), evaluate(loss, alone), EXACT)
 
 
 @every

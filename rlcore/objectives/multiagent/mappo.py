@@ -58,7 +58,7 @@ class MAPPOLoss(ClipPPOLoss):
         if norm is None:
             return value, target, old
         if self._adapts():
-            update_normalizer(norm, target, step)
+            update_normalizer(norm, target, step.states)
         value, target = (
             in_columns(norm.normalize, value, norm),
             in_columns(norm.normalize, target.detach(), norm),

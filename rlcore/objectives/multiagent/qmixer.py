@@ -14,7 +14,7 @@ from rlcore.batch.errors import check_choice, show
 from rlcore.batch.frame import Frame
 from rlcore.batch.keys import Key, join, parts
 from rlcore.batch.transitions import Transitions
-from rlcore.functional.shapes import InputError, align, all_to, as_flag, sum_to
+from rlcore.functional.shapes import InputError, align, as_flag, sum_to
 from rlcore.functional.value import distance_loss
 from rlcore.networks.network import Network
 from rlcore.objectives.common import Outputs
@@ -30,7 +30,8 @@ class QMixerLoss(GreedyLoss):
         loss = d(mix(Q_1(s, a_1), ..., Q_n(s, a_n)), r + gamma mix'(max Q'_1(s'), ..., max Q'_n(s')))
 
     Reads the networks' inputs, ``action``, and the team's reward and flags. Writes ``td_error``. Returns ``loss``.
-    A dead agent adds zero to the mixer's input. For TD(lambda) targets call ``make_value_estimator("tdlambda")``.
+    An agent that does not act adds zero to the mixer's input. For TD(lambda) targets call
+    ``make_value_estimator("tdlambda")``.
 
     >>> from torchrl.modules import VDNMixer
     >>> from rlcore import toy
@@ -42,7 +43,8 @@ class QMixerLoss(GreedyLoss):
     Args:
         mixer_network: reads ``local_value``, of shape ``[..., agents, 1]``, and writes ``global_value``.
         double_dqn: the trained network picks the next actions.
-        reward_aggregation: "sum" or "mean" makes the team's reward from those of its living agents.
+        reward_aggregation: "sum" or "mean" makes the team's reward from its agents'. The mean is over those that act
+            or are rewarded.
     """
 
     @dataclass
@@ -81,7 +83,7 @@ class QMixerLoss(GreedyLoss):
 
     def compute(self, step: Transitions) -> Outputs:
         def taken(critic: Network, mixer: Network) -> Tensor:
-            return self._mix(mixer, step.now, self._taken(step, critic(step.now)))
+            return self._mix(mixer, step.now, self._space.chosen(critic(step.now), step, step.acted))
 
         value = taken(self.critic, self.mixer)
         with torch.no_grad():
@@ -98,39 +100,43 @@ class QMixerLoss(GreedyLoss):
                 f"mixer_network reads {show(list(mixer.module.in_keys))} and not {show(key)}. "
                 "Name the agents' values with set_keys(local_value=...), or call set_group."
             )
-        if frame.step.half_precision is not None:
-            utilities = utilities.to(frame.step.half_precision)
+        if frame.step.inputs.half_precision is not None:
+            utilities = utilities.to(frame.step.inputs.half_precision)
         return mixer.value(frame.with_entries({key: utilities.unsqueeze(-1).contiguous()}, (key,)))
 
     def _of_survivors(self, step: Transitions, utilities: Tensor) -> Tensor:
-        """Zero the next utilities of agents that are gone after the step. At a time limit none is gone."""
-        utilities = step.keep(utilities)
+        """Zero the next utilities of agents that are not there after the step."""
+        utilities = step.acting_next.keep(utilities)
         if self._keys.group is not None:
             own = step.lookup(join("next", self._keys.group, "terminated"))
             if own is not None:
                 utilities = utilities.masked_fill(align(as_flag(own), utilities.shape, "terminated"), 0)
         if step.terminated.ndim > step.ndim:
             utilities = utilities.masked_fill(align(step.terminated, utilities.shape, "terminated"), 0)
-        alive = step.next_alive
-        if alive is not None:
-            over = align(all_to(step.keep(step.flagged, True), step.ndim), alive.shape, "done")
-            utilities = utilities.masked_fill(~(alive | over), 0)
         return utilities
 
     def _team_reward(self, step: Transitions, value: Tensor) -> Tensor:
-        own = step.lookup(join("next", parts(self.tensor_keys.action)[:-1], "reward"))
-        team = step.lookup(join("next", self.tensor_keys.reward))
+        own_key = join(parts(self.tensor_keys.action)[:-1], "reward")
+        own, team = step.lookup(own_key, ahead=True), step.lookup(self.tensor_keys.reward, ahead=True)
         use_own = own is not None and (self.reward_aggregation is not None or team is None)
-        reward = step.tidy(own) if use_own and not step.flow_keys.is_required("reward") else step.reward
+        use_own = use_own and not step.flow_keys.is_required("reward")
+        key, stored = (own_key, own) if use_own else step.find("reward", ahead=True)
+        reward = step.numbers(key, stored)
         if reward.ndim <= value.ndim:
             return reward
+        if reward.ndim > step.ndim + 1:
+            raise step.layout.ambiguous(key, stored)
         if self.reward_aggregation is None:
             raise InputError(
                 f'the "reward" has shape {list(reward.shape)}, one for each agent, and the mixer gives the team '
                 f"a value of shape {list(value.shape)}. Pass reward_aggregation='sum' or 'mean'."
             )
+        reward = step.present.keep(reward)
         total = sum_to(reward, value.ndim)
-        return total if self.reward_aggregation == "sum" else total / sum_to(step.live(reward), value.ndim).clamp_min(1)
+        if self.reward_aggregation == "sum":
+            return total
+        earning = (step.acted.live(reward) & step.present.live(reward)) | (reward != 0)
+        return total / sum_to(earning, value.ndim).clamp_min(1)
 
     def _estimator_critic(self) -> Any:
         ready = "mixer_network" in self._modules

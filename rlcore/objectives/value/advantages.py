@@ -9,8 +9,8 @@ from torch import Tensor
 from rlcore.batch.keys import Key
 from rlcore.batch.transitions import Transitions
 from rlcore.functional import returns
-from rlcore.functional.shapes import expand, resolve_dim
-from rlcore.objectives.value.base import Estimate, ValueEstimatorBase
+from rlcore.functional.shapes import resolve_dim
+from rlcore.objectives.value.base import Estimate, Factor, ValueEstimatorBase
 from rlcore.objectives.value.off_policy import Retrace, VTrace
 from rlcore.objectives.value.trace import Trace
 
@@ -29,15 +29,14 @@ __all__ = [
 class _TemporalDifference(ValueEstimatorBase):
     _reward_eps: ClassVar[float] = 1e-5
 
-    def __init__(
-        self, *, gamma: float | Tensor, value_network: Any, average_rewards: bool = False, **kwargs: Any
-    ) -> None:
+    def __init__(self, *, gamma: Factor, value_network: Any, average_rewards: bool = False, **kwargs: Any) -> None:
         super().__init__(gamma=gamma, value_network=value_network, **kwargs)
         self.average_rewards = average_rewards
 
     def _trace(self, step: Transitions, next_value: Tensor, value: Any, log_ratio: Any, reward: Any) -> Trace:
         if self.average_rewards:
-            reward = self._standardize(step, step.reward if reward is None else reward, self._reward_eps)
+            reward = step.reward if reward is None else reward
+            reward = self._standardize(step, reward, self._reward_eps, steps=step.present)
         return Trace(step, self.gamma, next_value, value, log_ratio, reward)
 
 
@@ -61,6 +60,8 @@ class TD1Estimator(_TemporalDifference):
     torch.Size([8, 1])
     """
 
+    _follows_time = True
+
     def estimate(self, trace: Trace) -> Estimate:
         return returns.td_lambda(trace.gamma, 1.0, *trace.steps)
 
@@ -74,14 +75,14 @@ class TDLambdaEstimator(_TemporalDifference):
     torch.Size([8, 1])
     """
 
-    _reward_eps = 1e-4
+    _reward_eps, _follows_time = 1e-4, True
     lmbda: Tensor
 
     def __init__(
         self,
         *,
-        gamma: float | Tensor,
-        lmbda: float | Tensor,
+        gamma: Factor,
+        lmbda: Factor,
         value_network: Any,
         vectorized: bool = True,
         **kwargs: Any,
@@ -109,13 +110,14 @@ class GAE(ValueEstimatorBase):
         vectorized: accepted for TorchRL's sake.
     """
 
+    _follows_time = True
     lmbda: Tensor
 
     def __init__(
         self,
         *,
-        gamma: float | Tensor,
-        lmbda: float | Tensor,
+        gamma: Factor,
+        lmbda: Factor,
         value_network: Any,
         average_gae: bool = False,
         auto_reset_env: bool = False,
@@ -136,7 +138,7 @@ class GAE(ValueEstimatorBase):
     def estimate(self, trace: Trace) -> Estimate:
         next_value, *rest = trace.steps
         if self.auto_reset_env:
-            next_value = trace.value.where(expand(trace.step.flagged, next_value.shape, "done"), next_value)
+            next_value = trace.value.where(trace.flag(trace.step.flags.flagged, "done"), next_value)
         return returns.gae(trace.gamma, trace.factor(self.lmbda), trace.value, next_value, *rest)  # type: ignore[arg-type]
 
     def _finish_advantage(self, step: Transitions, advantage: Tensor) -> Tensor:
@@ -155,19 +157,16 @@ class MultiAgentGAE(GAE):
     torch.Size([8, 2, 1])
     """
 
+    _expects_agents = True
+
     def __init__(self, *, agent_dim: int = -2, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.agent_dim = agent_dim
 
-    def _has_objectives(self, step: Transitions, value: Tensor) -> bool:
-        """Say whether values are ``[..., agents, objectives]`` and rewards ``[..., objectives]``."""
-        reward = step.find("reward", ahead=True)[1]
-        return value.ndim == step.ndim + 2 and reward.ndim == step.ndim + 1 and reward.shape[-1] > 1
-
     def _trace(self, step: Transitions, next_value: Tensor, value: Any, log_ratio: Any, reward: Any) -> Trace:
-        trace = super()._trace(step, next_value, value, log_ratio, reward)
-        if self._has_objectives(step, next_value):
-            trace.lift = lambda x: x.unsqueeze(self.agent_dim) if x.ndim == step.ndim + 1 else x
+        trace, ndim = super()._trace(step, next_value, value, log_ratio, reward), step.ndim + 2
+        if next_value.ndim == ndim and self.agent_dim in (-1, ndim - 1):  # Values are [..., streams, agents].
+            trace.lift = lambda x: x.mT if x.ndim == ndim and x.shape[-2] == 1 else x
         return trace
 
     def _finish_advantage(self, step: Transitions, advantage: Tensor) -> Tensor:

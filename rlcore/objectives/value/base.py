@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,8 +13,9 @@ from tensordict import TensorDictBase
 from tensordict.nn import skip_existing as skip_existing_mode
 from torch import Tensor
 
-from rlcore.batch.keys import Key, each, join
+from rlcore.batch.keys import BatchKeys, Key, each, join
 from rlcore.batch.transitions import Transitions
+from rlcore.functional.reduction import Reducer
 from rlcore.functional.shapes import InputError, align, per_step, widen
 from rlcore.networks.layers import holding
 from rlcore.networks.network import Network
@@ -22,6 +23,7 @@ from rlcore.objectives.keyed import KeyedModule, default_log_prob_key
 from rlcore.objectives.value.critic import in_chunks, next_values
 from rlcore.objectives.value.trace import Trace
 
+Factor = float | Sequence[float] | Tensor
 Estimate = Tensor | tuple[Tensor, Tensor]
 
 
@@ -42,7 +44,7 @@ class ValueEstimatorBase(KeyedModule):
     True
 
     Args:
-        gamma: the discount, a number or a tensor with a value for each step.
+        gamma: the discount: a number, a tensor with a value for each step, or a tuple with one for each reward stream.
         value_network: the critic, or ``None`` to read values from the batch.
         differentiable: let gradients flow to the batch's entries. The critic's parameters get none.
         skip_existing: use values that the batch already has.
@@ -54,7 +56,7 @@ class ValueEstimatorBase(KeyedModule):
     """
 
     @dataclass
-    class _AcceptedKeys:
+    class _AcceptedKeys(BatchKeys):
         advantage: Key = "advantage"
         value_target: Key = "value_target"
         value: Key = "state_value"
@@ -72,7 +74,7 @@ class ValueEstimatorBase(KeyedModule):
     def __init__(
         self,
         *,
-        gamma: float | Tensor = 0.99,
+        gamma: Factor = 0.99,
         value_network: Any = None,
         differentiable: bool = False,
         skip_existing: bool | None = None,
@@ -187,9 +189,11 @@ class ValueEstimatorBase(KeyedModule):
             ahead = next_value
             if ahead is None:
                 ahead = self._value(step, True, params if target_params is None else target_params)
-            flat = per_step(widen(ahead), step.ndim)
-            target = self.target(step, flat, lambda: per_step(self._value(step, False, params), step.ndim))
-            return step.keep(target).reshape(ahead.shape)
+            numbers = partial(step.layout.numbers, self.tensor_keys.value)
+            with torch.set_grad_enabled(self._records()):
+                trace = self._prepared(step, numbers(widen(ahead)), lambda: numbers(self._value(step, False, params)))
+                result = self.estimate(trace)
+            return step.flowing.keep(result[1] if isinstance(result, tuple) else result).reshape(ahead.shape)
 
         return self._evaluate(run)
 
@@ -201,7 +205,7 @@ class ValueEstimatorBase(KeyedModule):
     ) -> dict[Key, Tensor]:
         step, keys = self._read(batch, time_dim), self.tensor_keys
         value, ahead = self._values(step, params, params if target_params is None else target_params)
-        advantage, target = self.advantage(step, per_step(value, step.ndim), per_step(ahead, step.ndim))
+        advantage, target = self.advantage(step, *[step.layout.numbers(keys.value, x) for x in (value, ahead)])
         # The outputs look like the values, with the last dimension of size 1 that a TensorDict entry has.
         shape = value.shape if value.ndim > step.ndim else (*value.shape, 1)
         outputs = {keys.advantage: advantage.reshape(shape), keys.value_target: target.reshape(shape)}
@@ -223,7 +227,7 @@ class ValueEstimatorBase(KeyedModule):
 
     def _value(self, step: Transitions, ahead: bool, params: Any, current: Tensor | None = None) -> Tensor:
         if self._is_stored(step, ahead):
-            return widen(step.find("value", ahead)[1])
+            return widen(step.entries.result(step.find("value", ahead)[1]))
         network = self._networks["value_network"].frozen
         evaluate = in_chunks(network, self.value_chunk_size, self.num_chunks, self.value_chunk_dim)
         with self._using(params), torch.set_grad_enabled(self._records() and not ahead):
@@ -244,21 +248,47 @@ class ValueEstimatorBase(KeyedModule):
         value: Callable[[], Tensor] | None = None,
         log_ratio: Callable[[], Tensor] | None = None,
         reward: Tensor | None = None,
+        outcomes: bool = False,
     ) -> Tensor:
-        """Return the value target for a loss, which supplies the values. The callables run only if needed."""
+        """Return the value target for a loss, which supplies the values. The callables run only if needed.
+
+        ``outcomes`` says that the values' last dimension lists a distribution's atoms or quantiles.
+        """
+        if outcomes:
+            step.layout.observe(next_value)
+            if step.layout.streams:
+                raise step.layout.ambiguous(*step.find("reward", ahead=True))
+            if next_value.ndim == step.ndim + 1 and step.layout.agent_dims:  # A team's, not one for each agent.
+                lifted = None if value is None else lambda: value().unsqueeze(-2)
+                return self.target(step, next_value.unsqueeze(-2), lifted, log_ratio, reward).squeeze(-2)
         with torch.set_grad_enabled(self._records()):
-            result = self.estimate(self._trace(step, next_value, value, log_ratio, reward))
+            trace = self._prepared(step, next_value, value, log_ratio, reward)
+            trace.of_actions = self.learns != "state"
+            result = self.estimate(trace)
         return result[1] if isinstance(result, tuple) else result
 
     def advantage(self, step: Transitions, value: Tensor, next_value: Tensor) -> tuple[Tensor, Tensor]:
         """Return advantage and value target for a loss, which supplies the values."""
         with torch.set_grad_enabled(self._records()):
-            trace = self._trace(step, next_value, lambda: value, None, None)
+            trace = self._prepared(step, next_value, lambda: value)
             result = self.estimate(trace)
             advantage, target = result if isinstance(result, tuple) else (result - trace.value, result)
             if not self._records():  # An estimate may hand back one of its inputs.
                 advantage, target = advantage.detach(), target.detach()
-            return step.keep(self._finish_advantage(step, advantage)), step.keep(target)
+            return step.flowing.keep(self._finish_advantage(step, advantage)), step.flowing.keep(target)
+
+    def _prepared(
+        self,
+        step: Transitions,
+        next_value: Tensor,
+        value: Callable[[], Tensor] | None,
+        log_ratio: Callable[[], Tensor] | None = None,
+        reward: Tensor | None = None,
+    ) -> Trace:
+        trace = self._trace(step, next_value, value, log_ratio, reward)
+        trace.of_actions = self.learns == "action"
+        trace.for_each_stream = [getattr(self, name) for name in self._for_each_stream]
+        return trace
 
     def _trace(self, step: Transitions, next_value: Tensor, value: Any, log_ratio: Any, reward: Any) -> Trace:
         return Trace(step, self.gamma, next_value, value, log_ratio, reward)
@@ -266,10 +296,13 @@ class ValueEstimatorBase(KeyedModule):
     def _finish_advantage(self, step: Transitions, advantage: Tensor) -> Tensor:
         return advantage
 
-    def _standardize(self, step: Transitions, x: Tensor, eps: float, agent_dim: int | None = None) -> Tensor:
-        """Standardise over live steps, within each id of ``group_key`` and each agent."""
+    def _standardize(
+        self, step: Transitions, x: Tensor, eps: float, agent_dim: int | None = None, steps: Reducer | None = None
+    ) -> Tensor:
+        """Standardise over ``steps``, by default those that count, within each id of ``group_key`` and each agent."""
+        steps = steps or step
         if self.group_key is None:
-            return step.standardize(x, eps, () if agent_dim is None else (agent_dim,))
+            return steps.standardize(x, eps, () if agent_dim is None else (agent_dim,))
         ids = step.lookup(self.group_key)
         if ids is None:
             raise step.missing(self.group_key, None, "Add it, or change group_key.")
@@ -277,7 +310,7 @@ class ValueEstimatorBase(KeyedModule):
         if agent_dim is not None:
             agents = torch.arange(x.shape[agent_dim], device=x.device)
             ids = ids * len(agents) + agents.view(-1, *[1] * (x.ndim - agent_dim - 1))
-        return step.standardize_groups(x, ids, eps)
+        return steps.standardize_groups(x, ids, eps)
 
 
 def _same_tensors(first: Any, second: Any) -> bool:

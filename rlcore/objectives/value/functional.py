@@ -3,16 +3,18 @@
 ``terminated`` drops the bootstrap and implies ``done``, which cuts the trace; without it, every ``done`` is a
 termination. The last step bootstraps. Time is ``time_dim`` of the values, by default the last but one. A
 team's reward and flags may lack the agent dimension. ``gamma`` and ``lmbda`` are numbers in [0, 1], or
-tensors with a value for each step. Results have the inputs' dtype and are accumulated in float32 or wider.
+tensors with a value for each step; a tuple has one for each reward stream, the values' last dimension.
+Results have the inputs' dtype and are accumulated in float32 or wider.
 """
 
 from __future__ import annotations
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from rlcore.functional import returns
-from rlcore.functional.returns import Factor
 from rlcore.functional.shapes import InputError, as_flag, check_unit_interval, expand, resolve_dim
 
 __all__ = [
@@ -33,12 +35,14 @@ __all__ = [
     "vtrace_advantage_estimate",
 ]
 
+Factor = float | Sequence[float] | Tensor
+
 
 class _Layout:
     """Checks one call's arguments and brings them to the shape of its value and to a wide dtype."""
 
     def __init__(self, time_dim: int | None, value: Tensor, *others: Tensor) -> None:
-        self.shape = value.shape
+        self.shape, self.device = value.shape, value.device
         if not value.numel():
             raise InputError(f"the inputs are empty (shape {list(self.shape)}). Pass at least one step.")
         self.dim = -1 if time_dim is None else resolve_dim(time_dim, value.ndim)
@@ -56,6 +60,15 @@ class _Layout:
             raise InputError(
                 f"{name} has shape {list(x.shape)}: it has no steps along dimension {self.dim} of the values, "
                 f"{list(self.shape)}. Pass the right time_dim, or give {name} an entry for each step."
+            )
+        if self.dim >= 0 and x.ndim == len(self.shape) and x.shape[self.dim] != self.shape[self.dim]:
+            raise InputError(
+                f"{name} has shape {list(x.shape)}. Give it the {self.shape[self.dim]} steps of the values."
+            )
+        if x.ndim == len(self.shape) - 1 > max(self.dim + 1, 1) and x.shape[-1] == self.shape[-1] == self.shape[-2] > 1:
+            raise InputError(
+                f"{name} has shape {list(x.shape)} and the values have shape {list(self.shape)}, so its last dimension "
+                f"may be either of theirs. Pass it as {[*x.shape, 1]} or as {[*x.shape[:-1], 1, x.shape[-1]]}."
             )
         return expand(x, self.shape, name)
 
@@ -78,7 +91,16 @@ class _Layout:
             self.dim,
         )
 
-    def factor(self, x: Factor, name: str) -> Factor:
+    def factor(self, x: Factor, name: str) -> returns.Factor:
+        if isinstance(x, Sequence):
+            if len(x) != self.shape[-1] or self.dim == len(self.shape) - 1:
+                raise InputError(
+                    f"{name} has {len(x)} values and the values have shape {list(self.shape)}. "
+                    "Pass one for each stream."
+                )
+            return torch.tensor([self.factor(one, name) for one in x], dtype=self.wide, device=self.device).expand(
+                self.shape
+            )
         check_unit_interval(x, name)
         if not isinstance(x, Tensor):
             return float(x)
@@ -235,8 +257,8 @@ def vtrace_advantage_estimate(
     reward: Tensor,
     done: Tensor,
     terminated: Tensor | None = None,
-    rho_thresh: Factor = 1.0,
-    c_thresh: Factor = 1.0,
+    rho_thresh: returns.Factor = 1.0,
+    c_thresh: returns.Factor = 1.0,
     time_dim: int = -2,
 ) -> tuple[Tensor, Tensor]:
     """Return V-trace's advantage ``rho (r + gamma v' - V)`` and target ``v`` (Espeholt et al., 2018).

@@ -11,9 +11,9 @@ from torch import Tensor
 from rlcore.batch.keys import Key, each
 from rlcore.batch.transitions import Transitions
 from rlcore.functional import returns
-from rlcore.functional.shapes import InputError, per_step
+from rlcore.functional.shapes import InputError
 from rlcore.networks.policy import Policy, policy_keys
-from rlcore.objectives.value.base import Estimate, ValueEstimatorBase
+from rlcore.objectives.value.base import Estimate, Factor, ValueEstimatorBase
 from rlcore.objectives.value.trace import Trace
 
 
@@ -22,7 +22,9 @@ class _ImportanceWeighted(ValueEstimatorBase):
     class _AcceptedKeys(ValueEstimatorBase._AcceptedKeys):
         action: Key = "action"
 
-    def __init__(self, *, gamma: float | Tensor, actor_network: Any, value_network: Any, **kwargs: Any) -> None:
+    _follows_time = True
+
+    def __init__(self, *, gamma: Factor, actor_network: Any, value_network: Any, **kwargs: Any) -> None:
         super().__init__(gamma=gamma, value_network=value_network, **kwargs)
         self.actor_network = actor_network
         self._keys.adopt(**policy_keys(actor_network, "sample_log_prob"))
@@ -104,7 +106,7 @@ class Retrace(_ImportanceWeighted):
     learns = "action"
     lmbda: Tensor
 
-    def __init__(self, *, lmbda: float | Tensor = 1.0, num_samples: int = 8, **kwargs: Any) -> None:
+    def __init__(self, *, lmbda: Factor = 1.0, num_samples: int = 8, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.add_coefficients(lmbda=lmbda)
         self.num_samples = num_samples
@@ -121,8 +123,14 @@ class Retrace(_ImportanceWeighted):
         with self._using(params), torch.set_grad_enabled(self._records() and not ahead):
             if self.tensor_keys.action not in self.value_network.in_keys:
                 head, values = self._policy(step, ahead, None).discrete, critic(frame)
-                return (head.expectation(values) if ahead else head.pick(values, step.action)).unsqueeze(-1)
+                if ahead:
+                    return head.expectation(values).unsqueeze(-1)
+                return head.pick(values, step.action_at(step.key("action"), step.acted), step.mask).unsqueeze(-1)
             if not ahead:
-                return per_step(critic(frame), step.ndim).unsqueeze(-1)
+                return self._as_stored(step, critic.value(frame))
             actions, _ = self._policy(step, True, None).rsample(self.num_samples)
-            return critic.values_of(frame, actions).mean(0).unsqueeze(-1)
+            return self._as_stored(step, critic.values_of(frame, actions).mean(0))
+
+    @staticmethod
+    def _as_stored(step: Transitions, value: Tensor) -> Tensor:
+        return value if step.layout.streams else value.unsqueeze(-1)

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from rlcore.batch import masks
-from rlcore.batch.episodes import TRAJECTORY_IDS, is_shuffled
 from rlcore.batch.transitions import Transitions
-from rlcore.functional.shapes import InputError, all_to, expand, per_step, shift_back
+from rlcore.functional.host import refuse_if
+from rlcore.functional.shapes import InputError, all_to, any_to, either, expand, per_step, shift_back, shift_on
 
 _SHUFFLED = (
     "the batch is shuffled: most neighbouring steps belong to different trajectories, so a multi-step estimate "
@@ -21,11 +20,14 @@ _SHUFFLED = (
 class Trace:
     """The steps of a batch as plain tensors of one shape. Each is computed when it is first read.
 
-    Masked steps are cut off from their neighbours, and their values are zero.
+    Padded steps are cut off from their neighbours, and their values are zero. Returns run on through a step at
+    which an agent does not act.
 
     Attributes:
         next_value: the value of each step's next state.
         step: the batch's reader.
+        of_actions: whether ``value`` is Q(s, a).
+        for_each_stream: the coefficients that were given as one number for each reward stream.
     """
 
     def __init__(
@@ -37,19 +39,28 @@ class Trace:
         log_ratio: Callable[[], Tensor] | None = None,
         reward: Tensor | None = None,
     ) -> None:
-        self.step = step
-        self.next_value = step.keep(next_value)
+        self.step, self._flowing = step, step.flowing
+        self.next_value = self._flowing.keep(step.finite(next_value, ahead=True))
         self._gamma, self._reward = gamma, reward
         self._sources = {"value": value, "log_ratio": log_ratio}
         self._known: dict[str, Tensor] = {}
+        self.of_actions = False
+        self.for_each_stream: Sequence[Tensor] = ()
         self.lift: Callable[[Tensor], Tensor] | None = None
 
     def _expand(self, x: Tensor, name: str) -> Tensor:
         return expand(x if self.lift is None else self.lift(x), self.next_value.shape, name)
 
-    def _flag(self, flag: Tensor, name: str) -> Tensor:
-        if flag.ndim > self.next_value.ndim:  # A team's episode ends with that of its last living agent.
-            flag = all_to(self.step.keep(flag, True), self.next_value.ndim)
+    def flag(self, flag: Tensor, name: str) -> Tensor:
+        """Line a flag up with the values. A team's episode ends with that of its last agent."""
+        step, value = self.step, self.next_value
+        if flag.ndim > step.ndim:
+            if step.layout.has_team_streams and step.flags.group is None:
+                flag = flag.unsqueeze(-2)
+            elif flag.ndim > value.ndim or value.shape[flag.ndim - 1] == 1 != flag.shape[-1]:
+                ndim = min(value.ndim, flag.ndim - 1)
+                there = (step.acted.live(flag) | step.acting_next.live(flag)) & self._flowing.live(flag)
+                flag = all_to(flag | ~there, ndim) & any_to(flag, ndim)
         return self._expand(flag, name)
 
     def _supplied(self, name: str) -> Tensor:
@@ -59,7 +70,12 @@ class Trace:
                 raise InputError(
                     f"the estimator needs {name}, which this loss does not have. Use TD0, TD1 or TDLambda."
                 )
-            self._known[name] = self.step.keep(expand(source(), self.next_value.shape, name))
+            supplied = self._flowing.keep(self.step.finite(expand(source(), self.next_value.shape, name)))
+            if name == "value" and self.of_actions and self.step.masks.acting is not None:
+                # Where no action was taken there is no Q(s, a). The state's value is the last step's next value.
+                before = shift_on(self.next_value, self.time_dim, 0)
+                supplied = torch.where(self.step.acted.live(supplied), supplied, before.nan_to_num(0.0, 0.0, 0.0))
+            self._known[name] = supplied
         return self._known[name]
 
     @property
@@ -74,38 +90,34 @@ class Trace:
 
     @property
     def log_ratio(self) -> Tensor:
-        """``log pi - log mu`` of the stored action."""
+        """``log pi - log mu`` of the stored action; zero where none was taken."""
         return self._supplied("log_ratio")
 
     @property
     def reward(self) -> Tensor:
         """The reward, repeated for each agent if it is the team's."""
-        reward = self.step.reward if self._reward is None else self._reward
-        if reward.dtype is not self.next_value.dtype:
-            reward = reward.to(self.next_value.dtype)
-        return self._expand(reward, "the reward")
+        step, value = self.step, self.next_value
+        reward = step.reward if self._reward is None else self._reward
+        if reward.ndim > value.ndim > step.ndim and step.layout.has_team_streams:
+            raise step.layout.ambiguous(*step.find("reward", ahead=True))
+        return self._expand(reward if reward.dtype is value.dtype else reward.to(value.dtype), "the reward")
 
     @property
     def terminated(self) -> Tensor:
         """The steps that must not bootstrap."""
-        return self._flag(self.step.terminated, "terminated")
+        return self.flag(self.step.terminated, "terminated")
 
     @property
     def done(self) -> Tensor:
         """The steps after which the trace is cut. Reading it refuses a batch that is plainly shuffled."""
-        step, dim = self.step, self.time_dim
-        done = self._flag(step.done, "done")
-        ids = step.lookup(TRAJECTORY_IDS)
-        if ids is not None:
-            shuffled = is_shuffled(per_step(ids, step.ndim), step.flagged, step.mask, dim, step.ndim)
-            if torch.compiler.is_compiling() or not shuffled.is_cpu:
-                torch._assert_async(~shuffled, _SHUFFLED)
-            elif shuffled.tolist():
-                raise InputError(_SHUFFLED)
-        if step.mask is None:
+        step, timeline = self.step, self.step.timeline
+        done = self.flag(step.done, "done")
+        if timeline.id_changes is not None and not step.flow_keys.is_off("traj_ids"):
+            refuse_if(timeline.is_shuffled(timeline.id_changes), _SHUFFLED)
+        if self._flowing.mask is None:
             return done
-        live = step.live(self.next_value)
-        return masks.either(done, ~(live & shift_back(live, dim, 1)), "the mask")
+        live = self._flowing.live(self.next_value)
+        return either(done, ~(live & shift_back(live, self.time_dim, 1)), "the mask")
 
     @property
     def gamma(self) -> Tensor:
@@ -116,8 +128,27 @@ class Trace:
         return (gamma ** self._expand(steps, "steps_to_next_obs").to(gamma.dtype)).to(self.next_value.dtype)
 
     def factor(self, x: Tensor) -> Tensor:
-        """Line a coefficient up with the steps, if it has a value for each."""
-        return self.step.keep(self._expand(self.step.factor(x).to(self.next_value), "gamma or lmbda")) if x.ndim else x
+        """Line a coefficient up with the values, if it has a number for each step or each reward stream."""
+        if not x.ndim:
+            return x
+        step, size, streams = self.step, self.step.batch_size, self.step.layout.streams
+        fits = x.ndim >= step.ndim and all(a in (1, b) for a, b in zip(x.shape, size, strict=False))
+        if any(x is one for one in self.for_each_stream) or (x.ndim == 1 and streams and not fits):
+            if len(x) != streams:
+                raise InputError(
+                    f"gamma or lmbda has {len(x)} values and the reward has {streams or 1} stream(s). Pass one number, "
+                    "or one for each stream."
+                )
+            x = x.view(*[1] * step.ndim, streams)
+        elif not fits or x.shape == (streams,):
+            raise InputError(
+                f"gamma or lmbda has shape {list(x.shape)} and the batch has size {list(size)}. Pass a number, a "
+                f"tensor of shape {[*size, 1]} with a value for each step, or a tuple with one for each reward stream."
+            )
+        x = per_step(x.expand(size + x.shape[step.ndim :]), step.ndim).to(self.next_value)
+        if streams and x.ndim == step.ndim + 1 < self.next_value.ndim:
+            x = x.unsqueeze(-2)
+        return self._flowing.keep(self._expand(x, "gamma or lmbda"))
 
     @property
     def steps(self) -> tuple[Tensor, Tensor, Tensor, Tensor, int]:

@@ -164,12 +164,14 @@ def test_padding_has_no_effect(kind, source):
 
 
 @every
-def test_each_agent_is_estimated_as_if_alone_and_a_dead_one_is_zero(kind):
+def test_each_agent_is_estimated_as_if_alone_and_valid_cuts_its_return(kind):
     estimator, batch = make(kind, "agents"), rollout("agents")
     batch["next", "reward"] = batch.pop(("next", "agents", "reward"))[:, :, 0]
     short = estimate(estimator, batch[:, :6])
     expected = estimate(estimator, batch)
     batch["agents", "mask"] = torch.arange(8)[:, None].expand(2, 8, 2) < torch.tensor([8, 6])
+    batch["next", "agents", "mask"] = torch.ones(2, 8, 2, dtype=torch.bool)
+    estimator.set_keys(valid=("agents", "mask"))
     batch["agents", "observation"][:, 6:, 1] = batch["next", "agents", "observation"][:, 6:, 1] = torch.nan
     for result, whole, part in zip(estimate(estimator, batch), expected, short, strict=True):
         assert_close((result[:, :, 0], result[:, :6, 1]), (whole[:, :, 0], part[:, :, 1]))
@@ -182,7 +184,7 @@ def test_nan_stays_in_its_episode(kind):
     expected = estimate(estimator, batch)[1]
     batch["next", "observation"][:, 1] = torch.nan
     assert_close(estimate(estimator, batch)[1], expected)
-    batch["next", "observation"][:, 3] = torch.nan
+    batch["next", "observation"][:, 3, 0] = torch.nan
     result = estimate(estimator, batch)[1]
     assert result[:, 3].isnan().all()
     assert_close(result[:, [0, 1, 4, 5, 6, 7]], expected[:, [0, 1, 4, 5, 6, 7]])

@@ -1,0 +1,164 @@
+"""Lays the steps of some runs out in time, for a network that remembers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from rlcore.batch.frame import Frame
+from rlcore.batch.inputs import over
+from rlcore.batch.keys import Key, is_under, join, parts
+from rlcore.batch.segments import Segments
+from rlcore.batch.timeline import equal
+from rlcore.functional.shapes import all_to, as_flag, per_step
+
+Entries = dict[Key, Tensor]  # each [runs, positions, ...]
+RESPAWN = ("", "respawn")  # An entry of no batch: the agents that start anew while their team goes on.
+
+
+class History:
+    """What happened along some runs, and at which position of that each step's frame is to be evaluated.
+
+    Position ``t`` is the run's step ``t``. A next observation lies one position on, or ``steps_to_next_obs`` on.
+
+    Args:
+        inputs: the keys that the network reads at each step.
+        memory: its keys of recurrent state and of ``is_init``.
+
+    Attributes:
+        happened: the stored entries at each position. Those past a run's end come from its next observations.
+        own: the frame's entries at each step.
+        group: where the agents of ``RESPAWN`` lie.
+    """
+
+    def __init__(self, frame: Frame, runs: Segments, inputs: Sequence[Key], memory: Sequence[Key]) -> None:
+        self.frame, self.step, self.runs = frame, frame.step, runs
+        self.own: Entries = {}
+        self.happened: Entries = {}
+        for key in inputs:
+            stored = self.step.input(key)
+            if frame.get(key) is None and stored is None:
+                continue
+            own = self.own[key] = self.happened[key] = self.gather(frame[key], runs.index)
+            if (frame.is_next or key in frame.acted) and stored is not None:
+                self.happened[key] = self.gather(stored, runs.index).reshape(own.shape).to(own.dtype)
+        if not self.own:
+            raise self.step.missing(inputs[0])
+        self.group, respawn = self._respawns([*memory, *inputs])
+        if respawn is not None:
+            self.own[RESPAWN] = self.happened[RESPAWN] = respawn
+        self._steps = torch.arange(runs.index.shape[1], device=runs.index.device).expand(runs.index.shape)
+        self._landing: Tensor | None = None
+        if frame.is_next:
+            self._extend()
+
+    def gather(self, value: Tensor, index: Tensor) -> Tensor:
+        """Return a batch's entry at some places of the flattened batch."""
+        return value.flatten(0, self.step.ndim - 1)[index]
+
+    def _respawns(self, keys: Sequence[Key]) -> tuple[Key, Tensor | None]:
+        """Find the ``is_init`` of the agents that these keys belong to."""
+        step = self.step
+        for group in dict.fromkeys(parts(key)[:depth] for key in keys for depth in range(len(parts(key)))[::-1]):
+            marker = step.input(join(group, "is_init"))
+            if isinstance(marker, Tensor) and per_step(marker, step.ndim).ndim > step.ndim:
+                marker = per_step(as_flag(marker), step.ndim)
+                everyone = all_to(marker, step.ndim)  # That begins a run, unless the environment says otherwise.
+                alone = self.gather(marker, self.runs.index) & over(self.runs.valid, marker[None].flatten(1, step.ndim))
+                alone[:, 0] &= ~over(self.gather(everyone, self.runs.index[:, 0]), alone[:, 0])
+                return group, alone if alone.any() else None
+        return (), None
+
+    def _extend(self) -> None:
+        """Find where each next observation lies, and add the positions past each run's end."""
+        step, runs, steps = self.step, self.runs, self._steps
+        observed = [key for key in self.own if key != RESPAWN and key not in self.frame.written]
+        landing = steps + self._spans(observed)
+        stand_ins = [step.inputs.stand_ins.get(key) for key in observed]
+        if stand_ins and all(unknown is not None for unknown in stand_ins) and step.timeline.spans is None:
+            unknown = torch.stack([self.gather(one, runs.index) for one in stand_ins if one is not None]).all(0)
+            landing = torch.where(unknown, steps, landing)  # The step's own value stands in.
+        self._landing = landing = torch.where(runs.valid, landing, 0)
+        if RESPAWN in self.own:
+            self.own[RESPAWN] = self.own[RESPAWN] & over(landing == steps, self.own[RESPAWN])
+        self._length = runs.valid.sum(1, keepdim=True)
+        positions = torch.arange(max(int(landing.max()) + 1, steps.shape[1]), device=steps.device)
+        arriving = self._arrivals(runs.valid, len(positions))
+        inside = positions < self._length
+        self._is_known = inside | (arriving >= 0)
+        stored = positions.clamp_max(steps.shape[1] - 1).expand(arriving.shape)
+        later = torch.where(arriving >= 0, arriving, self._length - 1).clamp_min(0)
+        for key, own in self.own.items():
+            happened = self._at(self.happened[key], stored)
+            self.happened[key] = torch.where(over(inside, happened), happened, self._at(own, later))
+
+    def _spans(self, observed: Sequence[Key]) -> Tensor | int:
+        """Return how many positions on each next observation lies.
+
+        The steps of an n-step batch overlap. Those of one that skips frames do not: there, however long a step
+        takes, its next observation is the following step's.
+        """
+        if self.step.timeline.spans is None:
+            return 1
+        spans = self.gather(self.step.timeline.spans, self.runs.index).clamp_min(1)
+        length = self.runs.valid.sum(1, keepdim=True)
+
+        def agree(landing: Tensor) -> Tensor:
+            tested = (spans > 1) & (landing < length)
+            there = landing.clamp_max(spans.shape[1] - 1)
+            same = [equal(self.own[key], self._at(self.happened[key], there), 2)[tested] for key in observed]
+            return torch.stack(same).all(0) if same else tested[:0, 0]
+
+        overlapping, chained = agree(self._steps + spans), agree(self._steps + 1)
+        skips_frames = len(chained) and chained.all() and not (len(overlapping) and overlapping.all())
+        return 1 if skips_frames else spans
+
+    def _arrivals(self, pending: Tensor, positions: int) -> Tensor:
+        """Return for each position the last of the pending steps that lands there, or -1."""
+        assert self._landing is not None
+        nobody = self._steps.new_full((len(pending), positions), -1)
+        return nobody.scatter_reduce(1, self._landing, torch.where(pending, self._steps, -1), "amax")
+
+    @staticmethod
+    def _at(value: Tensor, places: Tensor) -> Tensor:
+        return value[torch.arange(len(value), device=value.device)[:, None], places]
+
+    def branches(self) -> Iterator[tuple[Entries, Tensor]]:
+        """Yield entries to evaluate at each position, and the steps that they serve.
+
+        One round serves all, unless steps that land together differ, as in the action that each of them drew.
+        """
+        pending = self.runs.valid
+        if self._landing is None:
+            yield self.own, pending
+            return
+        while True:
+            arriving = self._arrivals(pending, self._is_known.shape[1])
+            branch, served = {}, pending
+            for key, own in self.own.items():
+                there = self._at(own, arriving.clamp_min(0))
+                branch[key] = torch.where(over(arriving >= 0, there), there, self.happened[key])
+                served = served & equal(own, self._at(branch[key], self._landing), 2)
+            yield branch, served
+            pending = pending & ~served
+            if not pending.any():
+                return
+
+    def at_steps(self, outputs: Entries, start: int) -> Entries:
+        """Return for each step its position's outputs, which begin at position ``start``."""
+        if self._landing is None and not start:
+            return outputs
+        places = ((self._steps if self._landing is None else self._landing) - start).clamp_min(0)
+        return {key: self._at(value, places) for key, value in outputs.items()}
+
+    def unseen(self, actions_matter: bool) -> Tensor | None:
+        """Flag the steps that bootstrap from beyond what the run shows."""
+        if self._landing is None or self.step.timeline.spans is None:
+            return None
+        reach = self._is_known.long().cumprod(1).sum(1, keepdim=True)
+        acts = any(is_under(key, action) for key in self.own for action in self.frame.acted)
+        ended = self.gather(all_to(self.step.terminated, self.step.ndim), self.runs.index)
+        unseen = (self._landing > (self._length if acts and actions_matter else reach)) & self.runs.valid & ~ended
+        return unseen & (self._steps >= self.runs.warm)

@@ -1,0 +1,207 @@
+"""Which steps of a batch follow each other."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from rlcore.batch.entries import Entries
+from rlcore.batch.episodes import names_time, time_dim_of
+from rlcore.batch.flags import Flags
+from rlcore.batch.keys import TRAJECTORY_IDS, Key, parts
+from rlcore.batch.once import once
+from rlcore.functional.shapes import InputError, all_to, any_to, as_flag, per_step, shift_back, shift_on
+
+# With fewer neighbours than this, short unflagged trajectories cannot be told from a shuffle.
+_SIZEABLE = 24
+
+
+def equal(first: Tensor, second: Tensor, ndim: int) -> Tensor:
+    """Say for each step whether two entries hold the same numbers. NaN equals NaN."""
+    return all_to((first == second) | ((first != first) & (second != second)), ndim)
+
+
+class Timeline:
+    """The order of a batch's steps. Every flag has the batch's shape, and is about a step and the one after it.
+
+    Attributes:
+        real: false on padding; ``None`` if there is none.
+    """
+
+    def __init__(self, entries: Entries, flags: Flags, real: Tensor | None, time_dim: int | None) -> None:
+        self.entries, self.flags, self.real, self.ndim, self._chosen = entries, flags, real, entries.ndim, time_dim
+
+    @once
+    def dim(self) -> int:
+        """The batch dimension along which steps follow each other."""
+        return time_dim_of(self.entries.batch, self._chosen)
+
+    def following(self, x: Tensor, last: Tensor | float | None = None) -> Tensor:
+        """Return each step's successor in the batch. The last step gets ``last``, by default its own entry."""
+        return shift_back(x, self.dim, x if last is None else last)
+
+    def preceding(self, flag: Tensor, first: bool) -> Tensor:
+        """Flag the steps that follow a flagged one."""
+        return shift_on(flag, self.dim, first)
+
+    def positions(self, like: Tensor) -> Tensor:
+        """Return each step's place in time, in a shape that broadcasts to ``like``."""
+        steps = torch.arange(like.shape[self.dim], device=like.device)
+        return steps.view(-1, *[1] * (like.ndim - self.dim - 1))
+
+    @once
+    def ids(self) -> Tensor | None:
+        """The trajectory ids. Memory stops at the collector's even where the returns are told to cross them."""
+        ids = self.entries.lookup(self.entries.flow_keys.names.traj_ids or TRAJECTORY_IDS)
+        return None if ids is None else per_step(ids, self.ndim)
+
+    @once
+    def id_changes(self) -> Tensor | None:
+        """The steps whose successor belongs to another trajectory."""
+        if self.ids is None:
+            return None
+        changes = self.ids != self.following(self.ids)
+        if self.ids.ndim > self.ndim or self.flags.reset is None or self.flags.carried_over is None:
+            return changes
+        # torchrl's collector draws a new id whenever any agent is done, so after one death at every step. Where the
+        # environment was not reset, and the following step begins as this one ends, the trajectory goes on.
+        after, before = self.flags.carried_over
+        goes_on = after.any(-1) & ~self.flags.reset & (after == self.following(before)).all(-1)
+        goes_on = goes_on & (self.following(self.ids) > self.ids)
+        chained = self.chained(self.entries.declared.inputs() or self._observations())
+        return changes & ~(goes_on if chained is None else goes_on & chained)
+
+    def _observations(self) -> list[Key]:
+        return [key for key in self.entries.lookup("next").keys(True, True) if "observation" in parts(key)]
+
+    def first_ids(self) -> Tensor | None:
+        """Return ids that change only where the trajectory does."""
+        if self.ids is None or self.id_changes is None or self.ids.ndim > self.ndim:
+            return None
+        first = (self.positions(self.ids) * self.preceding(self.id_changes, True)).cummax(self.dim).values
+        return self.ids.gather(self.dim, first)
+
+    @once
+    def index_jumps(self) -> Tensor | None:
+        """In a flat sample from a replay buffer, the steps whose successor was not stored right after them."""
+        index = self.entries.lookup("index")
+        if self.ndim != 1 or not isinstance(index, Tensor):
+            return None
+        place = index.reshape(len(index), -1)
+        moved = self.following(place) - place
+        return (moved.sum(-1) != 1) | (moved.abs().sum(-1) != 1)
+
+    @once
+    def spans(self) -> Tensor | None:
+        """How many environment steps each transition spans, if the batch says so."""
+        found = self.entries.peek("steps_to_next_obs")
+        steps: Tensor | None = self.entries.lookup("steps_to_next_obs") if found is None else found[1]
+        if steps is None:
+            return None
+        steps = steps.reshape(*self.entries.batch.batch_size, -1).amax(-1)
+        return (steps if self.real is None else steps.masked_fill(~self.real, 1)).long()
+
+    @once
+    def jumps(self) -> Tensor:
+        """The steps whose successor something in the batch shows to be no successor."""
+        jumps, counts = self.entries.never(), self.entries.lookup("step_count")
+        found = [self.id_changes, self.index_jumps]
+        if isinstance(counts, Tensor) and self.spans is None:
+            ahead = self.entries.lookup("step_count", ahead=True)
+            is_kept = ahead is not None and not ahead.is_floating_point()
+            expected = torch.maximum(ahead, counts + 1) if is_kept else counts + 1
+            found.append(self.following(counts, expected) != expected)
+        for flag in found:
+            jumps = jumps if flag is None else jumps | any_to(flag, self.ndim)
+        return jumps
+
+    @once
+    def ends(self) -> Tensor:
+        """The last step of each episode. An n-step transition has its flags early, and is not yet the last."""
+        ends, spans = self.flags.ends, self.spans
+        if spans is not None:
+            same_end = self.following(ends, 0) & (self.following(spans) == spans - 1)
+            for key in self.entries.declared.inputs():
+                ahead = self.entries.lookup(key, ahead=True)
+                if isinstance(ahead, Tensor):
+                    same_end = same_end & equal(ahead, self.following(ahead), self.ndim)
+            ends = ends & ~same_end
+        return ends if self.real is None else ends & self.real
+
+    @once
+    def pairs(self) -> Tensor:
+        """The real steps that have a real step after them."""
+        real = ~self.entries.never() if self.real is None else self.real
+        return real & self.following(real, 0)
+
+    @once
+    def continues(self) -> Tensor:
+        """The steps whose successor in the batch is their episode's next step, as far as anything shows."""
+        continues, marker = self.pairs & ~self.ends & ~self.jumps, self.entries.lookup("is_init")
+        return continues if marker is None else continues & ~self.following(all_to(as_flag(marker), self.ndim), 0)
+
+    def chained(self, keys: Sequence[Key]) -> Tensor | None:
+        """Flag the steps whose next entries are their successor's; ``None`` if the batch has no such entries."""
+        chained = None
+        for key in keys:
+            now, ahead = self.entries.lookup(key), self.entries.lookup(key, ahead=True)
+            is_pair = isinstance(now, Tensor) and isinstance(ahead, Tensor) and now.shape == ahead.shape
+            if is_pair and parts(key)[-1] != "is_init":
+                same = equal(ahead, self.following(now), self.ndim)
+                chained = same if chained is None else chained & same
+        return chained
+
+    def is_shuffled(self, breaks: Tensor) -> Tensor:
+        """Say whether, in a sizeable batch, most neighbours have a break and no flag between them."""
+        unexplained = any_to(breaks, self.ndim) & ~self.flags.ends & self.pairs
+        return (self.pairs.sum() >= _SIZEABLE) & (2 * unexplained.sum() > self.pairs.sum())
+
+    @once
+    def shuffled(self) -> Tensor:
+        """Whether ids, step counts or a replay buffer's indices show that the batch is shuffled."""
+        return self.is_shuffled(self.jumps)
+
+    @property
+    def is_declared(self) -> bool:
+        """Whether the batch or the user says that there is an order in time at all."""
+        markers = [self.entries.lookup(key) for key in ("step_count", "is_init")]
+        return bool(self.ndim) and (
+            self._chosen is not None
+            or names_time(self.entries.batch)
+            or any(x is not None for x in (self.ids, self.index_jumps, *markers))
+        )
+
+    def runs(self, inputs: Sequence[Key]) -> tuple[Tensor, Tensor]:
+        """Flag the real steps that begin a run of consecutive ones, and those that begin an episode."""
+        ends, real = self.ends, ~self.entries.never() if self.real is None else self.real
+        markers = [self.entries.lookup(key) for key in ("is_init", *inputs) if parts(key)[-1] == "is_init"]
+        marked = [all_to(as_flag(marker), self.ndim) for marker in markers if marker is not None]
+        fresh = marked[0] if marked else self.preceding(ends, False)
+        breaks, doubtful = ends | ~real, torch.zeros_like(ends)
+        if self.id_changes is not None:
+            breaks = breaks | any_to(self.id_changes, self.ndim)
+            doubtful = doubtful | self.is_shuffled(self.id_changes)
+        if self.index_jumps is not None:
+            doubtful = doubtful | self.index_jumps
+        chained = self.chained(inputs)  # Sampled transitions may be neighbours by chance: their observations decide.
+        if self.spans is not None:
+            breaks = breaks | (doubtful & (self.spans > 1))
+        if chained is not None:
+            breaks = breaks | (doubtful & ~chained)
+        start = (fresh | self.preceding(breaks, True)) & real
+        # A SliceSampler marks every slice as an episode's start, so in a sample the stored state has the last word.
+        # That state is zero where an episode really starts.
+        return start, fresh if self.entries.lookup("index") is None else torch.zeros_like(fresh)
+
+    def burn_in(self, steps: int) -> Tensor:
+        """Flag the first ``steps`` of each slice: each row, or each run of a flat batch."""
+        length = self.entries.batch.batch_size[self.dim]
+        if steps >= length:
+            raise InputError(
+                f"burn_in is {steps} and the batch has {length} steps, so none would count. Sample longer slices."
+            )
+        start, _ = self.runs(())
+        time = self.positions(start)
+        return time - (time * start).cummax(0).values < steps if self.ndim == 1 else (time < steps).expand(start.shape)

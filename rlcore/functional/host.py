@@ -1,0 +1,37 @@
+"""The few places where a tensor's value steers Python. None of them makes a device wait."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from rlcore.functional.shapes import InputError
+
+
+def is_readable(x: Tensor) -> bool:
+    """Say whether the values are at hand: on the CPU, and followed by no tracer that would freeze the answer."""
+    return (
+        not torch.compiler.is_compiling()
+        and type(x) is Tensor
+        and x.is_cpu
+        and not torch._C._len_torch_dispatch_stack()
+        and not torch._C._are_functorch_transforms_active()
+    )
+
+
+def is_known_finite(x: Tensor) -> bool:
+    """Say whether a look that costs one pass shows no NaN and no infinity. False only means that it may have one."""
+    if not is_readable(x):
+        return False
+    total: float = (x.detach() if x.requires_grad else x).sum().tolist()  # type: ignore[assignment]
+    return math.isfinite(total)
+
+
+def refuse_if(condition: Tensor, message: str) -> None:
+    """Raise if a one-element flag is set. On a device and in compiled code it is an assertion there."""
+    if torch.compiler.is_compiling() or not condition.is_cpu:
+        torch._assert_async(~condition, message)
+    elif condition.tolist():
+        raise InputError(message)
