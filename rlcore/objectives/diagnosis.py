@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase
 
+from rlcore.batch.entries import Read
 from rlcore.batch.errors import show
-from rlcore.batch.transitions import Read
-from rlcore.objectives import symptoms
+from rlcore.objectives import sequence_symptoms, symptoms
 from rlcore.objectives.symptoms import Finding
 
 _REFUSALS = (KeyError, ValueError, TypeError, RuntimeError, IndexError)
@@ -79,7 +79,7 @@ def _run(loss: Any, batch: TensorDictBase, reads: list[Read]) -> torch.Tensor:
 
 def _inspect(loss: Any, batch: TensorDictBase, reads: list[Read]) -> list[Finding]:
     findings: list[Finding] = []
-    for symptom in symptoms.IN_THE_DATA:
+    for symptom in (*symptoms.IN_THE_DATA, *sequence_symptoms.IN_THE_DATA):
         try:
             with torch.no_grad():
                 findings += loss._evaluate(lambda look=symptom: list(look(loss, loss._read(batch), reads)))

@@ -1,0 +1,140 @@
+"""The faults that ``loss.check`` looks for in how a batch's steps and turns fit together."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlcore.batch.entries import Read
+from rlcore.batch.errors import show
+from rlcore.batch.keys import join, parts
+from rlcore.batch.timeline import equal
+from rlcore.batch.transitions import Transitions
+from rlcore.functional.shapes import all_to, any_to, both, fit_flag
+from rlcore.objectives.symptoms import Finding, follows_time
+
+
+def _bootstraps(reads: list[Read]) -> bool:
+    return any(role == "terminated" for role, _, _, _ in reads)
+
+
+def unmoved_flags(loss: Any, step: Transitions, reads: list[Read]) -> Iterator[Finding]:
+    spans = step.timeline.spans
+    if spans is None or not _bootstraps(reads):
+        return
+    ended, dim = all_to(step.terminated, step.ndim), step.time_dim
+    last = (step.timeline.positions(spans) + spans - 1).clamp_max(spans.shape[dim] - 1)
+    stale = step.inputs.bootstraps((spans > 1) & ended.gather(dim, last))
+    for key in step.entries.declared.inputs():
+        ahead = step.lookup(key, ahead=True)
+        if isinstance(ahead, Tensor):
+            rows = ahead.reshape(*step.batch_size, -1)
+            stale = stale & equal(rows, rows.gather(dim, last.unsqueeze(-1).expand(rows.shape)), step.ndim)
+    # A sample from a buffer has lost its order, but still has the entries that torchrl's MultiStep leaves.
+    by_torchrl = step.lookup("nonterminal") is not None and not (step.flags.ends & (spans > 1)).any()
+    if stale.any() or (by_torchrl and (spans > 1).any()):
+        yield Finding(
+            "unmoved_flags",
+            join("next", step.flow_keys.candidates("terminated")[0]),
+            "The transitions span several steps and their flags are still those of the first, as torchrl's MultiStep "
+            "leaves them. So the steps before an episode's end bootstrap from its terminal state.",
+            "Make the transitions with rlcore.n_step(batch, n, gamma).",
+        )
+
+
+def unjoined_turns(loss: Any, step: Transitions, reads: list[Read]) -> Iterator[Finding]:
+    acting, ahead = step.masks.acted, step.masks.acting_next
+    if (
+        step.masks.acting is None
+        or acting is None
+        or ahead is None
+        or loss._learns != "action"
+        or not _bootstraps(reads)
+    ):
+        return
+    going_on = ~step.flags.flagged
+    if step.keys.team_value:  # A team's value is learnt while any of its agents acts.
+        acting, ahead, going_on = (any_to(x, step.ndim) for x in (acting, ahead, going_on))
+    leaves = both(both(acting, ~ahead, "a mask"), going_on, "done")
+    returns = both(both(~acting, ahead, "a mask"), going_on, "done")
+    returns = returns if step.masks.real is None else returns & fit_flag(step.masks.real, returns)
+    waits = leaves.flatten(0, step.ndim - 1).any(0) & returns.flatten(0, step.ndim - 1).any(0)
+    if waits.any():
+        group = show(step.masks.group)
+        yield Finding(
+            "unjoined_turns",
+            join(step.masks.group, "mask"),
+            f"{int(leaves.sum())} move(s) of {group} bootstrap from a state in which the player waits. No action "
+            "value is learnt there, so later rewards never reach the move.",
+            f"Make the transitions with rlcore.join_turns(batch, {group}).",
+        )
+
+
+def unflagged_cuts(loss: Any, step: Transitions, reads: list[Read]) -> Iterator[Finding]:
+    timeline = step.timeline
+    if not follows_time(reads):
+        return
+    inside = timeline.pairs & ~any_to(step.done, step.ndim) & ~timeline.ends
+    keys = step.entries.declared.inputs()
+    chained = None if timeline.spans is not None else timeline.chained(keys)
+    for now, ahead in [(step.lookup(key), step.lookup(key, ahead=True)) for key in keys]:
+        if chained is not None and isinstance(now, Tensor) and isinstance(ahead, Tensor):  # A NaN is another fault.
+            chained = chained | any_to(timeline.following(now).isnan(), step.ndim) | any_to(ahead.isnan(), step.ndim)
+    broken = inside & (timeline.jumps if chained is None else timeline.jumps | ~chained)
+    if timeline.id_changes is not None:  # A change of id is a cut, unless the user asked to cross it.
+        broken = broken & ~any_to(timeline.id_changes, step.ndim)
+    # Where most neighbours do not fit, the batch is shuffled, or its next observations are of another kind.
+    if 0 < 2 * broken.sum() <= inside.sum():
+        yield Finding(
+            "unflagged_cut",
+            join("next", "done"),
+            f"At {int(broken.sum())} place(s), first at {broken.nonzero()[0].tolist()}, a step does not lead to the "
+            "following one and no flag says so. Returns run across them.",
+            "Sample slices with TensorDictReplayBuffer, which flags their ends, or reshape them to [slices, steps].",
+        )
+
+
+def stand_ins(loss: Any, step: Transitions, reads: list[Read]) -> Iterator[Finding]:
+    if not any(
+        role == "next input" or (role == "input" and key and parts(key)[0] == "next") for role, key, _, _ in reads
+    ):
+        return
+    for key in step.entries.declared.inputs():
+        step.input(key, ahead=True)
+    unknown = dict(step.inputs.stand_ins)
+    if step.masks.next_mask_is_unknown is not None and step.keys.team_value:
+        unknown[join(step.masks.group, "mask")] = step.masks.next_mask_is_unknown
+    for key, steps in unknown.items():
+        count = int(step.inputs.bootstraps(steps).sum())
+        if count:
+            yield Finding(
+                "stand_in",
+                join("next", key),
+                f"{show(join('next', key))} is unknown at {count} of {steps.numel()} steps that need it, so the "
+                "step's own stands in. That approximates the bootstrap.",
+                "Store it if those steps are many: collect without compact_obs, or sample longer slices.",
+            )
+            return
+
+
+def unread_mask(loss: Any, step: Transitions, reads: list[Read]) -> Iterator[Finding]:
+    if step.flow_keys.group is not None or loss.loss_mask_key is None:
+        return
+    read = [key for role, key, _, _ in reads if role == "mask"] + step.entries.declared.action_masks()
+    for group in dict.fromkeys(parts(key)[:-1] for key in step.entries.declared.actions()):
+        key = join(group, "mask")
+        mask = step.lookup(key)
+        is_agents = group and isinstance(mask, Tensor) and mask.shape == step.lookup(group).batch_size
+        if is_agents and key not in read and not torch.all(mask):
+            yield Finding(
+                "unread_mask",
+                key,
+                f"{show(key)} says that some agents do not act, and the loss counts their actions all the same.",
+                f"Call set_group({show(join(group))}).",
+            )
+
+
+IN_THE_DATA = (unmoved_flags, unjoined_turns, unflagged_cuts, stand_ins, unread_mask)
