@@ -4,6 +4,7 @@ The losses are in ``rlcore.objectives``, and the estimators in ``rlcore.objectiv
 """
 
 from rlcore.batch.episodes import pad_episodes
+from rlcore.batch.spans import join_turns, n_step
 from rlcore.batch.transitions import Transitions
 from rlcore.networks.calling import set_direct_calls
 from rlcore.objectives import CombinedLoss, LossModule
@@ -24,7 +25,9 @@ __all__ = [
     "Transitions",
     "distribute",
     "export_policy",
+    "join_turns",
     "load_policy",
+    "n_step",
     "pad_episodes",
     "set_direct_calls",
 ]

@@ -263,3 +263,116 @@ def test_every_loss_with_a_memory_in_front_of_each_network(case):
     assert_same(evaluate(loss, lay_out(made, "padded")[0]), flat, 1e-9)
     singles = [evaluate(loss, episode)[1] for episode in made]
     assert_close({key: sum(single[key] for single in singles) for key in flat[1]}, flat[1])
+
+
+def recurrent_dqn(kind):
+    network = with_head(memory(kind), 4, "action_value")
+    loss = objectives.DQNLoss(network, action_space="categorical", delay_value=False, reduction="none")
+    return network, loss.make_value_estimator(gamma=0.9)
+
+
+def n_step_errors(network, episode, n):
+    values, errors = unrolled(network, visited(episode)), []
+    for t in range(len(episode)):
+        end = min(t + n, len(episode))
+        target = sum(0.9 ** (k - t) * episode["next", "reward"][k, 0] for k in range(t, end))
+        target = target + 0.9 ** (end - t) * values[end].max() * ~episode["next", "terminated"][end - 1, 0]
+        errors.append((values[t, episode["action"][t]] - target).square())
+    return torch.stack(errors)
+
+
+@kinds
+@layouts
+def test_an_n_step_bootstrap_has_seen_every_observation_up_to_its_own(kind, layout):
+    (network, loss), made = recurrent_dqn(kind), episodes(True)
+    batch, real = lay_out(made, layout)
+    expected = torch.cat([n_step_errors(network, episode, 3) for episode in made])
+    assert_close(real(loss(rlcore.n_step(batch, 3, 0.9))["loss"]), expected)
+
+
+@pytest.mark.parametrize("length", [1, 2, 5])
+def test_slices_of_n_step_transitions(length):
+    network, loss = recurrent_dqn("gru")
+    data = collected(network, (12, 9)).exclude("right", ("next", "right"))
+    made = [data[:12], data[12:]]
+    data["next", "recurrent_state"] = torch.cat([network[0].gru(one["observation"])[0].detach() for one in made])[
+        :, None
+    ]
+    data["expected"] = torch.cat([n_step_errors(network, episode, 3) for episode in made]).detach()
+    sampler = SliceSampler(slice_len=length, traj_key=("collector", "traj_ids")) if length > 1 else None
+    buffer = TensorDictReplayBuffer(storage=LazyTensorStorage(21), sampler=sampler, batch_size=60)
+    buffer.extend(rlcore.n_step(data, 3, 0.9))
+    batch = buffer.sample()
+    assert_close(loss(batch)["loss"], batch["expected"])
+    batch = batch.exclude(("next", "recurrent_state"))
+    if length >= 3:  # The earlier steps' next observations fill the gap after the slice.
+        assert_close(loss(batch)["loss"], batch["expected"])
+    else:
+        with pytest.raises(ValueError, match="observations or actions between.*recurrent_state"):
+            loss(batch)
+
+
+def test_steps_that_skip_frames_follow_each_other():
+    (_, loss), made = recurrent_dqn("lstm"), episodes(True)
+    expected = loss.make_value_estimator(gamma=0.81)(torch.cat(made))["loss"]
+    batch = torch.cat(made).set("steps_to_next_obs", torch.full((sum(LENGTHS),), 2))
+    assert_close(loss.make_value_estimator(gamma=0.9)(batch)["loss"], expected)
+
+
+@kinds
+def test_n_step_with_an_action_that_branches_off_the_history(kind):
+    pair = TensorDictModule(lambda *xs: torch.cat(xs, -1), ["observation", "action"], ["pair"])
+    critic = TensorDictSequential(pair, with_head(memory(kind, 5, "pair"), 1, "state_action_value"))
+    actor, (episode,) = toy.deterministic_actor().double(), episodes(lengths=(6,))
+    episode["next", "reward"].zero_()
+    out = objectives.DDPGLoss(actor, critic, delay_value=False)(rlcore.n_step(episode, 3, 0.99))
+    history, states = torch.cat([episode["observation"], episode["action"]], -1), visited(episode)
+    proposed = torch.cat([states, actor.module(states)], -1)
+    for t in range(6):
+        end = min(t + 3, 6)
+        value = unrolled(critic, torch.cat([history[:end], proposed[end : end + 1]]))[-1, 0]
+        assert_close(out["target_value"][t], 0.99 ** (end - t) * value)
+
+
+@kinds
+def test_in_a_compact_batch_the_steps_own_value_stands_in(kind):
+    critic, made = with_head(memory(kind), 1, "state_value"), episodes()
+    batch = GAE(gamma=0.9, lmbda=0.8, value_network=critic)(torch.cat(made).exclude(("next", "observation")))
+    values = [unrolled(critic, episode["observation"]) for episode in made]
+    assert_close(batch["next", "state_value"], torch.cat([torch.cat([value[1:], value[-1:]]) for value in values]))
+
+
+class TeamMemory(nn.Module):
+    """A GRU for each agent. It reads a state and ``is_init`` if it is given them, at the first step only."""
+
+    def __init__(self):
+        super().__init__()
+        self.gru, self.head = nn.GRU(3, 5), nn.Linear(5, 1)
+
+    def forward(self, x, state=None, is_init=None):
+        steps = x.transpose(0, 1)
+        state = x.new_zeros(*x.shape[:-1], 5) if state is None else state
+        first = (state if is_init is None else state * ~is_init)[:, 0].reshape(1, -1, 5)
+        states = self.gru(steps.flatten(1, 2), first)[0].view(*steps.shape[:-1], 5).transpose(0, 1)
+        return self.head(states), states
+
+
+@pytest.mark.parametrize("reads", [(), ("state",), ("state", "is_init")])
+def test_memory_runs_on_while_an_agent_waits_and_is_cleared_when_it_starts_anew(reads):
+    writes = [("agents", "state_value"), ("next", "agents", "state") if reads else "_"]
+    critic = TensorDictModule(TeamMemory().double(), [("agents", name) for name in ("observation", *reads)], writes)
+    batch = toy.batch("agents", size=(2, 7)).double()
+    batch["agents", "mask"] = torch.rand(2, 7, 2) < 0.5
+    starts = torch.zeros(2, 7, 2, 1, dtype=torch.bool)
+    starts[:, 0] = starts[0, 3, 1] = starts[0, 5, 1] = starts[1, 2, 0] = True
+    batch["agents", "is_init"] = starts
+    estimator = GAE(gamma=0.9, lmbda=0.8, value_network=critic)
+    estimator.set_group("agents")
+    result = estimator(batch)
+    for row, agent, t in itertools.product(range(2), range(2), range(7)):
+        own = batch[row, int(starts[row, : t + 1, agent, 0].nonzero().max()) : t + 1]
+        values = unrolled(
+            critic, torch.cat([own["agents", "observation"], own["next", "agents", "observation"][-1:]])[:, agent]
+        )
+        found = [side["agents", "state_value"][row, t, agent] for side in (result, result["next"])]
+        assert_close(torch.stack(found), values[-2:])

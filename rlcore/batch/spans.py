@@ -1,0 +1,288 @@
+"""Makes transitions that span several steps: n-step returns, and a player's turn with the wait that follows it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from rlcore.batch.errors import MissingEntryError, name_owner, show
+from rlcore.batch.inputs import over
+from rlcore.batch.keys import FLAGS, TRAJECTORY_IDS, BatchKeys, Key, KeyMap, is_under, join, normalise, parts
+from rlcore.batch.transitions import Transitions
+from rlcore.functional.host import refuse_if
+from rlcore.functional.shapes import InputError, align, any_to, as_flag, check_unit_interval, per_step, widen
+
+__all__ = ["join_turns", "n_step"]
+
+STEPS = "steps_to_next_obs"
+_NOT_STATE = (*FLAGS, "reward", "index", "action", "collector")
+_ALWAYS_STATE = ("observation", "pixels", "mask", "action_mask")
+
+
+@dataclass
+class _Keys(BatchKeys):
+    reward: Key = "reward"
+    done: Key = "done"
+    terminated: Key = "terminated"
+
+
+@contextmanager
+def _signed(owner: str) -> Iterator[None]:
+    try:
+        yield
+    except (InputError, MissingEntryError) as error:
+        name_owner(error, owner)
+        raise
+
+
+class _Steps:
+    """A batch in time order, whose "next" entries can be moved between its steps.
+
+    Attributes:
+        rewards: the keys, under "next", of what adds up.
+        flags: the keys, under "next", of the flags.
+        continues: the steps whose successor in the batch is their episode's next.
+    """
+
+    def __init__(
+        self, batch: TensorDictBase, reward_keys: Sequence[Key] | None, time_dim: int | None, group: Key | None = None
+    ) -> None:
+        keys = KeyMap(_Keys, "")
+        if group is not None:
+            keys.set_group(group, (), team_value=False)
+        self.step = step = Transitions(batch, keys, keys, "auto", time_dim=time_dim, in_sequence=True)
+        self.batch, self.dim = batch, step.time_dim
+        if step.lookup(STEPS) is not None:
+            raise InputError(f"the batch has {show(STEPS)}, so its transitions span steps already. Pass single steps.")
+        stored = [] if step.lookup("next") is None else list(batch["next"].keys(True, True))
+        self.flags: list[Key] = [key for key in stored if parts(key)[-1] in FLAGS]
+        self.rewards: list[Key] = [key for key in stored if parts(key)[-1] == "reward"]
+        if reward_keys is not None:
+            listed = [reward_keys] if isinstance(reward_keys, str) else reward_keys
+            self.rewards = [normalise(key, "a reward key") for key in listed]
+        for key in self.rewards or ["reward"]:
+            if step.lookup(key, ahead=True) is None:
+                raise step.missing(join("next", key), None, "Add it, or name the rewards with reward_keys=[...].")
+        if not self.flags:
+            raise step.missing(("next", "done"), None, "Add it, so that episodes can be told apart.")
+        refuse_if(step.timeline.shuffled, "the batch is shuffled. Pass steps in time order, before they are sampled.")
+        self.continues = step.timeline.continues
+        self.times = step.timeline.positions(self.continues).expand(batch.batch_size)
+        self._states = [key for key in stored if key not in self.flags + self.rewards]
+
+    def ahead(self, key: Key) -> Tensor:
+        """Return an entry under "next"."""
+        entry: Tensor = self.step.lookup(key, ahead=True)
+        return entry
+
+    def at(self, x: Tensor, times: Tensor) -> Tensor:
+        """Return for each step the entry at another time of its row."""
+        return x.gather(self.dim, over(times, x).expand(x.shape))
+
+    def next_at(self, times: Tensor) -> TensorDictBase:
+        """Return the "next" entries from other times. Those that a compact batch leaves out are filled in."""
+        ahead, inputs = self.batch["next"].copy(), self.step.inputs
+        is_compact = not any(
+            self.step.lookup(key) is not None and parts(key)[-1] not in ("is_init", "step_count")
+            for key in self._states
+        )
+        for key, now in self.batch.exclude("next").items(True, True):
+            stored = self.step.lookup(key, ahead=True)
+            if not isinstance(now, Tensor) or any(part in _NOT_STATE for part in parts(key)):
+                continue
+            if isinstance(stored, Tensor):
+                ahead.set(key, inputs.completed(key, stored))
+            elif is_compact or any(part in _ALWAYS_STATE for part in parts(key)):
+                holder = parts(key)[:-1]
+                if holder and ahead.get(holder, None) is None:
+                    ahead.set(holder, self.batch[holder].empty())
+                ahead.set(key, torch.where(over(self.continues, now), self.step.timeline.following(now), now))
+        places = torch.arange(times.numel(), device=times.device).view(times.shape)
+        return ahead.reshape(-1)[self.at(places, times).flatten()].reshape(times.shape)
+
+    def with_next(self, ahead: TensorDictBase) -> TensorDictBase:
+        """Return a shallow copy of the batch with other "next" entries, and one id for each trajectory."""
+        result, ids = self.batch.copy().set("next", ahead), self.step.timeline.first_ids()
+        return result if ids is None else result.set(TRAJECTORY_IDS, ids.view(self.batch[TRAJECTORY_IDS].shape))
+
+
+class _Ending:
+    """Finds, window by window, where each agent of one group ends its own episode.
+
+    Attributes:
+        ended: the agents that have, within the window so far.
+        flags: their flags at that step.
+    """
+
+    def __init__(self, steps: _Steps, group: tuple[str, ...]) -> None:
+        self.steps, self.group, ndim = steps, group, steps.step.ndim
+        self.stored = {key: as_flag(steps.ahead(key)) for key in steps.flags if parts(key)[:-1] == group}
+        named = {parts(key)[-1]: per_step(flag, ndim) for key, flag in self.stored.items()}
+        self.done = torch.stack(list(named.values())).any(0)
+        never = torch.zeros_like(self.done)
+        terminated = named.get("terminated", self.done & ~named.get("truncated", never))
+        # After a time limit an agent needs its own next state, and a team's reward would go on without it.
+        has_reward = any(is_under(key, group) for key in steps.rewards)
+        self.stops = self.done & ~terminated if has_reward else self.done
+        mask = steps.step.lookup(join(group, "mask"))
+        fits = isinstance(mask, Tensor) and mask.numel() == never.numel()
+        self.acting = as_flag(mask).reshape(never.shape) if fits else ~never
+        self.has_acted, self.ended = never, never
+        self.flags = {key: torch.zeros_like(flag) for key, flag in self.stored.items()}
+
+    def advance(self, times: Tensor, inside: Tensor) -> Tensor:
+        """Take in one more step of each window, and flag the windows that must stop there."""
+        at = self.steps.at
+        # PettingZoo flags an agent as done before it has joined, so only one that has acted can end.
+        self.has_acted = self.has_acted | at(self.acting, times)
+        is_open = ~self.ended & over(inside, self.ended)
+        for key, flag in self.stored.items():
+            self.flags[key] = torch.where(is_open.reshape(flag.shape), at(flag, times), self.flags[key])
+        ending = is_open & self.has_acted & at(self.done, times)
+        self.ended = self.ended | ending
+        return any_to(ending & at(self.stops, times), inside.ndim)
+
+
+def _discounts(gamma: float | Sequence[float], reward: Tensor, key: Key, ndim: int) -> Tensor:
+    gammas = (
+        list(gamma) if isinstance(gamma, Sequence) else torch.as_tensor(gamma, dtype=torch.float64).flatten().tolist()
+    )
+    for one in gammas:
+        check_unit_interval(one, "gamma")
+    if len(gammas) != 1 and (reward.ndim == ndim or reward.shape[-1] != len(gammas)):
+        raise InputError(
+            f"gamma has {len(gammas)} values and {show(join('next', key))} has shape {list(reward.shape)}. Pass one "
+            "number, or one for each stream."
+        )
+    return torch.tensor(gammas, dtype=reward.dtype, device=reward.device)
+
+
+def n_step(
+    batch: TensorDictBase,
+    n: int,
+    gamma: float | Sequence[float],
+    *,
+    reward_keys: Sequence[Key] | None = None,
+    time_dim: int | None = None,
+) -> TensorDictBase:
+    """Return a batch in which each transition spans up to ``n`` steps (Sutton and Barto, 2018, chapter 7)::
+
+        reward = r_t + gamma r_{t+1} + ... + gamma^(k-1) r_{t+k-1},    next = s_{t+k},    steps_to_next_obs = k
+
+    ``k`` is less than ``n`` where the episode or the batch ends first. The flags are those of the last of the
+    ``k`` steps, or of the step at which an agent's own episode ends. Reads the rewards and flags under "next",
+    trajectory ids and masks. Writes all of "next", and ``steps_to_next_obs``, into a shallow copy. As a collector's
+    ``postproc``, pass ``functools.partial(rlcore.n_step, n=3, gamma=0.99)``.
+
+    >>> from tensordict import TensorDict
+    >>> ahead = {"observation": [1, 2, 3], "reward": torch.ones(3), "terminated": [False, False, True]}
+    >>> spanned = n_step(TensorDict(observation=[0, 1, 2], next=ahead, batch_size=[3]), 2, 0.5)
+    >>> [spanned["next", name].tolist() for name in ("observation", "reward", "terminated")]
+    [[2, 3, 3], [1.5, 1.5, 1.0], [False, True, True]]
+
+    Args:
+        batch: steps in time order. A compact batch gets its next observations.
+        n: the most steps that a transition spans.
+        gamma: the loss's discount, or a tuple with one for each reward stream.
+        reward_keys: the entries under "next" that add up; by default all that are named "reward".
+        time_dim: the batch dimension of time; by default the one named "time", else the last.
+    """
+    with _signed("n_step"):
+        if isinstance(n, bool) or not isinstance(n, int) or n < 1:
+            raise InputError(f"n is {n!r}. Pass a number of steps, 1 or more.")
+        steps = _Steps(batch, reward_keys, time_dim)
+        rewards = {key: widen(steps.ahead(key)) for key in steps.rewards}
+        discounts = {key: _discounts(gamma, reward, key, batch.ndim) for key, reward in rewards.items()}
+        groups = dict.fromkeys(parts(key)[:-1] for key in steps.flags if len(parts(key)) > 1)
+        endings = [_Ending(steps, group) for group in groups]
+        totals = {key: torch.zeros_like(reward) for key, reward in rewards.items()}
+        times, inside = steps.times, torch.ones_like(steps.continues)
+        for power in range(min(n, batch.batch_size[steps.dim])):
+            times = times + inside if power else times
+            for key, reward in rewards.items():
+                earning = over(inside, reward)
+                for ending in endings:
+                    if is_under(key, ending.group):
+                        earning = earning & ~align(ending.ended, reward.shape, "done")
+                totals[key] = torch.where(
+                    earning, totals[key] + discounts[key] ** power * steps.at(reward, times), totals[key]
+                )
+            stops = [ending.advance(times, inside) for ending in endings]
+            inside = inside & steps.at(steps.continues, times)
+            for stop in stops:
+                inside = inside & ~stop
+        ahead = steps.next_at(times)
+        for key, total in totals.items():
+            ahead.set(key, total)
+        for key, flag in [item for ending in endings for item in ending.flags.items()]:
+            ahead.set(key, flag.to(steps.ahead(key).dtype))
+        return steps.with_next(ahead).set(STEPS, times - steps.times + 1)
+
+
+def join_turns(
+    batch: TensorDictBase, group: Key, *, reward_keys: Sequence[Key] | None = None, time_dim: int | None = None
+) -> TensorDictBase:
+    """Return one transition for each move of a group's players, from that move to the same player's next::
+
+        reward = the sum of the player's rewards from its move until its next,    next = the state before that move
+
+    So a one-step loss such as ``DQNLoss`` learns a turn-based game, with one discount for each move. A game that
+    ends while the player waits ends the transition, with its flags. A move whose sequel is not in the batch is left
+    out. Reads ``(group, "mask")``, which says whose turn it is, the rewards and flags under "next", and trajectory
+    ids. Returns a flat batch of the moves, in their order.
+
+    >>> from tensordict import TensorDict
+    >>> player = TensorDict(mask=[[True], [False], [True], [False]], batch_size=[4, 1])
+    >>> ahead = {"player": {"reward": [[0.0], [0.0], [0.0], [-1.0]]}, "done": [False, False, False, True]}
+    >>> moves = join_turns(TensorDict(player=player, next=ahead, batch_size=[4]), "player")
+    >>> moves["next", "player", "reward"].flatten().tolist(), moves["next", "done"].tolist()
+    ([0.0, -1.0], [False, True])
+
+    Args:
+        batch: steps in time order. A compact batch gets its next observations.
+        group: the players' group. Players of one group who move together must move together next, too.
+        reward_keys: the entries under "next" that add up; by default all that are named "reward".
+        time_dim: the batch dimension of time; by default the one named "time", else the last.
+    """
+    with _signed("join_turns"):
+        group = normalise(group, "join_turns: the group")
+        steps = _Steps(batch, reward_keys, time_dim, group)
+        step, dim = steps.step, steps.dim
+        acting, turn_next = step.masks.acted, step.masks.acting_next
+        if step.masks.acting is None or acting is None or turn_next is None:
+            raise step.missing(join(group, "mask"), None, "It must say whose turn it is: pass use_mask=True.")
+        unknown = step.masks.next_mask_is_unknown
+        shape = (*batch.batch_size, -1)
+        acting, turn_next, done = (x.reshape(shape) for x in (acting, turn_next, step.flags.flagged))
+        complete = done | (turn_next if unknown is None else turn_next & ~unknown.unsqueeze(-1))
+        # Each player's transition closes at the first step, from its move on, that completes it or has no successor.
+        closes = complete | ~steps.continues.unsqueeze(-1)
+        times = steps.times.unsqueeze(-1).expand(closes.shape)
+        closing = times.masked_fill(~closes, times.shape[dim]).flip(dim).cummin(dim).values.flip(dim)
+        last, first = closing.masked_fill(~acting, -1).amax(-1), closing.masked_fill(~acting, times.shape[dim]).amin(-1)
+        moved = acting.any(-1)
+        refuse_if(
+            (moved & (first != last)).any(),
+            f"players of {show(group)} move together and then apart. Give each of them a group of its own.",
+        )
+        last = torch.where(moved, last, steps.times)
+        kept = moved & (steps.at(complete.expand(acting.shape), last) | ~acting).all(-1)
+        ahead = steps.next_at(last)
+        for key in steps.rewards:
+            reward = widen(steps.ahead(key))
+            total = reward
+            for later in range(1, int((last - steps.times).max()) + 1):
+                earned = steps.at(reward, torch.minimum(steps.times + later, last))
+                total = torch.where(over(steps.times + later <= last, reward), total + earned, total)
+            ahead.set(key, total)
+        joined = steps.with_next(ahead)
+        if step.timeline.ids is None:  # Flattening must not let a return run from one row into the next.
+            starts = step.timeline.preceding(~steps.continues, True).movedim(dim, -1)
+            joined.set(TRAJECTORY_IDS, (starts.flatten().cumsum(0) - 1).view(starts.shape).movedim(-1, dim))
+        places = torch.arange(kept.numel(), device=kept.device).view(kept.shape)
+        return joined.reshape(-1)[places.movedim(dim, -1)[kept.movedim(dim, -1)]]
