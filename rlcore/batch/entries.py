@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
-from tensordict import TensorDict, TensorDictBase, is_tensor_collection
+from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase, is_tensor_collection
+from tensordict.utils import is_non_tensor
 from torch import Tensor
 
 from rlcore.batch.episodes import check_rectangular, is_ragged, ragged_error
@@ -38,9 +39,33 @@ class Declarations:
         return ()
 
 
+def is_nested(value: object) -> TypeGuard[TensorDictBase]:
+    """Say whether an entry is a TensorDict of other entries."""
+    return type(value) is TensorDict or (isinstance(value, TensorDictBase) and not is_non_tensor(value))
+
+
 def leaves(key: Key, value: TensorDictBase) -> list[tuple[tuple[str, ...], Any]]:
-    """Return the tensors of a nested entry, with their full keys."""
-    return [(parts(key) + parts(name), leaf) for name, leaf in value.items(True, True)]
+    """Return what a nested entry holds, with the full keys."""
+    found: list[tuple[tuple[str, ...], Any]] = []
+    for name in value.keys():
+        full, item = (*parts(key), name), value.get(name)
+        found += leaves(full, item) if is_nested(item) else [(full, item)]
+    return found
+
+
+def _is_uneven(node: Any) -> bool:
+    """Say whether a lazy stack has members that differ."""
+    if not isinstance(node, LazyStackedTensorDict) or is_non_tensor(node):
+        return False
+    names = {name for member in node.tensordicts for name in member.keys()}
+    return any(is_ragged(node, name) or _is_uneven(node.get(name)) for name in names) or any(
+        map(_is_uneven, node.tensordicts)
+    )
+
+
+IRREGULAR = object()  # Stands for an entry that is no dense tensor.
+# Reading a TensorDict's own dict is several times faster than its get, for as long as it has one.
+_PLAIN = TensorDict if isinstance(getattr(TensorDict(), "_tensordict", None), dict) else None
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -76,21 +101,52 @@ class Entries:
         self.ndim = len(batch.batch_size)
         self._ahead = self.lookup("next")
 
-    def lookup(self, key: Key, ahead: bool = False) -> Any:
-        """Return an entry, or ``None``. ``ahead`` looks under "next"."""
+    def _walk(self, key: Key, ahead: bool) -> Any:
         node: Any = self._ahead if ahead else self.batch
         for name in (key,) if type(key) is str else key:
-            if type(node) is TensorDict:
-                node = node._tensordict.get(name)  # Several times faster than TensorDict.get.
+            if type(node) is _PLAIN:
+                node = node._tensordict.get(name)
             elif node is None or not is_tensor_collection(node):
                 return None
             elif is_ragged(node, name):
-                raise ragged_error(show(key))
+                return IRREGULAR
             else:
                 node = node.get(name, None)
-        if type(node) is Tensor and node.is_nested:
+        return IRREGULAR if type(node) is Tensor and node.is_nested else node
+
+    def lookup(self, key: Key, ahead: bool = False) -> Any:
+        """Return an entry, or ``None``. ``ahead`` looks under "next". A ragged one is refused."""
+        entry = self._walk(key, ahead)
+        if entry is IRREGULAR:
             raise ragged_error(show(key))
-        return node
+        return entry
+
+    def has(self, key: Key, ahead: bool = False) -> bool:
+        """Say whether the batch has an entry, of whatever kind."""
+        return self._walk(key, ahead) is not None
+
+    def is_ragged(self, key: Key) -> bool:
+        """Say whether the rows of an entry differ in shape."""
+        return self._walk(key, False) is IRREGULAR
+
+    def dense(self, key: Key, ahead: bool = False) -> Tensor | None:
+        """Return an entry if it is a dense tensor."""
+        entry = self._walk(key, ahead)
+        return entry if isinstance(entry, Tensor) and entry.layout is torch.strided else None
+
+    def for_network(self, key: Key, ahead: bool) -> Any:
+        """Return a dense tensor, a TensorDict to take apart, ``IRREGULAR`` or ``None``."""
+        entry = self._walk(key, ahead)
+        if isinstance(entry, Tensor):
+            return entry if entry.layout is torch.strided else IRREGULAR
+        return entry if entry is None or (is_nested(entry) and not _is_uneven(entry)) else IRREGULAR
+
+    def names(self, key: Key = (), ahead: bool = False) -> list[Key]:
+        """Return the keys of all that lies under a key, without reading any of it."""
+        node = self._walk(key, ahead)
+        return (
+            [full for name in node.keys() for full in self.names(join(key, name), ahead)] if is_nested(node) else [key]
+        )
 
     def keys_of(self, role: str, ahead: bool = False) -> KeyMap:
         """Return the keys that decide where a role is."""
@@ -137,7 +193,16 @@ class Entries:
         is_suspect = x.requires_grad and self.declared.has_networks and not x.is_leaf
         return without_stale_graph(x, self.declared) if is_suspect else x
 
+    @property
+    def device(self) -> torch.device:
+        """Where the batch's tensors are."""
+        for key in self.names():
+            entry = self.dense(key)
+            if entry is not None:
+                return entry.device
+        return torch.device("cpu")
+
     def never(self) -> Tensor:
         """Return a flag for each step, set on none."""
-        like = next(value for value in self.batch.values(True, True) if isinstance(value, Tensor))
-        return torch.zeros(self.batch.batch_size, dtype=torch.bool, device=like.device)
+        like = self.dense("done", ahead=True)
+        return torch.zeros(self.batch.batch_size, dtype=torch.bool, device=self.device if like is None else like.device)

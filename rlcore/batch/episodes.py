@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase
-from torch import Tensor
 
 from rlcore.functional.shapes import InputError, resolve_dim
 
@@ -32,16 +31,18 @@ def ragged_error(what: str) -> InputError:
     """Return the error for episodes of different lengths that were stacked without padding."""
     return InputError(
         f"{what} is ragged: its rows differ in length. Pad the episodes with rlcore.pad_episodes(batch), which "
-        "also writes their mask, or join them in time with torch.cat."
+        "also writes their mask, or join them in time with torch.cat. Agents that differ need a group each."
     )
 
 
 def is_ragged(node: Any, name: str) -> bool:
-    """Say whether the members of a lazy stack disagree on the shape of an entry."""
+    """Say whether the members of a lazy stack disagree on the shape of an entry, or on having it."""
     if not isinstance(node, LazyStackedTensorDict):
         return False
+    if any(is_ragged(member, name) for member in node.tensordicts):
+        return True
     entries = [member.get(name, None) for member in node.tensordicts]
-    return len({entry.shape for entry in entries if isinstance(entry, Tensor)}) > 1
+    return len({None if entry is None else getattr(entry, "shape", ()) for entry in entries}) > 1
 
 
 def check_rectangular(batch: Any) -> None:

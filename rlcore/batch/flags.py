@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import torch
-from tensordict import TensorDictBase
 from torch import Tensor
 
 from rlcore.batch.entries import Entries
@@ -109,8 +108,7 @@ class Flags:
     @once
     def groups(self) -> dict[tuple[str, ...], Tensor]:
         """For every group of the batch that has flags, where any of them is raised."""
-        ahead = self.entries.lookup("next")
-        keys = [parts(key) for key in ahead.keys(True, True)] if isinstance(ahead, TensorDictBase) else []
+        keys = [parts(key) for key in self.entries.names(ahead=True)]
         found = {key[:-1]: self._any_under(key[:-1], ahead=True) for key in keys if len(key) > 1 and key[-1] in FLAGS}
         return {group: flag for group, flag in found.items() if flag is not None}
 

@@ -23,6 +23,7 @@ class Frame:
         is_next: whether this is the batch's "next".
         written: entries laid over the batch's.
         acted: the written keys that hold an action which was not the one taken.
+        revised: the inputs that a network wrote over.
         batch_size: the leading dimensions of every entry.
     """
 
@@ -39,6 +40,7 @@ class Frame:
         self.is_next = is_next
         self.written = written or {}
         self.acted = acted
+        self.revised: tuple[Key, ...] = ()
         self.source = source
         self.batch_size = step.batch_size if batch_size is None else batch_size
 
@@ -48,7 +50,7 @@ class Frame:
         return self.step.acting_next if self.is_next else self.step.acted
 
     def get(self, key: Key) -> Any:
-        """Return an entry, or ``None``."""
+        """Return an entry, or ``None``. For one that is no dense tensor, it returns the numbers of its steps."""
         if key in self.written:
             return self.written[key]
         return self.step.inputs.get(key, self.is_next) if self.source is None else self.source(key)
@@ -58,7 +60,7 @@ class Frame:
         values = []
         for key in keys:
             value = self.get(key)
-            if not isinstance(value, Tensor):
+            if not isinstance(value, Tensor) or key in self.step.inputs.irregular:
                 return None
             values.append(value)
         return values
@@ -67,12 +69,15 @@ class Frame:
         value = self.get(key)
         if value is None:
             raise self.step.missing(join("next", key) if self.is_next else key)
-        return value
+        irregular = None if key in self.written else self.step.inputs.irregular.get(key)
+        return value if irregular is None else irregular.at(value).get(key)
 
     def with_entries(self, entries: dict[Key, Any], acted: tuple[Key, ...] = ()) -> Frame:
         """Return this frame with ``entries`` laid over it."""
         written = {**self.written, **entries}
-        return Frame(self.step, self.is_next, written, self.acted + acted, self.source, self.batch_size)
+        frame = Frame(self.step, self.is_next, written, self.acted + acted, self.source, self.batch_size)
+        frame.revised = self.revised
+        return frame
 
     def with_action(self, action: Tensor | dict[Key, Tensor]) -> Frame:
         """Return this frame as if ``action`` had been taken. A composite action is a dict of its heads."""
@@ -84,11 +89,21 @@ class Frame:
         """Join frames along their first batch dimension, for one pass through a network."""
 
         def joined(key: Key) -> Any:
-            values = [frame.get(key) for frame in frames]
-            if all(value is None for value in values):
-                return None
-            return torch.cat([frame[key] for frame in frames])
+            if key not in known:
+                values = [
+                    frame.step.input(key, frame.is_next) if key in frame.revised else frame.get(key) for frame in frames
+                ]
+                lacking = [frame for frame, value in zip(frames, values, strict=True) if value is None]
+                if lacking and len(lacking) < len(frames):
+                    raise first.step.missing(join("next", key) if lacking[0].is_next else key)
+                known[key] = None if lacking else torch.cat(values)
+                if isinstance(known[key], Tensor) and not torch.compiler.is_compiling():
+                    first.step.joined[id(known[key])] = (known[key], values)
+            return known[key]
 
+        known: dict[Key, Any] = {}
         first = frames[0]
         batch_size = torch.Size([len(frames) * first.batch_size[0], *first.batch_size[1:]])
-        return Frame(first.step, False, source=joined, batch_size=batch_size)
+        # A network may read a new action through the TensorDict that holds it, and finds it among what is written.
+        actions = {key: joined(key) for key in frames[-1].acted if first.get(key) is not None}
+        return Frame(first.step, False, actions, source=joined, batch_size=batch_size)

@@ -24,8 +24,9 @@ class History:
     Position ``t`` is the run's step ``t``. A next observation lies one position on, or ``steps_to_next_obs`` on.
 
     Args:
-        inputs: the keys that the network reads at each step.
+        inputs: the frame's entries that the network reads at each step.
         memory: its keys of recurrent state and of ``is_init``.
+        continues: whether a next observation continues the history. Otherwise the frame's entries are all there is.
 
     Attributes:
         happened: the stored entries at each position. Those past a run's end come from its next observations.
@@ -33,30 +34,27 @@ class History:
         group: where the agents of ``RESPAWN`` lie.
     """
 
-    def __init__(self, frame: Frame, runs: Segments, inputs: Sequence[Key], memory: Sequence[Key]) -> None:
+    def __init__(self, frame: Frame, runs: Segments, inputs: Entries, memory: Sequence[Key], continues: bool) -> None:
         self.frame, self.step, self.runs = frame, frame.step, runs
-        self.own: Entries = {}
-        self.happened: Entries = {}
-        for key in inputs:
-            stored = self.step.input(key)
-            if frame.get(key) is None and stored is None:
-                continue
-            own = self.own[key] = self.happened[key] = self.gather(frame[key], runs.index)
-            if (frame.is_next or key in frame.acted) and stored is not None:
-                self.happened[key] = self.gather(stored, runs.index).reshape(own.shape).to(own.dtype)
-        if not self.own:
-            raise self.step.missing(inputs[0])
+        self.own = {key: self.gather(value) for key, value in inputs.items()}
+        self.happened = dict(self.own)
+        for key, own in self.own.items() if continues else ():
+            stored = self.step.input(key) if frame.is_next or key in frame.acted else None
+            if stored is not None:
+                self.happened[key] = self.gather(stored).reshape(own.shape).to(own.dtype)
         self.group, respawn = self._respawns([*memory, *inputs])
         if respawn is not None:
             self.own[RESPAWN] = self.happened[RESPAWN] = respawn
         self._steps = torch.arange(runs.index.shape[1], device=runs.index.device).expand(runs.index.shape)
         self._landing: Tensor | None = None
-        if frame.is_next:
+        if frame.is_next and continues:
             self._extend()
 
-    def gather(self, value: Tensor, index: Tensor) -> Tensor:
-        """Return a batch's entry at some places of the flattened batch."""
-        return value.flatten(0, self.step.ndim - 1)[index]
+    def gather(self, value: Tensor, index: Tensor | None = None) -> Tensor:
+        """Return a batch's entry along the runs, or at some places of the flattened batch."""
+        if index is None and self.runs.whole:
+            return value
+        return value.flatten(0, self.step.ndim - 1)[self.runs.index if index is None else index]
 
     def _respawns(self, keys: Sequence[Key]) -> tuple[Key, Tensor | None]:
         """Find the ``is_init`` of the agents that these keys belong to."""
@@ -66,7 +64,7 @@ class History:
             if isinstance(marker, Tensor) and per_step(marker, step.ndim).ndim > step.ndim:
                 marker = per_step(as_flag(marker), step.ndim)
                 everyone = all_to(marker, step.ndim)  # That begins a run, unless the environment says otherwise.
-                alone = self.gather(marker, self.runs.index) & over(self.runs.valid, marker[None].flatten(1, step.ndim))
+                alone = self.gather(marker) & over(self.runs.valid, marker[None].flatten(1, step.ndim))
                 alone[:, 0] &= ~over(self.gather(everyone, self.runs.index[:, 0]), alone[:, 0])
                 return group, alone if alone.any() else None
         return (), None
@@ -78,7 +76,7 @@ class History:
         landing = steps + self._spans(observed)
         stand_ins = [step.inputs.stand_ins.get(key) for key in observed]
         if stand_ins and all(unknown is not None for unknown in stand_ins) and step.timeline.spans is None:
-            unknown = torch.stack([self.gather(one, runs.index) for one in stand_ins if one is not None]).all(0)
+            unknown = torch.stack([self.gather(one) for one in stand_ins if one is not None]).all(0)
             landing = torch.where(unknown, steps, landing)  # The step's own value stands in.
         self._landing = landing = torch.where(runs.valid, landing, 0)
         if RESPAWN in self.own:
@@ -102,7 +100,7 @@ class History:
         """
         if self.step.timeline.spans is None:
             return 1
-        spans = self.gather(self.step.timeline.spans, self.runs.index).clamp_min(1)
+        spans = self.gather(self.step.timeline.spans).clamp_min(1)
         length = self.runs.valid.sum(1, keepdim=True)
 
         def agree(landing: Tensor) -> Tensor:
@@ -159,6 +157,6 @@ class History:
             return None
         reach = self._is_known.long().cumprod(1).sum(1, keepdim=True)
         acts = any(is_under(key, action) for key in self.own for action in self.frame.acted)
-        ended = self.gather(all_to(self.step.terminated, self.step.ndim), self.runs.index)
+        ended = self.gather(all_to(self.step.terminated, self.step.ndim))
         unseen = (self._landing > (self._length if acts and actions_matter else reach)) & self.runs.valid & ~ended
         return unseen & (self._steps >= self.runs.warm)

@@ -5,12 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
-from rlcore.batch.entries import Entries, leaves
+from rlcore.batch.entries import IRREGULAR, Entries
 from rlcore.batch.errors import MissingEntryError
 from rlcore.batch.flags import Flags
+from rlcore.batch.irregular import Irregular
 from rlcore.batch.keys import FLAGS, Key, is_under, join, parts
 from rlcore.batch.layout import Layout
 from rlcore.batch.masks import Masks
@@ -49,6 +50,7 @@ class Inputs:
 
     Attributes:
         stand_ins: for each key, the steps whose next entry is unknown, so that their own takes its place.
+        irregular: the entries that are no dense tensors. ``get`` returns the numbers of their steps.
         half_precision: the inputs' dtype, if it is a half one.
     """
 
@@ -59,6 +61,7 @@ class Inputs:
         self.ndim, self.in_sequence = entries.ndim, in_sequence
         self.known: tuple[dict[Key, Any], dict[Key, Any]] = ({}, {})
         self.stand_ins: dict[Key, Tensor] = {}
+        self.irregular: dict[Key, Irregular] = {}
         self.half_precision: torch.dtype | None = None
         self._why_absent: dict[Key, str] = {}
         self._padding: dict[int, Tensor] = {}
@@ -67,12 +70,14 @@ class Inputs:
         """Return an entry as a network may see it, or ``None``."""
         known = self.known[ahead]
         if key not in known:
-            value = self.entries.lookup(key, ahead)
+            value = self.entries.for_network(key, ahead)
             if self.entries.log is not None and value is not None:
                 self.entries.note("input", key, value, ahead)
             if isinstance(value, Tensor):
                 value = self._prepared(key, self.completed(key, value) if ahead else value, ahead)
-            elif isinstance(value, TensorDictBase) or (value is None and ahead):
+            elif value is IRREGULAR:
+                value = self._unpadded(self._numbers(key, ahead))
+            elif value is not None or ahead:
                 value = self._nested(key, value, ahead)
             known[key] = value
         return known[key]
@@ -82,23 +87,35 @@ class Inputs:
         reasons = [reason for one, reason in self._why_absent.items() if is_under(one, key)]
         return self.entries.missing(join("next", key), None, "".join(reasons[:1]))
 
+    def _numbers(self, key: Key, ahead: bool) -> Tensor:
+        if key not in self.irregular:
+            self.irregular[key] = Irregular(self.entries, key)
+        return self.irregular[key].numbers[ahead]
+
+    def _unpadded(self, numbers: Tensor) -> Tensor:
+        """Put a real step in the place of padding, since a string or a graph has no blank."""
+        real = self.masks.real
+        return (
+            numbers if real is None else torch.where(real, numbers, numbers.flatten()[real.flatten().byte().argmax()])
+        )
+
     def _nested(self, key: Key, stored: TensorDictBase | None, ahead: bool) -> Any:
-        now = self.entries.lookup(key)
-        if stored is None and isinstance(now, Tensor):
-            following = self.from_following(key, now)
-            return None if following is None else self._prepared(key, following, True)
-        own = [] if stored is None else [full for full, _ in leaves(key, stored)]
-        if ahead and isinstance(now, TensorDictBase) and all(full[-1] in (*FLAGS, "reward") for full in own):
-            own += [full for full, _ in leaves(key, now) if full not in own]
+        now = self.entries.for_network(key, False)
+        if stored is None and (now is IRREGULAR or isinstance(now, Tensor)):
+            following = self.from_following(key, now if isinstance(now, Tensor) else self._numbers(key, False))
+            if following is None:
+                return None
+            return self._unpadded(following) if now is IRREGULAR else self._prepared(key, following, True)
+        own = [] if stored is None else list(stored.keys())
+        is_bare = all(parts(full)[-1] in (*FLAGS, "reward") for full in (self.entries.names(key, ahead) if own else ()))
+        if ahead and isinstance(now, TensorDictBase) and is_bare:
+            own += [name for name in now.keys() if name not in own]
             stored = now if stored is None else stored
         if stored is None:
             return None
-        result = stored.empty()
-        for full in own:
-            leaf = self.get(full, ahead)
-            if leaf is not None:
-                result.set(full[len(parts(key)) :], leaf)
-        return result
+        found = {name: self.get(join(key, name), ahead) for name in own}
+        found = {name: entry for name, entry in found.items() if entry is not None}
+        return TensorDict(found, self.entries.batch.batch_size) if found else None
 
     def from_following(self, key: Key, now: Tensor) -> Tensor | None:
         """Return the next entry that a compact batch leaves out, or ``None`` if its order is not known."""
@@ -124,8 +141,8 @@ class Inputs:
         """Return a next entry with the step's own where it is wholly NaN at a cut: that is how "unknown" is stored."""
         if not (self.ndim and ahead.is_floating_point()) or is_known_finite(ahead):
             return ahead
-        now = self.entries.lookup(key)
-        if not isinstance(now, Tensor) or now.shape != ahead.shape:
+        now = self.entries.dense(key)
+        if now is None or now.shape != ahead.shape:
             return ahead
         unknown = all_to(ahead.isnan(), self.ndim) & ~self.timeline.continues & ~self.timeline.shuffled
         self.stand_ins[key] = unknown

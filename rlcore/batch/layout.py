@@ -43,15 +43,15 @@ class Layout:
     @once
     def _group_lists_agents(self) -> bool:
         """A group with no batch dimension for agents has them first, unless its entries are one player's."""
-        holder = self.entries.lookup(self.entries.flow_keys.group or ())
-        if not isinstance(holder, TensorDictBase):
+        group = self.entries.flow_keys.group or ()
+        if not isinstance(self.entries.lookup(group), TensorDictBase):
             return True
         action = self._action()
         agents = None if action is None else action.shape[self.ndim : self.ndim + 1]
         return any(
             x.ndim >= self.ndim + 2 and (agents is None or x.shape[self.ndim : self.ndim + 1] == agents)
-            for x in holder.values(True, True)
-            if isinstance(x, Tensor)
+            for x in map(self.entries.dense, self.entries.names(group))
+            if x is not None
         )
 
     def _action(self) -> Tensor | None:

@@ -2,39 +2,51 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor
 
-from rlcore.batch.keys import Key
 from rlcore.batch.timeline import Timeline
 
 
 @dataclass
 class Segments:
-    """Runs of similar length, padded to ``[runs, longest]`` by repeating each one's last step.
+    """Runs of similar length, padded to ``[runs, longest]``.
 
     Attributes:
         index: each position's place in the flattened batch.
         valid: false on the padding.
         fresh: whether each run begins an episode, and so starts from a zero state.
         warm: how many leading steps are burn-in.
+        whole: whether the runs are simply the rows of the batch.
     """
 
     index: Tensor
     valid: Tensor
     fresh: Tensor
     warm: int
+    whole: bool = False
 
 
-def split(timeline: Timeline, inputs: Sequence[Key], burn_in: int, singly: bool) -> Iterator[Segments]:
-    """Yield the batch's runs, grouped by length so that padding at most doubles the memory."""
-    start, fresh = timeline.runs(inputs)
+def split(
+    timeline: Timeline, start: Tensor, fresh: Tensor, burn_in: int, padding: Literal["some", "none", "one run"]
+) -> Iterator[Segments]:
+    """Yield the runs that begin at ``start``, in groups.
+
+    With "some" padding they are grouped by length so that it at most doubles the memory.
+    """
     live = torch.ones_like(start) if timeline.real is None else timeline.real
-    warming = timeline.burn_in(burn_in) & live if burn_in else torch.zeros_like(live)
     place = torch.arange(live.numel(), device=live.device).view(live.shape)
+    in_rows = (
+        live.ndim == 2 and timeline.dim == 1 and padding != "one run" and (padding == "some" or timeline.real is None)
+    )
+    if in_rows and not start[:, 1:].any():
+        yield Segments(place, live, fresh[:, 0], burn_in, whole=True)
+        return
+    warming = timeline.burn_in(burn_in) & live if burn_in else torch.zeros_like(live)
     place, live, start, fresh, warming = (
         x.movedim(timeline.dim, -1).flatten() for x in (place, live, start, fresh, warming)
     )
@@ -46,7 +58,10 @@ def split(timeline: Timeline, inputs: Sequence[Key], burn_in: int, singly: bool)
         yield Segments(place[:1, None], torch.ones_like(live[:1, None]), fresh[:1], 0)
         return
     first, lengths, warm = first[counted], lengths[counted], warm[counted]
-    kind = first if singly else lengths.clamp_min(8).log2().ceil().long() + 64 * warm
+    kind = first if padding == "one run" else lengths * (int(warm.max()) + 1) + warm
+    if padding == "some":
+        is_even = len(lengths) * lengths.max() <= 2 * len(live)
+        kind = 64 * warm + (0 if is_even else lengths.clamp_min(8).log2().ceil().long())
     for one in kind.unique():
         chosen = kind == one
         length = lengths[chosen, None]

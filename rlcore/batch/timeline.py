@@ -74,7 +74,7 @@ class Timeline:
         return changes & ~(goes_on if chained is None else goes_on & chained)
 
     def _observations(self) -> list[Key]:
-        return [key for key in self.entries.lookup("next").keys(True, True) if "observation" in parts(key)]
+        return [key for key in self.entries.names(ahead=True) if "observation" in parts(key)]
 
     def first_ids(self) -> Tensor | None:
         """Return ids that change only where the trajectory does."""
@@ -124,8 +124,8 @@ class Timeline:
         if spans is not None:
             same_end = self.following(ends, 0) & (self.following(spans) == spans - 1)
             for key in self.entries.declared.inputs():
-                ahead = self.entries.lookup(key, ahead=True)
-                if isinstance(ahead, Tensor):
+                ahead = self.entries.dense(key, ahead=True)
+                if ahead is not None:
                     same_end = same_end & equal(ahead, self.following(ahead), self.ndim)
             ends = ends & ~same_end
         return ends if self.real is None else ends & self.real
@@ -146,9 +146,8 @@ class Timeline:
         """Flag the steps whose next entries are their successor's; ``None`` if the batch has no such entries."""
         chained = None
         for key in keys:
-            now, ahead = self.entries.lookup(key), self.entries.lookup(key, ahead=True)
-            is_pair = isinstance(now, Tensor) and isinstance(ahead, Tensor) and now.shape == ahead.shape
-            if is_pair and parts(key)[-1] != "is_init":
+            now, ahead = self.entries.dense(key), self.entries.dense(key, ahead=True)
+            if now is not None and ahead is not None and now.shape == ahead.shape and parts(key)[-1] != "is_init":
                 same = equal(ahead, self.following(now), self.ndim)
                 chained = same if chained is None else chained & same
         return chained
@@ -173,7 +172,7 @@ class Timeline:
             or any(x is not None for x in (self.ids, self.index_jumps, *markers))
         )
 
-    def runs(self, inputs: Sequence[Key]) -> tuple[Tensor, Tensor]:
+    def runs(self, inputs: Sequence[Key], states: Sequence[Key] = ()) -> tuple[Tensor, Tensor]:
         """Flag the real steps that begin a run of consecutive ones, and those that begin an episode."""
         ends, real = self.ends, ~self.entries.never() if self.real is None else self.real
         markers = [self.entries.lookup(key) for key in ("is_init", *inputs) if parts(key)[-1] == "is_init"]

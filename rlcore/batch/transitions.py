@@ -71,6 +71,8 @@ class Transitions(Reducer):
         self.masks = masks = Masks(stored, entries, flags, timeline, burn_in)
         self.inputs = Inputs(entries, layout, flags, timeline, masks, in_sequence)
         self.notes: dict[str, Any] = {}  # What one term of a loss leaves for the next.
+        self.joined: dict[int, tuple[Tensor, list[Tensor]]] = {}  # By id, each concatenated entry and its parts.
+        self.records = torch.is_grad_enabled()
         self._reducers: dict[str, Reducer] = {}
         super().__init__(masks.counted, None, reduction, distributed, stored.weights)
 
@@ -199,13 +201,13 @@ class Transitions(Reducer):
         x = self.layout.numbers(key, widen(self.entries.result(stored)))
         return x if self.mask is None else self.flowing.keep(self.finite(x))
 
-    def finite(self, x: Tensor, ahead: bool = False) -> Tensor:
-        """Zero the numbers that are not finite, where an agent does not act or the user leaves it out."""
+    def finite(self, x: Tensor, ahead: bool = False, fill: float = 0.0) -> Tensor:
+        """Replace the numbers that are not finite, where an agent does not act or the user leaves it out."""
         if self.masks.doubtful is None or is_known_finite(x):
             return x
         doubtful = self.masks.doubtful_next if ahead else self.masks.doubtful
         assert doubtful is not None
-        return torch.where(fit_flag(~doubtful, x), x, x.nan_to_num(0.0, 0.0, 0.0))
+        return torch.where(fit_flag(~doubtful, x), x, x.nan_to_num(fill, fill, fill))
 
     @property
     def action(self) -> Any:
@@ -217,7 +219,7 @@ class Transitions(Reducer):
         action = self.input(key)
         if action is None:
             raise self.missing(key, "action")
-        if self.entries.log is not None:
+        if self.entries.log is not None or key in self.inputs.irregular:  # The lookup refuses a ragged action.
             self.entries.note("action", key, self.lookup(key))
         if steps.mask is self.masks.real or steps.mask is None or not isinstance(action, Tensor):
             return action

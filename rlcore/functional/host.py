@@ -2,12 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import math
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from rlcore.functional.shapes import InputError
+
+_MAY_WAIT = contextvars.ContextVar("rlcore_may_wait", default=False)
+
+
+@contextlib.contextmanager
+def waiting_for_devices() -> Iterator[None]:
+    """Within the block a refusal is an ordinary error on any device. An assertion there would end the process."""
+    token = _MAY_WAIT.set(True)
+    try:
+        yield
+    finally:
+        _MAY_WAIT.reset(token)
 
 
 def is_readable(x: Tensor) -> bool:
@@ -31,7 +46,7 @@ def is_known_finite(x: Tensor) -> bool:
 
 def refuse_if(condition: Tensor, message: str) -> None:
     """Raise if a one-element flag is set. On a device and in compiled code it is an assertion there."""
-    if torch.compiler.is_compiling() or not condition.is_cpu:
+    if torch.compiler.is_compiling() or not (condition.is_cpu or _MAY_WAIT.get()):
         torch._assert_async(~condition, message)
     elif condition.tolist():
         raise InputError(message)

@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
-from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
-from torchrl.modules import BatchRenorm1d
+from torch import Tensor, nn
 
-from rlcore.batch.frame import Frame
 from rlcore.batch.keys import Key
-from rlcore.networks.calling import Scope
+from rlcore.batch.transitions import Transitions
+from rlcore.networks.direct.known import BATCH_NORMS
+from rlcore.networks.direct.slots import intercepting
+from rlcore.networks.scope import Scope
 
-
-def has_batch_stats(module: nn.Module) -> bool:
-    """Say whether the module has a layer like BatchNorm."""
-    return any(isinstance(layer, _BatchNorm | BatchRenorm1d) for layer in module.modules())
+T = TypeVar("T")
 
 
 @contextmanager
@@ -34,23 +32,68 @@ def evaluating(modules: Sequence[nn.Module]) -> Iterator[None]:
             layer.training = True
 
 
-def on_live_rows(module: nn.Module, scope: Scope, run: Callable[[Scope], None], frame: Frame) -> dict[Key, Any]:
-    """Run a network that takes statistics over its batch, such as BatchNorm, on real steps only."""
-    step = frame.step
+def on_real_rows(
+    module: nn.Module, values: dict[Key, Any], size: torch.Size, run: Callable[[Scope], None], step: Transitions
+) -> dict[Key, Any]:
+    """Run a network that takes statistics over its batch, such as BatchNorm, on the steps that are not padding."""
     assert step.masks.real is not None
-    live = step.masks.real.flatten()
-    live = live.repeat(scope.batch_size.numel() // len(live))
-    rows = live.nonzero().squeeze(1)
+    real = step.masks.real.flatten()
+    real = real.repeat(size.numel() // len(real))
+    rows = real.nonzero().squeeze(1)
     if len(rows) < 2:  # No statistic can be taken of these, so the stored ones serve and stay as they are.
         with evaluating([module]):
-            run(scope)
+            run(scope := Scope(values, size, step))
         return scope.written
-    size = torch.Size([1] * (step.ndim - 1) + [len(rows)])
-    values = {key: value.flatten(0, step.ndim - 1)[rows].unflatten(0, size) for key, value in scope.values.items()}
-    compact = Scope(values, size, step.batch)
-    run(compact)
-    source = (live.cumsum(0) - 1).clamp_min(0)
-    return {
-        key: value.flatten(0, step.ndim - 1)[source].unflatten(0, scope.batch_size)
-        for key, value in compact.written.items()
-    }
+    few = torch.Size([1] * (step.ndim - 1) + [len(rows)])
+    scope = Scope({key: x.flatten(0, step.ndim - 1)[rows].unflatten(0, few) for key, x in values.items()}, few, step)
+    run(scope)
+    source = (real.cumsum(0) - 1).clamp_min(0)
+    written = {key: x for key, x in scope.written.items() if isinstance(x, Tensor)}
+    return {key: x.flatten(0, step.ndim - 1)[source].unflatten(0, size) for key, x in written.items()}
+
+
+class _JointNorms:
+    """Lets each batch norm see the inputs of many calls as one batch."""
+
+    def __init__(self) -> None:
+        self.outputs: dict[nn.Module, Iterator[Tensor]] = {}
+        self.settled: dict[nn.Module, list[Tensor]] = {}
+        self.open: tuple[nn.Module, Callable[[Tensor], Tensor]] | None = None
+        self.inputs: list[Tensor] = []
+
+    def route(self, layer: nn.Module, call: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        if layer in self.outputs:
+            return next(self.outputs[layer])
+        self.open = self.open or (layer, call)
+        if self.open[0] is layer:
+            self.inputs.append(x)
+        return x
+
+    def settle(self) -> None:
+        """Normalise what the first open layer was given, with its channels second and all else as rows."""
+        assert self.open is not None
+        (layer, call), rows = self.open, [x.movedim(1, -1) for x in self.inputs]
+        joined = torch.cat([x.flatten(0, -2) for x in rows])
+        with evaluating([layer] if len(joined) < 2 else []):
+            normalised = call(joined[(..., *[None] * (rows[0].ndim - 2))]).flatten(1)
+        pieces = normalised.split([x.shape[:-1].numel() for x in rows])
+        self.settled[layer] = [y.view(x.shape).movedim(-1, 1).contiguous() for x, y in zip(rows, pieces, strict=True)]
+        self.open, self.inputs = None, []
+
+
+def with_joint_statistics(module: nn.Module, calls: Callable[[], T]) -> T:
+    """Return the result of several calls of a module, whose batch norms take their statistics over all of them.
+
+    The calls are made once for each such layer, to collect its inputs, and once more.
+    """
+    norms = _JointNorms()
+    with ExitStack() as stack:
+        for layer in module.modules():
+            if isinstance(layer, BATCH_NORMS) and layer.training:
+                stack.enter_context(intercepting(layer, partial(norms.route, layer)))
+        while True:
+            norms.outputs = {layer: (x.clone() for x in outputs) for layer, outputs in norms.settled.items()}
+            result = calls()
+            if norms.open is None:
+                return result
+            norms.settle()

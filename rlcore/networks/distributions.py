@@ -10,7 +10,9 @@ import torch.distributions as D
 import torch.nn.functional as F
 from torch import Tensor
 from torchrl import modules as rl
+from torchrl.modules.distributions.discrete import ReparamGradientStrategy
 
+from rlcore.functional.host import is_readable
 from rlcore.functional.policy import noise_like, normal_kl, normal_log_prob
 from rlcore.functional.shapes import InputError, fit_flag, sum_to, widen
 from rlcore.networks.actions import action_index
@@ -18,8 +20,10 @@ from rlcore.networks.actions import action_index
 _HALF_LOG_TAU = 0.5 * math.log(2 * math.pi)
 # A stand-in for a logit of -inf: its probability is exactly zero, and products with it cannot overflow.
 _IMPOSSIBLE = -1e9
-_CATEGORICAL = (D.Categorical, rl.MaskedCategorical)
-_ONE_HOT = (D.OneHotCategorical, rl.OneHotCategorical, rl.MaskedOneHotCategorical)
+# Within this many times its dtype's precision of a bound, a squashed action no longer tells where it came from.
+NEAR_A_BOUND, ON_A_BOUND = 1e4, 16
+CATEGORICAL = (D.Categorical, rl.MaskedCategorical)
+ONE_HOT = (D.OneHotCategorical, rl.OneHotCategorical, rl.MaskedOneHotCategorical)
 
 
 class Head:
@@ -28,12 +32,13 @@ class Head:
     Attributes:
         shape: the shape of a log-probability.
         elementwise: whether each action dimension has a log-probability of its own.
+        reparameterised: whether a gradient passes through a sample.
     """
 
     def __init__(self, distribution: Any) -> None:
         self.distribution = distribution
         self.shape = distribution.batch_shape
-        self.elementwise = not distribution.event_shape
+        self.elementwise, self.reparameterised = not distribution.event_shape, distribution.has_rsample
 
     def log_prob(self, action: Tensor, live: Tensor | None = None) -> Tensor:
         """The log-probability of a stored action. Steps outside ``live`` may hold an invalid one."""
@@ -45,7 +50,7 @@ class Head:
     def rsample(self, count: int | None = None) -> tuple[Tensor, Tensor]:
         """An action, reparameterised where possible, and its log-probability; or ``count`` of each."""
         shape = torch.Size([] if count is None else [count])
-        if hasattr(self.distribution, "rsample_and_log_prob"):
+        if self.reparameterised and hasattr(self.distribution, "rsample_and_log_prob"):
             action, log_prob = self.distribution.rsample_and_log_prob(shape)
             return action, widen(log_prob)
         action = (self.distribution.rsample if self.distribution.has_rsample else self.distribution.sample)(shape)
@@ -58,10 +63,16 @@ class Head:
             base = base.base_dist
         if type(base).entropy is D.Distribution.entropy:
             return self._sampled_entropy(samples)
-        return widen(self.distribution.entropy())
+        try:
+            return widen(self.distribution.entropy())
+        except NotImplementedError:
+            return self._sampled_entropy(samples)
 
     def _sampled_entropy(self, samples: int) -> Tensor:
-        return -self.rsample()[1] if samples == 1 else -self.rsample(samples)[1].mean(0)
+        log_prob = self.rsample(None if samples == 1 else samples)[1]
+        if not self.reparameterised:  # The samples carry no gradient, so their likelihood does.
+            log_prob = log_prob.detach() * (1 + (log_prob - log_prob.detach()))
+        return -log_prob if samples == 1 else -log_prob.mean(0)
 
     def kl(self, other: Head, samples: int) -> Tensor:
         """``KL(self || other)``, from ``samples`` draws if it has no closed form."""
@@ -81,6 +92,11 @@ class Head:
             return action
         raise InputError(f"{type(self.distribution).__name__} has no deterministic action. Give it a mode.")
 
+    def saturation(self, action: Tensor) -> Tensor | None:
+        """How near each part of an action is to a bound, in its dtype's precision; ``None`` if none is near."""
+        known = self.closed_form() if isinstance(self.distribution, rl.TanhNormal) else None
+        return None if known is None else known.saturation(action)
+
     def closed_form(self) -> Head:
         """Return this distribution as a ``Gaussian`` or a ``Discrete`` if it is one, else as it is."""
         known, events = self.distribution, len(self.distribution.event_shape)
@@ -91,8 +107,8 @@ class Head:
         if isinstance(known, D.Normal):
             return Gaussian(known.loc, known.scale, events)
         dense = known is self.distribution and not getattr(known, "_sparse_mask", False)
-        if dense and isinstance(known, _CATEGORICAL + _ONE_HOT):
-            return Discrete(known.logits, isinstance(known, _ONE_HOT))
+        if dense and isinstance(known, CATEGORICAL + ONE_HOT):
+            return Discrete(known.logits, isinstance(known, ONE_HOT))
         return self
 
 
@@ -117,7 +133,7 @@ class Gaussian(Head):
             self.loc, self.scale = torch.broadcast_tensors(self.loc, self.scale)
         self.shape = self.loc.shape[: self.loc.ndim - events]
         self.elementwise, self.events, self.bounds, self._dtype = not events, events, bounds, loc.dtype
-        self._affine = None
+        self.reparameterised, self._affine = True, None
         if bounds is not None and (isinstance(bounds[0], Tensor) or isinstance(bounds[1], Tensor) or bounds != (-1, 1)):
             low, high = (torch.as_tensor(bound, dtype=self.loc.dtype, device=loc.device) for bound in bounds)
             self._affine = ((high + low) / 2, (high - low) / 2)
@@ -135,6 +151,18 @@ class Gaussian(Head):
         x = x.clamp(-limit, limit).atanh()
         z = (x - self.loc) / self.scale
         return self._from_surprise(torch.addcmul((self.scale / x.cosh().square()).log(), z, z, value=0.5), 0.0)
+
+    def saturation(self, action: Tensor) -> Tensor | None:
+        if self.bounds is None:
+            return None
+        x = _fit(action, self.loc.shape)
+        x, precision = (
+            x if self._affine is None else (x - self._affine[0]) / self._affine[1],
+            torch.finfo(action.dtype).eps,
+        )
+        if is_readable(x) and 1 - x.abs().max().tolist() > NEAR_A_BOUND * precision:  # type: ignore[operator]
+            return None
+        return (1 - x.abs()) / precision
 
     def _from_surprise(self, surprise: Tensor, constant: float) -> Tensor:
         """Return the log-probability, from its negative in each dimension, less the constant terms."""
@@ -190,9 +218,13 @@ class Discrete(Head):
     def __init__(self, logits: Tensor, one_hot: bool) -> None:
         self.log_probs = widen(logits).clamp_min(_IMPOSSIBLE).log_softmax(-1)
         self.shape, self.elementwise, self.one_hot = logits.shape[:-1], True, one_hot
+        self.reparameterised = one_hot
 
     def log_prob(self, action: Tensor, live: Tensor | None = None) -> Tensor:
         return self.pick(self.log_probs, action)
+
+    def saturation(self, action: Tensor) -> None:
+        return None
 
     def pick(self, values: Tensor, action: Tensor, counted: Tensor | None = None) -> Tensor:
         """The stored action's entry, of a value for each action."""
@@ -236,23 +268,5 @@ class Discrete(Head):
 def wrap(distribution: Any) -> Head:
     """Return the head of a torch distribution. The categorical ones get the form that is safe at -inf."""
     head = Head(distribution)
-    return head.closed_form() if type(distribution) in _CATEGORICAL + _ONE_HOT else head
-
-
-def from_parameters(kind: Any, given: dict[str, Any]) -> Head | None:
-    """Return the closed form of ``kind(**given)`` without building it, or ``None`` if there is none."""
-    if kind in _CATEGORICAL + _ONE_HOT:
-        logits, legal = given.get("logits"), given.get("mask")
-        if logits is None or len(given) != 1 + (legal is not None):
-            return None
-        return Discrete(logits if legal is None else logits.masked_fill(~legal, -torch.inf), kind in _ONE_HOT)
-    loc, scale = given.get("loc"), given.get("scale")
-    if not isinstance(loc, Tensor) or not isinstance(scale, Tensor) or not loc.ndim or given.get("tanh_loc"):
-        return None
-    options = [name for name in given if name not in ("loc", "scale", "tanh_loc", "upscale", "safe_tanh")]
-    if kind is rl.TanhNormal and all(name in ("low", "high", "event_dims") for name in options):
-        events = given.get("event_dims")
-        return Gaussian(loc, scale, 1 if events is None else events, (given.get("low", -1), given.get("high", 1)))
-    if kind is rl.IndependentNormal and not options:
-        return Gaussian(loc, scale, 1)
-    return Gaussian(loc, scale, 0) if kind is D.Normal and len(given) == 2 else None
+    is_relaxed = getattr(distribution, "grad_method", None) is ReparamGradientStrategy.RelaxedOneHot
+    return head.closed_form() if type(distribution) in CATEGORICAL + ONE_HOT and not is_relaxed else head

@@ -6,12 +6,13 @@ from typing import Any
 
 from torch import Tensor
 
+from rlcore.batch.episodes import ragged_error
 from rlcore.batch.errors import MissingEntryError, show
 from rlcore.batch.frame import Frame
 from rlcore.batch.keys import is_under, join, parts
 from rlcore.functional.shapes import InputError
 from rlcore.networks import calling
-from rlcore.networks.calling import Scope
+from rlcore.networks.scope import Scope
 
 FAILURES = (KeyError, TypeError, AttributeError, RuntimeError, ValueError)
 
@@ -28,6 +29,9 @@ def explained(error: Exception, name: str, member: Any, scope: Scope, frame: Fra
 
 def _explain(error: Exception, name: str, member: Any, scope: Scope, frame: Frame) -> Exception | None:
     optional = calling.state_keys(member)
+    ragged = [key for key in scope.fragments if frame.step.entries.is_ragged(key)]
+    if ragged:
+        return InputError(f"{name} cannot read it ({error}): {ragged_error(show(ragged[0]))}")
     for key in member.in_keys:
         present = any(is_under(one, key) for one in scope.values) or frame.get(key) is not None
         if not present and key not in optional and parts(key)[-1] != "is_init":

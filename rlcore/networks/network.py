@@ -3,25 +3,60 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Literal, TypeVar
 
 import torch
-from tensordict import TensorDict, TensorDictBase
-from tensordict.nn import InteractionType, set_interaction_type
+from tensordict import TensorDictBase
+from tensordict.nn import InteractionType
 from torch import Tensor, nn
 
-from rlcore.batch.entries import leaves
+from rlcore.batch.entries import is_nested, leaves
 from rlcore.batch.errors import MissingEntryError, show
 from rlcore.batch.frame import Frame
 from rlcore.batch.keys import Key, is_under, join
+from rlcore.batch.transitions import Transitions
 from rlcore.functional.shapes import widen
-from rlcore.networks import calling, copies, layers, recurrent
-from rlcore.networks.batch_stats import has_batch_stats, on_live_rows
-from rlcore.networks.calling import Scope
+from rlcore.networks import heads, recurrent
+from rlcore.networks.batch_stats import evaluating, on_real_rows
+from rlcore.networks.call import Call, has_noisy_weights, interaction
+from rlcore.networks.calling import marker_keys, run_module, samplers, state_keys
+from rlcore.networks.direct import layers, wrappers
+from rlcore.networks.direct.slots import is_unbuilt
+from rlcore.networks.direct.trust import direct_calls
 from rlcore.networks.failures import FAILURES, explained
-from rlcore.networks.policy import Policy, build_heads, heads_of
+from rlcore.networks.members import Member, Members
+from rlcore.networks.policy import Policy
+from rlcore.networks.probe import Behaviour, Use, form_of, known_behaviour, probe_behaviour, time_and_statistics_in_form
+from rlcore.networks.scope import Scope
+from rlcore.networks.sharing import Sharing
+
+T = TypeVar("T")
+Work = Callable[[Call, Scope], Any]
+_INDEPENDENT, _WITH_STATISTICS = Behaviour(), Behaviour(batch_statistics=True)
+
+
+class _Facts:
+    """What a network and its views know about their modules, until those change.
+
+    Attributes:
+        known: the behaviour of the modules, where it needs no probe.
+        probed: the behaviour that a probe found, for each module, use and layout of the batch.
+        detached: the ids of the parameters that this network must not train.
+        shared: the modules that networks of the loss share.
+        supplier: the network that writes what this one reads, for a batch that lacks it.
+    """
+
+    def __init__(self, members: Members) -> None:
+        behaviours = [known_behaviour(module) for module in members.modules]
+        self.known = behaviours[0] if all(one == behaviours[0] for one in behaviours) else None
+        self.is_plain = self.known == _INDEPENDENT and not members.unbuilt
+        self.probed: dict[Any, Behaviour] = {}
+        self.noisy = any(map(has_noisy_weights, members.modules))
+        self.detached: Collection[int] = ()
+        self.shared: Sequence[nn.Module] = ()
+        self.supplier: Network | None = None
 
 
 class Network:
@@ -31,62 +66,50 @@ class Network:
 
     Attributes:
         name: the attribute of the loss that holds the module.
-        members: the modules.
+        members: the modules, their twins and their targets.
         output: the accepted key that names the output.
-        targets: the members' target copies, or ``None``.
     """
 
-    def __init__(self, name: str, members: Sequence[Any], output: str | None = None, ensemble: bool = False) -> None:
-        self.check_modules(name, members)
-        self.name, self.members, self.output, self.ensemble = name, list(members), output, ensemble
-        self.targets: list[Any] | None = None
-        self.detached: list[Tensor] = []
-        self._frozen = False
+    def __init__(self, name: str, members: Members, output: str | None = None, ensemble: bool = False) -> None:
+        self.name, self.members, self.output, self.ensemble = name, members, output, ensemble
+        self._view: Literal["trained", "frozen", "target"] = "trained"
+        self._facts = [_Facts(members)]  # In a list, so that the views see it replaced.
         self._views: dict[str, Network] = {}
-        self._source: list[Network] = []  # The network that this one is a view of.
-        self._inspect()
+        for view in ("frozen", "target"):
+            self._views[view] = copy.copy(self)
+            self._views[view]._view = "frozen" if members.targets is None else view
 
     @staticmethod
-    def check_modules(name: str, members: Sequence[Any]) -> None:
+    def check_modules(name: str, modules: Sequence[Any]) -> None:
         """Refuse what cannot read a TensorDict."""
-        for member in members:
-            if not isinstance(member, nn.Module) or not hasattr(member, "in_keys"):
+        for module in modules:
+            if not isinstance(module, nn.Module) or not hasattr(module, "in_keys"):
                 raise TypeError(
-                    f"{name} is a {type(member).__name__}. Wrap it so that it reads a TensorDict: "
+                    f"{name} is a {type(module).__name__}. Wrap it so that it reads a TensorDict: "
                     "TensorDictModule(module, in_keys=[...], out_keys=[...])."
                 )
 
-    def lead_with(self, module: Any) -> None:
-        """Put another module in the place of the user's."""
-        self.check_modules(self.name, [module])
-        self.members[0] = module
-        self._inspect()
-        self.finish(self.targets, self.detached)
+    @property
+    def facts(self) -> _Facts:
+        """What is known about the modules."""
+        return self._facts[0]
 
-    def _inspect(self) -> None:
-        members = self.members
-        self.is_recurrent = any(recurrent.is_recurrent(member) for member in members)
-        self.unbuilt = any(copies.is_unbuilt(member) for member in members)
-        self.has_batch_stats = any(has_batch_stats(member) for member in members)
-        self._reorders = self.is_recurrent or self.has_batch_stats
-
-    def finish(self, targets: Sequence[Any] | None = None, detached: Sequence[Tensor] = ()) -> Network:
-        """Set the targets and the parameters that this network must not train, and make the views."""
-        self.targets, self.detached = None if targets is None else list(targets), list(detached)
-        frozen = self._view(self.members, True)
-        target = frozen if self.targets is None else self._view(self.targets, False)
-        self._views = {"frozen": frozen, "target": target}
-        return self
-
-    def _view(self, members: list[Any], frozen: bool) -> Network:
-        view = copy.copy(self)
-        view.members, view._frozen, view._views, view.detached, view._source = members, frozen, {}, [], [self]
-        return view
+    def renew(self) -> None:
+        """Fit twins, targets and all that is known to the modules as they are now."""
+        before = self.facts
+        self.members.renew()
+        facts = self._facts[0] = _Facts(self.members)
+        facts.detached, facts.shared, facts.supplier = before.detached, before.shared, before.supplier
 
     @property
     def module(self) -> Any:
         """The user's module."""
-        return self.members[0]
+        return self.members.first
+
+    @property
+    def targets(self) -> nn.ModuleList | None:
+        """The modules that hold the targets' tensors, or ``None``."""
+        return self.members.targets
 
     @property
     def frozen(self) -> Network:
@@ -104,10 +127,10 @@ class Network:
             if torch.compiler.is_compiling() or not members.is_cpu:  # The choice cannot be read for free.
                 return self(frame)[members]
             members = members.tolist()
-        key = getattr(frame.step.keys.names, self.output or "")
+        key, every = getattr(frame.step.keys.names, self.output or ""), self._members(frame)
         if not self.ensemble:
-            return widen(self._output(self.members[0], frame, key))
-        chosen = self.members if members is None else [self.members[i] for i in members]
+            return widen(self._output(every[0], frame, key))
+        chosen = every if members is None else [every[i] for i in members]
         stacked = self._together(chosen, frame, key)
         if stacked is None:
             stacked = torch.stack([self._output(member, frame, key) for member in chosen])
@@ -119,7 +142,7 @@ class Network:
 
     def values_of(self, frame: Frame, actions: Tensor) -> Tensor:
         """Return ``value`` for each of several actions, which lie along the first dimension of both."""
-        if self.is_recurrent or not len(frame.batch_size):
+        if not len(frame.batch_size) or self.behaviour(frame.with_action(actions[0])).time != "none":
             return torch.stack([self.value(frame.with_action(action)) for action in actions])
         tiled = Frame.concatenate([frame] * len(actions)).with_action(actions.flatten(0, 1))
         dim = int(self.ensemble)
@@ -127,117 +150,146 @@ class Network:
 
     def run(self, frame: Frame, acts: bool = False) -> Frame:
         """Return the frame with all of the module's outputs. ``acts`` says that they are a new action."""
-        written = self._run(self.module, partial(self._call, self.module, None), frame)
-        return frame.with_entries(written, tuple(written) if acts else ())
+        member = self._members(frame)[0]
+        written = self._written(member, partial(_run, member, None), frame)
+        return self._with_outputs(frame, written, tuple(written) if acts else ())
 
     def written(self, frame: Frame, role: str) -> Any:
         """Return an output from a frame that ``run`` made."""
         return self._pick(frame.written, frame.step.key(role), role)
 
-    def policy(self, frame: Frame, like: Tensor | None = None) -> Policy:
-        """Return the distribution over actions. ``like`` has one number for each step and agent."""
-        module = self.module
-        split = calling.split_policy(module) if calling.direct_calls() else None
-        if split is not None:
-            trunk, sampler = split
-            if self._reorders or self.unbuilt:
-                written = self._run(module, partial(self._call_each, trunk), frame)
-                scope = self._scope(sampler, frame.with_entries(written), written)
-            else:
-                scope = self._scope(module, frame)
-                self._guarded(module, scope, partial(self._call_each, trunk), frame)
-                written = scope.written
-            heads = self._guarded(module, scope, partial(build_heads, sampler), frame)
-            return Policy(heads, frame.with_entries(written), like)
-        if not hasattr(module, "get_dist"):
-            raise TypeError(f"{self.name} has no get_dist. Build it with ProbabilisticActor.")
-        if self._reshapes(frame):
-            frame = frame.with_entries(self._run(module, partial(self._ask, "get_dist_params"), frame))
-            scope = self._scope(calling.find_sampler(module), frame, frame.written)
-            return Policy(heads_of(module.build_dist_from_params(scope.tensordict())), frame, like)
-        self.build(frame)
-        scope = self._scope(module, frame)
-        distribution = self._guarded(module, scope, partial(self._ask, "get_dist"), frame)
-        return Policy(heads_of(distribution), frame.with_entries(scope.written), like)
+    def policy(self, frame: Frame, like: Tensor | None = None, draws: bool = False) -> Policy:
+        """Return the distribution over actions. ``like`` has one number for each step and agent.
+
+        A head that reads another's sample is given the stored one, or with ``draws`` the one that ``rsample`` returns.
+        """
+        member, call = self._members(frame)[0], self._call(frame)
+        walk = heads.Walk(*member, draws)
+        walks = walk.heads and (call.direct or call.noisy or walk.read_samples or not hasattr(member[0], "get_dist"))
+        plan = walk if walks else heads.Whole(self.name, *member)
+        given = [] if draws else plan.read_samples
+        values = self._values(member[0], frame, given)
+        if isinstance(plan, heads.Whole) and not plan.has_parameters:
+            behaviour = _INDEPENDENT
+        else:
+            behaviour = self._behaviour(member, frame, values, "draws" if draws and plan.read_samples else "policy")
+        scope = Scope(values, frame.batch_size, frame.step)
+        if self._reshapes(behaviour, frame):
+            for key, value in self._reshaped(member, plan.run, frame, values, behaviour, call).items():
+                scope.write(key, value)
+        elif isinstance(plan, heads.Whole) and not plan.is_called:
+            found = self._guarded(member, plan.ask, call, frame, scope)
+            return Policy(found, self._with_outputs(frame, scope.written), like, self)
+        else:
+            self._guarded(member, plan.run, call, frame, scope)
+        found, drawn = self._guarded(member, plan.build, call, frame, scope)
+        written = heads.outputs_of(scope.written) if isinstance(found, dict) else scope.written
+        return Policy(found, self._with_outputs(frame, written), like, self, drawn)
 
     def exploring_policy(self, frame: Frame) -> Policy:
-        """Return ``policy`` with random exploration on, for actors whose own layers draw noise."""
-        with set_interaction_type(InteractionType.RANDOM):
-            return self.policy(frame)
+        """Return a ``policy`` to draw from, with random exploration on for actors whose own layers draw noise."""
+        with interaction(InteractionType.RANDOM):
+            return self.policy(frame, draws=True)
 
     def stored_policy(self, frame: Frame, like: Tensor | None = None) -> Policy:
         """Return the distribution whose parameters are stored in the batch."""
-        sampler, values = calling.find_sampler(self.module), {}
-        for key in sampler.in_keys:
-            stored = frame.step.input(key)
+        step, values = frame.step, {}
+        for key in [key for sampler in samplers(self.module) for key in sampler.in_keys]:
+            stored = step.input(key)
             if stored is None:
-                raise frame.step.missing(key, None, "Keep the policy's parameters in the batch that it collects.")
+                raise step.missing(key, None, "Keep the policy's parameters in the batch that it collects.")
             for full, leaf in leaves(key, stored) if isinstance(stored, TensorDictBase) else [(key, stored)]:
                 # One is a valid scale, probability and logit, where the zero of a masked step is not.
-                values[full] = frame.step.keep(leaf.detach(), 1) if leaf.is_floating_point() else leaf
-        return Policy(build_heads(sampler, Scope(values, frame.batch_size, frame.step.batch)), frame, like)
+                values[full] = (
+                    step.acted.keep(step.finite(leaf.detach(), fill=1), 1) if leaf.is_floating_point() else leaf
+                )
+        scope = Scope(values, frame.batch_size, step)
+        return Policy(heads.stored_heads(self.module, None, scope, Call(_is_direct(step), frozen=True)), frame, like)
 
-    def build(self, frame: Frame | None = None) -> None:
-        """Bring lazy layers of the other members and of the targets into step with the user's module."""
-        if not self.unbuilt:
-            return
-        if self._source:
-            self._source[0].build(frame)
-            self.unbuilt = self._source[0].unbuilt
-            return
-        self.unbuilt = False
-        for index, member in enumerate(self.members):
-            if frame is not None and copies.is_unbuilt(member):
-                with torch.no_grad():
-                    self._run(member, partial(self._call, member, None), frame)
-            elif index and len(copies.slots(member)) == len(copies.slots(self.module)):
-                copies.shuffle(member, skip=copies.fill_unbuilt(self.module, member))
-        for member, target in zip(self.members, self.targets or (), strict=False):
-            copies.fill_unbuilt(member, target)
-        self.unbuilt = frame is None and any(copies.is_unbuilt(member) for member in self.members)
+    def has_stored_policy(self, step: Transitions) -> bool:
+        """Say whether the batch has what ``stored_policy`` needs."""
+        keys = [key for sampler in samplers(self.module) for key in sampler.in_keys]
+        return bool(keys) and len(set(keys)) == len(keys) and all(step.lookup(key) is not None for key in keys)
 
-    def _call(self, member: Any, wanted: Key | None, scope: Scope) -> None:
-        if self.detached and torch.is_grad_enabled():
-            with layers.holding(member, self.stand_ins(member)):
-                calling.call(member, scope, False, wanted)
-        else:
-            calling.call(member, scope, self._frozen and torch.is_grad_enabled(), wanted)
+    def behaviour(self, frame: Frame) -> Behaviour:
+        """Return how the output at a step depends on the other steps."""
+        member = self._members(frame)[0]
+        return self.facts.known or self._behaviour(member, frame, self._values(member[0], frame), "call")
 
-    def stand_ins(self, member: Any) -> Any:
-        """Return a member's parameters and buffers as a TensorDict, with those it must not train detached."""
-        own = TensorDict.from_module(member)
-        if not self.detached:
-            return own
-        return own.apply(lambda x: x.detach() if any(x is other for other in self.detached) else x, filter_empty=False)
+    def _members(self, frame: Frame) -> list[Member]:
+        if self.members.unbuilt:
+            self._build(frame)
+        return self.members.followed if self._view == "target" else self.members.trained
 
-    def _call_each(self, modules: list[Any], scope: Scope) -> None:
-        for module in modules:
-            self._call(module, None, scope)
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _build(self, frame: Frame) -> None:
+        """Show lazy layers their inputs, and give the twins and the targets tensors of those shapes."""
+        for module in filter(is_unbuilt, self.members.modules):
+            scope = Scope(self._values(module, frame), frame.batch_size, frame.step)
+            with torch.no_grad(), evaluating([module]):
+                self._guarded((module, None), partial(_run, (module, None), None), Call(False), frame, scope)
+        self.renew()
 
-    def _ask(self, method: str, scope: Scope) -> Any:
-        data = scope.tensordict()
-        with torch.set_grad_enabled(torch.is_grad_enabled() and not self._frozen):
-            result = getattr(self.module, method)(data)
-        scope.absorb(data)
+    def _call(self, frame: Frame) -> Call:
+        facts, step, sharing = self._facts[0], frame.step, None
+        if facts.shared and not torch.compiler.is_compiling():
+            sharing = step.notes.get("sharing") or step.notes.setdefault(
+                "sharing", Sharing(facts.shared, step.joined, step.records)
+            )
+        holds = self._view != "target" and torch.is_grad_enabled()
+        frozen, detached = holds and self._view == "frozen", facts.detached if holds else ()
+        return Call(_is_direct(step), frozen, detached, facts.noisy, sharing, frame.is_next)
+
+    def _with_outputs(self, frame: Frame, written: dict[Key, Any], acted: tuple[Key, ...] = ()) -> Frame:
+        result = frame.with_entries(written, acted)
+        result.revised += tuple([key for key in self.module.in_keys if key in written])
         return result
 
-    def _is_direct(self) -> bool:
-        return not (self._reorders or self.unbuilt or self.detached) and calling.direct_calls()
+    def _takes_short_cuts(self, call: Call) -> bool:
+        apart = self._view == "target" and self._is_set_apart()
+        return self._facts[0].is_plain and call.direct and call.sharing is None and not apart
 
-    def _output(self, member: Any, frame: Frame, key: Key) -> Any:
-        wrapper = calling.sole_wrapper(member, key) if self._is_direct() else None
-        inputs = None if wrapper is None else frame.tensors(wrapper._in_keys)
-        if inputs is None:
-            return self._pick(self._run(member, partial(self._call, member, key), frame), key, self.output)
+    def _is_set_apart(self) -> bool:
+        """Say whether the user put the targets, and only them, in eval mode."""
+        return self.members.mode and not self.members.followed[0][1].training  # type: ignore[union-attr]
+
+    def _output(self, member: Member, frame: Frame, key: Key) -> Any:
+        call = self._call(frame)
+        wrapper = wrappers.sole_wrapper(*member, key) if self._takes_short_cuts(call) else None
+        inputs = None if wrapper is None or frame.revised else frame.tensors(wrapper[0].in_keys)
+        if wrapper is None or inputs is None:
+            return self._pick(self._written(member, partial(_run, member, key), frame, call), key, self.output)
         try:
-            output = layers.run(calling.inner(wrapper), inputs, self._frozen and torch.is_grad_enabled())
+            output = layers.run(*wrappers.inner(*wrapper), inputs, call)
         except FAILURES as error:
-            raise explained(error, self.name, member, self._scope(member, frame), frame)  # noqa: B904
+            raise self._explained(error, member, frame)  # noqa: B904
         if isinstance(output, Tensor):
             return output
         scope = Scope({}, frame.batch_size)
-        calling.record(output, [key], scope)
+        scope.record(output, [key])
         return self._pick(scope.written, key, self.output)
+
+    def _together(self, members: list[Member], frame: Frame, key: Key) -> Tensor | None:
+        call = self._call(frame)
+        if not self._takes_short_cuts(call) or frame.revised:
+            return None
+        found = [wrappers.sole_wrapper(*member, key) for member in members]
+        plain = [
+            wrapper
+            for wrapper in found
+            if wrapper is not None and found[0] and wrapper[0].in_keys == found[0][0].in_keys
+        ]
+        inputs = frame.tensors(plain[0][0].in_keys) if len(plain) == len(found) else None
+        try:
+            return (
+                None if inputs is None else layers.run_ensemble([wrappers.inner(*one) for one in plain], inputs, call)
+            )
+        except FAILURES as error:
+            raise self._explained(error, members[0], frame)  # noqa: B904
+
+    def _explained(self, error: Exception, member: Member, frame: Frame) -> Exception:
+        scope = Scope(self._values(member[0], frame), frame.batch_size, frame.step)
+        return explained(error, self.name, member[0], scope, frame)
 
     def _pick(self, written: dict[Key, Any], key: Key, role: str | None) -> Any:
         if key not in written:
@@ -247,64 +299,120 @@ class Network:
             )
         return written[key]
 
-    def _together(self, members: list[Any], frame: Frame, key: Key) -> Tensor | None:
-        wrappers = [calling.sole_wrapper(member, key) for member in members] if self._is_direct() else [None]
-        reads = [None if wrapper is None else wrapper._in_keys for wrapper in wrappers]
-        if reads[0] is None or any(keys != reads[0] for keys in reads):
-            return None
-        inputs = frame.tensors(reads[0])
-        try:
-            return (
-                None
-                if inputs is None
-                else layers.run_ensemble(
-                    list(map(calling.inner, wrappers)), inputs, self._frozen and torch.is_grad_enabled()
-                )
-            )
-        except FAILURES as error:
-            raise explained(error, self.name, members[0], self._scope(members[0], frame), frame)  # noqa: B904
-
-    def _reshapes(self, frame: Frame) -> bool:
-        """Say whether the module must see something other than the frame's own rows."""
-        if not self._reorders or not frame.step.ndim:
-            return False
-        return self.is_recurrent or (
-            self.has_batch_stats and frame.step.masks.real is not None and self.module.training
+    def _behaviour(self, member: Member, frame: Frame, values: dict[Key, Any], use: Use) -> Behaviour:
+        facts, step = self._facts[0], frame.step
+        if facts.known is not None or not step.ndim:
+            return facts.known or _INDEPENDENT
+        module = member[0]
+        name = (
+            0 if module is self.module else self.members.modules.index(module),
+            use,
+            step.ndim,
+            step.time_dim,
+            module.training,
         )
+        if name in facts.probed:
+            return facts.probed[name]
+        if torch.compiler.is_compiling():
+            time, statistics = time_and_statistics_in_form(module, use, facts.noisy, form_of(step, values))
+            if time == "none":
+                return _WITH_STATISTICS if statistics else _INDEPENDENT
+        behaviour: Behaviour = self._probe(name, module, frame, values, use)
+        return behaviour
 
-    def _run(self, member: Any, run: Callable[[Scope], None], frame: Frame) -> dict[Key, Any]:
-        """Return what ``run`` writes, given the member's inputs."""
-        if self.unbuilt:
-            self.build(frame)
-        if self._reshapes(frame):
-            guarded = partial(self._guarded, member, run=run, frame=frame)
-            if self.is_recurrent:
-                return dict(recurrent.unroll(member, guarded, frame))
-            return on_live_rows(member, self._scope(member, frame), guarded, frame)
-        scope = self._scope(member, frame)
-        self._guarded(member, scope, run, frame)
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _probe(
+        self, name: tuple[object, ...], module: Any, frame: Frame, values: dict[Key, Any], use: Use
+    ) -> Behaviour:
+        behaviour = probe_behaviour(module, use, self.facts.noisy, frame.step, values, frame.batch_size)
+        self.facts.probed[name] = behaviour
+        return behaviour
+
+    def _reshapes(self, behaviour: Behaviour, frame: Frame) -> bool:
+        """Say whether the module must see something other than the frame's own rows."""
+        if behaviour is _INDEPENDENT or not frame.step.ndim:
+            return False
+        if behaviour.time in ("past", "whole episode"):
+            return True
+        has_statistics = behaviour.batch_statistics and self.module.training
+        return frame.step.masks.real is not None and (behaviour.time == "set" or has_statistics)
+
+    def _reshaped(
+        self, member: Member, work: Work, frame: Frame, values: dict[Key, Any], behaviour: Behaviour, call: Call
+    ) -> dict[Key, Any]:
+        run = partial(self._guarded, member, work, call, frame)
+        if behaviour.time == "none":
+            return on_real_rows(member[0], values, frame.batch_size, run, frame.step)
+        call.in_runs = True
+        return dict(recurrent.unroll(member[0], run, frame, values, behaviour))
+
+    def _written(self, member: Member, work: Work, frame: Frame, call: Call | None = None) -> dict[Key, Any]:
+        """Return what ``work`` writes, given the member's inputs."""
+        call, values = call or self._call(frame), self._values(member[0], frame)
+        behaviour = self._behaviour(member, frame, values, "call")
+        if self._reshapes(behaviour, frame):
+            return self._reshaped(member, work, frame, values, behaviour, call)
+        scope = Scope(values, frame.batch_size, frame.step)
+        self._guarded(member, work, call, frame, scope)
         return scope.written
 
-    def _scope(self, member: Any, frame: Frame, known: dict[Key, Any] | None = None) -> Scope:
-        values = dict(known) if known else {}
-        for key in member.in_keys:
-            value = frame.get(key)
-            if isinstance(value, Tensor):
+    def _values(self, module: Any, frame: Frame, also: Sequence[Key] = ()) -> dict[Key, Any]:
+        """Return the entries that a module reads, flat."""
+        step, values = frame.step, {}
+        memory = marker_keys(module) + state_keys(module) if frame.is_next else ()
+        for key in (*module.in_keys, *also):
+            if key in memory and not step.entries.has(key, True):  # The history has it.
+                continue
+            # Where both networks encode an observation in place, each starts from the stored one.
+            is_own = key in frame.revised and key in module.out_keys
+            value = step.input(key, frame.is_next) if is_own else self._supplied(key, frame)
+            if isinstance(value, Tensor) or not (value is None or is_nested(value)):
                 values[key] = value
-            elif isinstance(value, TensorDictBase) or value is None:
-                stored = [] if value is None else leaves(key, value)
-                fresh = [(name, leaf) for name, leaf in frame.written.items() if is_under(name, key)]
-                values.update(fresh or stored)
-                is_own = any(is_under(name, key) for name in member.out_keys)
-                if not (fresh or stored or is_own) and frame.is_next and frame.step.lookup(key) is not None:
-                    raise frame.step.missing(join("next", key))
-            else:
-                values[key] = value
-        return Scope(values, frame.batch_size, frame.step.batch)
+                continue
+            values.update([] if value is None else leaves(key, value))
+            fresh = {name: leaf for name, leaf in frame.written.items() if is_under(name, key)}
+            values.update(fresh)
+            is_observed = frame.is_next and step.entries.has(key) and not any(is_under(x, key) for x in module.out_keys)
+            if value is None and not fresh and (key in also or is_observed):
+                raise step.missing(join("next", key) if frame.is_next else key)
+        return values
 
-    def _guarded(self, member: Any, scope: Scope, run: Callable[[Scope], Any], frame: Frame) -> Any:
+    def _supplied(self, key: Key, frame: Frame) -> Any:
+        """Return an entry of the frame. One that the actor computes and the batch lacks, the actor supplies."""
+        actor = self._facts[0].supplier
+        if actor is None or key in frame.written or frame.source is not None and not frame.is_next:
+            return frame.get(key)
+        step = frame.step
+        if key not in actor.module.out_keys or key in actor.module.in_keys or step.entries.has(key, frame.is_next):
+            return frame.get(key)
+        if any(is_under(key, action) for action in step.entries.declared.actions()):
+            return frame.get(key)
+        name = f"supplied {frame.is_next}"
+        if name not in step.notes:
+            whole = step.next if frame.is_next else step.now
+            with torch.no_grad():
+                step.notes[name] = (
+                    actor.policy(whole, draws=True).frame if samplers(actor.module) else actor.run(whole)
+                ).written
+        return step.notes[name].get(key) if frame.batch_size == step.batch_size else frame.get(key)
+
+    def _guarded(self, member: Member, work: Callable[[Call, Scope], T], call: Call, frame: Frame, scope: Scope) -> T:
         """Run the module, and turn a failure that the batch caused into an error that names the entry."""
         try:
-            return run(scope)
+            if self._view == "target" and self._is_set_apart():
+                with evaluating([member[0]]):
+                    return work(call, scope)
+            return work(call, scope)
         except FAILURES as error:
-            raise explained(error, self.name, member, scope, frame)  # noqa: B904
+            raise explained(error, self.name, member[0], scope, frame)  # noqa: B904
+
+
+def _run(member: Member, wanted: Key | None, call: Call, scope: Scope) -> None:
+    run_module(*member, scope, call, wanted)
+
+
+def _is_direct(step: Transitions) -> bool:
+    direct = step.notes.get("direct")
+    if direct is None:
+        direct = step.notes["direct"] = direct_calls()
+    return bool(direct)

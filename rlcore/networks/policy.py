@@ -2,46 +2,36 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Protocol
 
+import torch
 from tensordict import TensorDictBase
-from tensordict.nn import CompositeDistribution
-from torch import Tensor
+from torch import Tensor, nn
 
 from rlcore.batch.errors import show
 from rlcore.batch.frame import Frame
-from rlcore.batch.keys import Key, each, join, normalise, parts
+from rlcore.batch.keys import Key, each, join, parts
+from rlcore.batch.transitions import Transitions
 from rlcore.functional.reduction import Reducer
 from rlcore.functional.shapes import InputError, any_to, sum_to, widen
-from rlcore.networks import distributions
-from rlcore.networks.calling import SAMPLERS, Scope
-from rlcore.networks.distributions import Discrete, Head
+from rlcore.networks.calling import samplers
+from rlcore.networks.distributions import NEAR_A_BOUND, ON_A_BOUND, Discrete, Head
 
 
-def heads_of(distribution: Any) -> Head | dict[Key, Head]:
-    """Return a distribution's head, or for a composite one the head of each action key."""
-    if isinstance(distribution, CompositeDistribution):
-        return {normalise(key, "a head"): distributions.wrap(part) for key, part in distribution.dists.items()}
-    return distributions.wrap(distribution)
+class Actor(Protocol):
+    """What a policy asks of the network that made it."""
 
+    def has_stored_policy(self, step: Transitions) -> bool: ...
 
-def build_heads(sampler: Any, scope: Scope) -> Head | dict[Key, Head]:
-    """Return the heads that a probabilistic module makes of the parameters in ``scope``."""
-    if scope.direct and type(sampler) in SAMPLERS:
-        given = dict(sampler.distribution_kwargs.items())
-        for name, key in zip(sampler.dist_keys, sampler.in_keys, strict=True):
-            given[parts(name)[-1]] = scope.values.get(key)
-        head = distributions.from_parameters(sampler.distribution_class, given)
-        if head is not None:
-            return head
-    return heads_of(sampler.get_dist(scope.tensordict()))
+    def stored_policy(self, frame: Frame, like: Tensor | None = None) -> Policy: ...
 
 
 def policy_keys(actor: Any, log_prob_role: str | None) -> dict[str, Any]:
     """Return the keys under which a probabilistic actor writes its action and log-probability."""
     found = {}
     for role, attribute in (("action", "dist_sample_keys"), (log_prob_role, "log_prob_keys")):
-        keys = [key for key in getattr(actor, attribute, None) or () if key is not None]
+        holders = [actor] if hasattr(actor, attribute) or not isinstance(actor, nn.Module) else samplers(actor)
+        keys = [key for holder in holders for key in getattr(holder, attribute, None) or () if key is not None]
         if keys and role:
             found[role] = keys if len(keys) > 1 else keys[0]
     return found
@@ -55,9 +45,23 @@ class Policy:
         frame: the frame, with everything that the actor wrote.
         like: a tensor with one number for each step and agent, such as the advantage. If the batch shows it to
             list agents, the policy has them too.
+        actor: the network, which knows how the batch stores the parameters of the policy that collected it.
+        drawn: the actions that later heads depend on, each with its log-probability.
+
+    Attributes:
+        score: after ``rsample``, the log-probability of the parts of that action through which no gradient passes.
     """
 
-    def __init__(self, heads: Head | dict[Key, Head], frame: Frame, like: Tensor | None = None) -> None:
+    def __init__(
+        self,
+        heads: Head | dict[Key, Head],
+        frame: Frame,
+        like: Tensor | None = None,
+        actor: Actor | None = None,
+        drawn: dict[Key, tuple[Tensor, Tensor]] | None = None,
+    ) -> None:
+        self._actor, self._drawn = actor, drawn or {}
+        self.score: Tensor | None = None
         self.frame, self.step = frame, frame.step
         self.composite = isinstance(heads, dict)
         self.heads = heads if isinstance(heads, dict) else {each(self.step.key("action"))[0]: heads}
@@ -159,7 +163,27 @@ class Policy:
                 f"{show(keys)} has shape {list(total.shape)} and the policy's log-probability has shape "
                 f"{list(shape)}. Store one for each step and agent."
             )
-        return (steps or step).keep(total if total.shape == shape else total.unsqueeze(-1))
+        return (steps or step).keep(self._scored_alike(total if total.shape == shape else total.unsqueeze(-1), steps))
+
+    def _scored_alike(self, stored: Tensor, steps: Reducer | None) -> Tensor:
+        """Score a squashed action at its bound as the present policy scores it.
+
+        The stored log-probability is that of the point before the squashing, which rounding has lost. The old
+        policy's stored parameters score the action anew. Without them the ratio is taken to be 1 there.
+        """
+        step, room = self.step, None
+        for key, head in self.heads.items():
+            near = head.saturation(step.action_at(key if self.composite else step.key("action"), steps or step))
+            if near is not None:
+                near = near.flatten(self.ndim).amin(-1) if near.ndim > self.ndim else near
+                room = near if room is None else torch.minimum(room, near)
+        if room is None:
+            return stored
+        if self._actor is None or not self._actor.has_stored_policy(step):
+            return torch.where(room <= ON_A_BOUND, self.log_prob(steps).detach(), stored)
+        anew = self._actor.stored_policy(step.now, self._like).log_prob(steps)
+        is_rounding = (room <= NEAR_A_BOUND) & ((anew - stored).abs() < 0.2)
+        return torch.where((room <= ON_A_BOUND) | is_rounding, anew, stored)
 
     def log_ratio(self, ndim: int) -> Tensor:
         """``log pi - log mu`` of the action taken, for returns. Agents beyond ``ndim`` dimensions act jointly."""
@@ -168,7 +192,11 @@ class Policy:
 
     def rsample(self, count: int | None = None) -> tuple[Any, Tensor]:
         """A reparameterised action and its log-probability; or ``count`` of each, along a new first dimension."""
-        drawn = {key: head.rsample(count) for key, head in self.heads.items()}
+        if self._drawn and count is not None:
+            raise InputError("a head of the policy reads another's sample, so this loss cannot draw several actions.")
+        drawn = {key: self._drawn.get(key) or head.rsample(count) for key, head in self.heads.items()}
+        scores = [drawn[key][1] for key, head in self.heads.items() if not head.reparameterised]
+        self.score = None if not scores else self._joint(scores, count is not None) if self.composite else scores[0]
         log_probs = [pair[1] for pair in drawn.values()]
         # With nothing to tell agents from action dimensions yet, the critic's value will.
         undecided = self._like is None and not self.composite

@@ -6,33 +6,29 @@ and so does an action that was not the one taken: each is a branch off the histo
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, Literal
 
 import torch
-from torch import Tensor, nn
-from torchrl.modules import set_recurrent_mode
+from torch import Tensor
 
 from rlcore.batch.errors import show
 from rlcore.batch.frame import Frame
 from rlcore.batch.history import RESPAWN, Entries, History
 from rlcore.batch.inputs import over
-from rlcore.batch.keys import Key, join, parts
+from rlcore.batch.keys import Key, is_under, join, parts
 from rlcore.batch.segments import Segments, split
 from rlcore.batch.timeline import equal
 from rlcore.functional.shapes import InputError, align, any_to
-from rlcore.networks.calling import Scope, state_keys
-
-RNN_LAYERS = (nn.RNNBase, nn.RNNCellBase)
-Seen = list[tuple[Tensor, int]]  # each input of a recurrent layer, and how many steps it held
-
-
-def is_recurrent(module: Any) -> bool:
-    """Say whether a module has a recurrent layer, or writes an input back under "next"."""
-    return bool(state_keys(module)) or any(isinstance(layer, RNN_LAYERS) for layer in module.modules())
+from rlcore.networks.batch_stats import with_joint_statistics
+from rlcore.networks.calling import marker_keys, state_keys
+from rlcore.networks.probe import Behaviour
+from rlcore.networks.sequence_call import Run
 
 
 def _cut(entries: Entries, start: int, stop: int | None = None) -> Entries:
+    if not start and stop is None:
+        return entries
     return {key: value[:, start:stop] for key, value in entries.items()}
 
 
@@ -51,26 +47,41 @@ def _choose(where: Tensor, chosen: Entries, others: Entries) -> Entries:
 class _Unroller:
     """One call of one recurrent module on one frame."""
 
-    def __init__(self, module: Any, run: Callable[[Scope], None], frame: Frame) -> None:
-        self.run, self.frame, self.step = run, frame, frame.step
-        self.states = state_keys(module)
-        self.markers = [key for key in module.in_keys if parts(key)[-1] == "is_init"]
-        self.inputs = [key for key in module.in_keys if key not in self.states + self.markers]
-        self.layers = [layer for layer in module.modules() if isinstance(layer, RNN_LAYERS)]
-        step, stateless = self.step, not self.states and not self.markers
-        # A bare module gets the layout that it would get from the user, who may rely on it.
-        in_sequences = step.lookup("is_init") is not None or step.timeline.ids is not None
-        self.flat = stateless and step.ndim == 1 and not in_sequences
-        batch_first = any(getattr(layer, "batch_first", False) for layer in self.layers)
-        self.time_major = stateless and step.ndim > 1 and step.time_dim == 0 and not batch_first
+    def __init__(self, module: Any, run: Run, frame: Frame, values: dict[Key, Any], behaviour: Behaviour) -> None:
+        self.frame, self.step, self.behaviour = frame, frame.step, behaviour
+        self._call = partial(behaviour.arrangement.call, run, frame.step)
+        self.states, self.markers = state_keys(module), marker_keys(module)
+        memory = self.states + self.markers
+        self.inputs = {key: x for key, x in values.items() if key not in memory and isinstance(x, Tensor)}
+        if not self.inputs:
+            raise self.step.missing(next(key for key in module.in_keys if key not in memory))
+        self.continues = behaviour.time == "past"
+        self.has_statistics = behaviour.batch_statistics and module.training
         self.group: Key = ()  # Where the agents lie that can start anew on their own.
         self.branched = False
 
+    def _runs(self) -> list[Segments]:
+        """Return the batch's runs. Padding after a run is harmless only to a module that looks at its past alone."""
+        step, timeline, behaviour = self.step, self.step.timeline, self.behaviour
+        padding: Literal["some", "none", "one run"] = "some" if self.continues and not self.has_statistics else "none"
+        padding = "one run" if behaviour.arrangement.is_single else padding
+        observed = tuple(key for key in self.inputs if key not in self.frame.written)
+        name = f"runs {observed, self.markers, self.states, padding, behaviour.time == 'set'}"
+        if name not in step.notes:
+            start, fresh = timeline.runs([*observed, *self.markers], self.states)
+            if behaviour.time == "set" and timeline.real is not None:  # It knows no order, so only padding cuts.
+                start = timeline.real & timeline.preceding(~timeline.real, True)
+            step.notes[name] = list(split(timeline, start, fresh, step.burn_in, padding))
+        runs: list[Segments] = step.notes[name]
+        return runs
+
     def __call__(self) -> Entries:
-        step = self.step
+        step, groups = self.step, self._runs()
+        if groups[0].whole and not groups[0].warm:
+            return self._unroll(groups[0])
         source = torch.zeros(step.batch_size.numel(), dtype=torch.long)
         pieces, filled = [], 0
-        for runs in split(step.timeline, self.inputs + self.markers, step.burn_in, self.flat):
+        for runs in groups:
             outputs = self._unroll(runs)
             valid, index = runs.valid[:, runs.warm :], runs.index[:, runs.warm :]
             pieces.append({key: value[valid] for key, value in outputs.items()})
@@ -84,7 +95,7 @@ class _Unroller:
 
     def _unroll(self, runs: Segments) -> Entries:
         """Return the outputs at each step after the burn-in."""
-        history = History(self.frame, runs, self.inputs, self.states + self.markers)
+        history = History(self.frame, runs, self.inputs, self.states + self.markers, self.continues)
         happened, skip, self.group, self.branched = history.happened, runs.warm, history.group, False
         marks = self._marks(runs, _length(happened))
         happened = {**happened, **marks}
@@ -133,35 +144,32 @@ class _Unroller:
         state = {key: history.gather(self.step.input(key, True), runs).flatten(0, 1)[:, None] for key in stored}
         entries = {key: value.flatten(0, 1)[:, None] for key, value in history.own.items() if key != RESPAWN}
         entries.update({key: mark.new_zeros(runs.numel(), 1, *mark.shape[2:]) for key, mark in marks.items()})
-        outputs = self._pass(entries, state)[0]
+        outputs = self._pass(entries, state)
         return {key: value[:, 0].unflatten(0, runs.shape) for key, value in outputs.items() if parts(key)[0] != "next"}
 
     def _evaluate(self, history: Entries, branch: Entries, state: Entries) -> Entries:
-        length = _length(branch)
-        outputs, seen = self._pass(branch, state)
+        length, remembered = _length(branch), self.behaviour.remembered
         if length == 1:
-            return outputs
-        unrolled = sum(steps for _, steps in seen) >= length * max(len(self.layers), 1)
-        respawns = RESPAWN in history and bool(history[RESPAWN][:, 1:].any())
-        whole = not self.states or (unrolled and not respawns)
-        branches = not all(equal(history[key], branch[key], 0) for key in branch)
-        if branches and seen and whole:
-            with torch.no_grad():  # What differs may join after the recurrent layers, as an action often does.
-                remembered = self._pass(history, state)[1]
-            branches = len(seen) != len(remembered) or not all(
-                a.shape == b.shape and equal(a, b, 0) for (a, _), (b, _) in zip(seen, remembered, strict=True)
-            )
+            return self._pass(branch, state)
+        # What differs may join after the memory, as an action often does.
+        kept = [
+            key
+            for key in branch
+            if remembered is None or key == RESPAWN or any(is_under(key, one) for one in remembered)
+        ]
+        branches = not all(history[key] is branch[key] or equal(history[key], branch[key], 0) for key in kept)
         self.branched = self.branched or branches
-        if whole and not branches:
-            return outputs
+        respawns = bool(self.states) and RESPAWN in history and bool(history[RESPAWN][:, 1:].any())
+        if not (branches or respawns or self.behaviour.one_step):
+            return self._pass(branch, state)
         pieces = []
         for t in range(length):
             now = _cut(branch, t, t + 1)
             if self.states:
-                pieces.append(self._pass(now, state)[0])
-                state = self._state_after(self._pass(_cut(history, t, t + 1), state)[0] if branches else pieces[-1])
+                pieces.append(self._pass(now, state))
+                state = self._state_after(self._pass(_cut(history, t, t + 1), state) if branches else pieces[-1])
             else:  # With no state to resume from, each branch replays its history.
-                pieces.append(_cut(self._pass(_chain([_cut(history, 0, t), now]), state)[0], t))
+                pieces.append(_cut(self._pass(_chain([_cut(history, 0, t), now]), state), t))
         return _chain(pieces)
 
     def _state_after(self, outputs: Entries) -> Entries:
@@ -170,7 +178,7 @@ class _Unroller:
     def _for_agents(self, respawn: Tensor, key: Key, value: Tensor) -> bool:
         return self.step.layout.for_agents(respawn, self.group, key, value)
 
-    def _pass(self, entries: Entries, state: Entries) -> tuple[Entries, Seen]:
+    def _pass(self, entries: Entries, state: Entries) -> Entries:
         """Run the module, clearing the memory of each agent that starts anew.
 
         A state is cleared at the first position only. A module with none is run again from each such position.
@@ -184,55 +192,32 @@ class _Unroller:
         first = respawn[:, :1]
         cleared = [key for key, value in state.items() if self._for_agents(first, key, value)]
         state = {**state, **{key: state[key].masked_fill(over(first, state[key]), 0) for key in cleared}}
-        outputs, seen = self._call(entries, state)
+        outputs = self._call(entries, state)
         if self.states or told:
-            return outputs, seen
+            return outputs
         for t in any_to(respawn.transpose(0, 1), 1)[1:].nonzero().flatten().add(1).tolist():
-            anew, more = self._call(_cut(entries, t), state)
-            seen += more
+            anew = self._call(_cut(entries, t), state)
             for key, value in anew.items():
                 restarted = respawn[:, t : t + 1].expand(-1, value.shape[1], *respawn.shape[2:])
                 if self._for_agents(restarted, key, value):
                     later = torch.where(over(restarted, value), value, outputs[key][:, t:])
                     outputs[key] = torch.cat([outputs[key][:, :t], later], 1)
-        return outputs, seen
-
-    def _call(self, entries: Entries, state: Entries) -> tuple[Entries, Seen]:
-        """Run the module once."""
-        seen: Seen = []
-
-        def record(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-            x = args[0] if args else kwargs["input"]
-            if isinstance(x, nn.utils.rnn.PackedSequence):
-                seen.append((x.data, len(x.batch_sizes)))
-            else:
-                steps = x.shape[int(layer.batch_first and x.ndim == 3)] if isinstance(layer, nn.RNNBase) else 1
-                seen.append((x, steps))
-
-        size = next(iter(entries.values())).shape[:2]
-        values = {**entries, **{key: value.expand(*size, *value.shape[2:]) for key, value in state.items()}}
-        if self.flat:
-            values, size = {key: value[0] for key, value in values.items()}, size[1:]
-        elif self.time_major:
-            values, size = (
-                {key: value.transpose(0, 1) for key, value in values.items()},
-                torch.Size(size[::-1]),
-            )
-        scope = Scope({key: value.contiguous() for key, value in values.items()}, size, self.step.batch)
-        hooks = [layer.register_forward_pre_hook(record, with_kwargs=True) for layer in self.layers]
-        try:
-            with set_recurrent_mode(True):
-                self.run(scope)
-        finally:
-            for hook in hooks:
-                hook.remove()
-        outputs = scope.written
-        if self.flat or self.time_major:
-            outputs = {key: value[None] if self.flat else value.transpose(0, 1) for key, value in outputs.items()}
-        return outputs, seen
+        return outputs
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def unroll(module: Any, run: Callable[[Scope], None], frame: Frame) -> Entries:
-    """Return what ``run`` writes at each step of the frame, given that step's episode so far."""
-    return _Unroller(module, run, frame)()
+def unroll(module: Any, run: Run, frame: Frame, values: dict[Key, Any], behaviour: Behaviour) -> Entries:
+    """Return what ``run`` writes at each step of the frame, given that step's episode. ``values`` are its inputs."""
+    unroller = _Unroller(module, run, frame, values, behaviour)
+
+    def outputs() -> Entries:
+        return with_joint_statistics(module, unroller) if unroller.has_statistics else unroller()
+
+    try:
+        return outputs()
+    except (RuntimeError, IndexError, InputError):
+        if unroller.states or not (frame.is_next and unroller.continues) or frame.step.timeline.spans is not None:
+            raise
+    # Its context holds no more steps than a run has, as with a table of positions. So the window moves on by one.
+    unroller.continues = False
+    return outputs()

@@ -60,6 +60,6 @@ def fit_bound(bound: Tensor, action: Tensor, batch_ndim: int) -> Tensor:
 def as_bounds(low: Any, high: Any) -> tuple[Tensor, Tensor]:
     """Return a pair of bounds as floating-point tensors, or refuse one that is upside down."""
     low, high = (torch.as_tensor(bound) * 1.0 for bound in (low, high))
-    if (low > high).any():
+    if (low.cpu() > high.cpu()).any():
         raise InputError(f"the bounds are {low.tolist()} and {high.tolist()}. Pass (low, high).")
     return low, high

@@ -11,6 +11,7 @@ from rlcore.batch.transitions import Transitions
 from rlcore.functional.shapes import pair
 from rlcore.objectives.common import Outputs, term
 from rlcore.objectives.on_policy import OnPolicyLoss
+from rlcore.objectives.owner import Trainers
 
 __all__ = ["A2CLoss"]
 
@@ -41,6 +42,7 @@ class A2CLoss(OnPolicyLoss):
         loss_critic_type: str = "smooth_l1",
         advantage_norm: Any = None,
         separate_losses: bool = False,
+        encoder_trained_by: Trainers | None = None,
         functional: bool = True,
         actor: Any = None,
         critic: Any = None,
@@ -52,6 +54,7 @@ class A2CLoss(OnPolicyLoss):
             critic_network if critic is None else critic,
             loss_critic_type=loss_critic_type,
             separate_losses=separate_losses,
+            encoder_trained_by=encoder_trained_by,
             reduction=reduction,
             clip_value=clip_value,
             advantage_norm=advantage_norm,
@@ -69,7 +72,7 @@ class A2CLoss(OnPolicyLoss):
         }
         if self.critic_coeff is not None:
             # The critic takes from the actor only what the batch lacks, such as a shared trunk's features.
-            lacking = {key: value for key, value in policy.frame.written.items() if step.lookup(key) is None}
+            lacking = {key: value for key, value in policy.frame.written.items() if not step.entries.has(key)}
             error, _, _, clipped = self._critic_error(step, step.now.with_entries(lacking))
             out["loss_critic"] = step.states.reduce(error * self.critic_coeff)
             out.update({} if clipped is None else {"value_clip_fraction": clipped})

@@ -35,15 +35,18 @@ class _Number:
 
 
 class Coefficients(TensorDictModuleBase):  # type: ignore[misc]
-    """A module whose coefficients are float64 buffers.
+    """A module whose coefficients are buffers on the device of its networks.
 
-    Assigning a number writes into the buffer, so compiled code needs no recompile. A coefficient follows
-    ``.to(device)`` and ignores ``.to(dtype)``: in bfloat16, a gamma of 0.999 would be 1.
+    Assigning a number writes into the buffer, so compiled code needs no recompile. A coefficient ignores
+    ``.to(dtype)``: in bfloat16, a gamma of 0.999 would be 1. It is float64 on the CPU and beside float64 networks,
+    and else float32, since some devices have no float64.
     """
 
     def __init__(self) -> None:
         super().__init__()
         self._coefficients: list[str] = []
+        self._place = (torch.device("cpu"), torch.float64)
+        self._exact: dict[str, Tensor] = {}  # What was rounded to float32, as it was before.
         self._for_each_stream: list[str] = []  # Those that were given as a sequence.
 
     def add_coefficients(self, **values: float | Sequence[float] | Tensor | None) -> None:
@@ -93,12 +96,35 @@ class Coefficients(TensorDictModuleBase):  # type: ignore[misc]
         if value is None or (isinstance(value, Tensor) and value.requires_grad):
             self._buffers[name] = value  # A learnt coefficient stays the user's own tensor.
             return
-        fresh = torch.as_tensor(value, dtype=torch.float64).clone()
-        fresh = fresh.reshape(1) if fresh.numel() == 1 else fresh
+        fresh = value.detach() if isinstance(value, Tensor) else torch.tensor(value, dtype=torch.float64, device="cpu")
+        fresh = self._placed(name, fresh.reshape(1) if fresh.numel() == 1 else fresh)
         if current is not None and current.shape == fresh.shape and not current.requires_grad:
             current.copy_(fresh)
         else:
-            self._buffers[name] = fresh
+            self._buffers[name] = fresh.clone()
+
+    def _placed(self, name: str, value: Tensor) -> Tensor:
+        """Return a coefficient on the module's device and in its dtype."""
+        device, dtype = self._place
+        if value.dtype is torch.float64 and dtype is torch.float32:
+            self._exact[name] = value.cpu().clone()
+            return value.to(dtype).to(device)
+        value, exact = value.to(device), self._exact.get(name)
+        if dtype is torch.float64 and value.dtype is torch.float32 and exact is not None and exact.shape == value.shape:
+            return torch.where(value == exact.float().to(device), exact.to(device), value)
+        return value.to(dtype)
+
+    def _follow(self, device: torch.device, dtype: torch.dtype) -> bool:
+        """Put the coefficients where tensors of this kind are, and say whether they were elsewhere."""
+        place = (device, torch.float64 if device.type == "cpu" or dtype is torch.float64 else torch.float32)
+        if place == self._place:
+            return False
+        self._place = place
+        for name in self._coefficients:
+            value = self._buffers[name]
+            if value is not None:
+                self._buffers[name] = value.to(device) if value.requires_grad else self._placed(name, value)
+        return True
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         held = {name: self._buffers[name] for name in self._coefficients if self._buffers[name] is not None}
@@ -107,11 +133,6 @@ class Coefficients(TensorDictModuleBase):  # type: ignore[misc]
             nn.Module._apply(self, fn, recurse)
         finally:
             self._buffers.update(held)
-        for name, value in held.items():
-            device = fn(torch.empty(0, device=value.device)).device
-            # Metal has no float64, and one number on the CPU works with tensors anywhere.
-            self._buffers[name] = value if device.type == "mps" else value.to(device)
+        like = fn(torch.empty(0, dtype=torch.float32, device=self._place[0]))
+        self._follow(like.device, like.dtype)
         return self
-
-    def _move_coefficients(self, device: torch.device | str) -> None:
-        self._apply(lambda tensor: tensor.to(device), recurse=False)

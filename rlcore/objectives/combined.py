@@ -84,6 +84,7 @@ class CombinedLoss(LossModule):
                 )
         self.losses = nn.ModuleDict(losses)
         self.add_coefficients(**{f"weight_{name}": 1.0 for name in losses})
+        self._follow_the_networks()
         self.weights = weights or {}
         self._not_in_total = tuple(_renamed(name, key) for name, loss in losses.items() for key in loss._not_in_total)
         self._merge([(name, dict.fromkeys(map(str, loss.out_keys))) for name, loss in losses.items()])
@@ -108,6 +109,11 @@ class CombinedLoss(LossModule):
             for loss in self._parts().values():
                 setattr(loss, name, value)
 
+    def _keep_up(self) -> None:
+        for loss in self._parts().values():
+            loss._keep_up()
+        self._follow_the_networks()
+
     def _parts(self) -> dict[str, Any]:
         return dict(self.losses.items())
 
@@ -118,6 +124,8 @@ class CombinedLoss(LossModule):
                 self.forward(self._from_keywords(() if tensordict is None else (tensordict, *args), tensors))
             )
         results, priorities = [], {}  # type: ignore[var-annotated]
+        if not torch.compiler.is_compiling():
+            self._follow_the_networks()
         source = self._without_stale_graphs(tensordict)
         for name, loss in self._parts().items():
             # Each loss writes into a copy, and so cannot see or overwrite what another wrote.

@@ -137,7 +137,7 @@ class LossModule(NetworkOwner):
         return outputs if self._selected is None else {key: outputs[key] for key in outputs if key in self._selected}
 
     def _pack(self, outputs: Outputs, batch: TensorDictBase) -> TensorDict:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or not hasattr(TensorDict, "_new_unsafe"):
             return TensorDict(outputs, batch_size=[])
         return TensorDict._new_unsafe(outputs, batch_size=_NO_BATCH)  # Skips checks that cannot fail here.
 
@@ -287,12 +287,25 @@ class LossModule(NetworkOwner):
                 setattr(estimator, name, getattr(self, name))
         estimator.training = self.training
         self._lend_networks()
+        estimator._follow(self._place[0], self._place[1])
         self._share_keys(list(self._keys), insist=False)
         return self
 
     def _estimator_critic(self) -> Any:
         """The module that gives the estimator its values when it is called directly."""
         return self._modules.get("critic_network", self._modules.get("value_network"))
+
+    def _keep_up(self) -> None:
+        super()._keep_up()
+        estimator = self._modules.get("_value_estimator")
+        if estimator is not None and ("value_network" not in self._lent or "actor_network" in estimator._networks):
+            estimator._keep_up()
+
+    def _follow(self, device: torch.device, dtype: torch.dtype) -> bool:
+        estimator = self._modules.get("_value_estimator")
+        if estimator is not None:
+            estimator._follow(device, dtype)
+        return super()._follow(device, dtype)
 
     def _lend_networks(self) -> None:
         for name in self._lent:

@@ -17,6 +17,7 @@ from rlcore.networks.specs import action_bounds, fit_bound
 from rlcore.objectives.common import Outputs, Term, term
 from rlcore.objectives.discrete_cql import DiscreteCQLLoss
 from rlcore.objectives.off_policy import TransitionKeys
+from rlcore.objectives.owner import Trainers
 from rlcore.objectives.temperature import EntropyLoss
 
 __all__ = ["CQLLoss", "DiscreteCQLLoss"]
@@ -42,6 +43,7 @@ class CQLLoss(EntropyLoss):
 
     Args:
         action_spec: by default the actor's spec, else its distribution's bounds, else [-1, 1].
+        encoder_trained_by: as in ``SACLoss``, but by default "actor", as in TorchRL.
         max_q_backup: bootstrap from the best of ``num_random`` next actions.
         deterministic_backup: leave the entropy out of the target.
         with_lagrange: learn a weight ``alpha'`` that holds the gap at ``lagrange_thresh``; adds ``loss_alpha_prime``.
@@ -88,10 +90,12 @@ class CQLLoss(EntropyLoss):
         deactivate_vmap: bool = False,
         scalar_output_mode: str | None = None,
         use_prioritized_weights: str | bool = "auto",
+        encoder_trained_by: Trainers = "actor",
     ) -> None:
         super().__init__(scalar_output_mode, loss_function, reduction, use_prioritized_weights)
         self.actor = self.add_network("actor_network", actor_network, "action", target=delay_actor)
-        self._add_critics(qvalue_network, 2, "state_action_value", target=delay_qvalue, separate=True)
+        self._add_critics(qvalue_network, 2, "state_action_value", target=delay_qvalue)
+        self.encoder_trained_by = encoder_trained_by
         self._add_temperature(alpha_init, min_alpha, max_alpha, fixed_alpha, target_entropy, action_spec)
         self.add_coefficients(temperature=temperature, min_q_weight=min_q_weight, target_action_gap=lagrange_thresh)
         self.max_q_backup, self.deterministic_backup = max_q_backup, deterministic_backup
@@ -159,7 +163,9 @@ class CQLLoss(EntropyLoss):
         head = policy.head.closed_form()
         own = head.bounds if isinstance(head, Gaussian) and head.bounds is not None else (-1.0, 1.0)
         bounds = own if self._low is None else (self._low, self._high)
-        low, high = (fit_bound(torch.as_tensor(x, device=like.device), like[0], step.ndim) for x in bounds)
+        low, high = (
+            fit_bound(torch.as_tensor(x, dtype=like.dtype, device=like.device), like[0], step.ndim) for x in bounds
+        )
         return low + (high - low) * torch.rand_like(like), -(high - low).log().expand_as(like)
 
     def _gaps(self, step: Transitions) -> Tensor:

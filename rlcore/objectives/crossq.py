@@ -15,6 +15,7 @@ from rlcore.networks.batch_stats import evaluating
 from rlcore.networks.policy import policy_keys
 from rlcore.objectives.common import Outputs, Term, term
 from rlcore.objectives.off_policy import TransitionKeys
+from rlcore.objectives.owner import Trainers
 from rlcore.objectives.temperature import EntropyLoss
 
 __all__ = ["CrossQLoss"]
@@ -54,6 +55,7 @@ class CrossQLoss(EntropyLoss):
         fixed_alpha: bool = False,
         target_entropy: str | float = "auto",
         separate_losses: bool = False,
+        encoder_trained_by: Trainers | None = None,
         reduction: str | None = None,
         deactivate_vmap: bool = False,
         scalar_output_mode: str | None = None,
@@ -61,7 +63,8 @@ class CrossQLoss(EntropyLoss):
     ) -> None:
         super().__init__(scalar_output_mode, loss_function, reduction, use_prioritized_weights)
         self.actor = self.add_network("actor_network", actor_network, "action")
-        self._add_critics(qvalue_network, num_qvalue_nets, "state_action_value", target=False, separate=separate_losses)
+        self._add_critics(qvalue_network, num_qvalue_nets, "state_action_value", target=False)
+        self._choose_trainers(separate_losses, encoder_trained_by)
         self._add_temperature(alpha_init, min_alpha, max_alpha, fixed_alpha, target_entropy, action_spec)
         self._adopt_keys(**policy_keys(actor_network, None))
 
@@ -76,16 +79,17 @@ class CrossQLoss(EntropyLoss):
     @term
     def actor_loss(self, step: Transitions) -> Term:
         """Return the actor's loss, and the ``log_prob`` of the actions that it drew."""
-        with evaluating(self.critic.members):
+        with evaluating(self.critic.members.modules):
             value, log_prob = self._soft_value(step.now, self.actor, self.critic.frozen)
         return step.reduce(-value), {"log_prob": log_prob.detach()}
 
     @term
     def qvalue_loss(self, step: Transitions) -> Term:
         """Return the critics' loss, and ``td_error``."""
+        behaviour = self.critic.behaviour(step.now)
         with torch.no_grad():  # A terminal state would reach the other steps through the batch statistics.
-            ahead, log_prob = self._explore(step.next_or_now() if self.critic.has_batch_stats else step.next)
-        if self.critic.is_recurrent:
+            ahead, log_prob = self._explore(step.next_or_now() if behaviour.batch_statistics else step.next)
+        if behaviour.time != "none":
             values, next_values = self.critic.value(step.now), self.critic.value(ahead)
         else:
             values, next_values = self.critic.value(Frame.concatenate([step.now, ahead])).chunk(2, 1)

@@ -13,6 +13,7 @@ from rlcore.batch.transitions import Transitions
 from rlcore.functional.value import distance_loss
 from rlcore.objectives.common import Outputs, Term, term
 from rlcore.objectives.off_policy import OffPolicyLoss, TransitionKeys
+from rlcore.objectives.owner import Trainers
 
 __all__ = ["DDPGLoss"]
 
@@ -49,16 +50,15 @@ class DDPGLoss(OffPolicyLoss):
         delay_actor: bool = False,
         delay_value: bool = True,
         separate_losses: bool = False,
+        encoder_trained_by: Trainers | None = None,
         reduction: str | None = None,
         use_prioritized_weights: str | bool = "auto",
     ) -> None:
         super().__init__(loss_function, reduction, use_prioritized_weights)
         self.delay_actor, self.delay_value = delay_actor, delay_value
         self.actor = self.add_network("actor_network", actor_network, target=delay_actor)
-        shared = actor_network.parameters() if separate_losses else ()
-        self.critic = self.add_network(
-            "value_network", value_network, "state_action_value", target=delay_value, separate_from=shared
-        )
+        self.critic = self.add_network("value_network", value_network, "state_action_value", target=delay_value)
+        self._choose_trainers(separate_losses, encoder_trained_by)
 
     def compute(self, step: Transitions) -> Outputs:
         loss_value, statistics = self.loss_value(step)

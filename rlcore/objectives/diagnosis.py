@@ -1,9 +1,10 @@
-"""``loss.check``: runs a copy of the loss on a batch, and reports what it read and what looks wrong."""
+"""``loss.check``: runs the loss on a batch without leaving a trace, and reports what it read and what looks wrong."""
 
 from __future__ import annotations
 
+import contextlib
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,29 +12,49 @@ from tensordict import TensorDictBase
 
 from rlcore.batch.entries import Read
 from rlcore.batch.errors import show
+from rlcore.functional.host import waiting_for_devices
+from rlcore.networks.direct.slots import is_unbuilt, standing_in, untraced
 from rlcore.objectives import sequence_symptoms, symptoms
+from rlcore.objectives.owner import NetworkOwner
 from rlcore.objectives.symptoms import Finding
 
+_SYMPTOMS = (*symptoms.IN_THE_DATA, *sequence_symptoms.IN_THE_DATA)
 _REFUSALS = (KeyError, ValueError, TypeError, RuntimeError, IndexError)
+
+
+@contextlib.contextmanager
+def _without_a_trace(loss: Any) -> Iterator[Any]:
+    """Yield the loss, and take back what calling it changes. Not every network could be copied instead."""
+    loss = copy.deepcopy(loss) if is_unbuilt(loss) else loss
+    loss._keep_up()
+    own = [p for owner in loss.modules() if isinstance(owner, NetworkOwner) for p in owner.parameters(recurse=False)]
+    before = [p.detach().clone() for p in own]
+    devices = sorted({p.device.index or 0 for p in loss.parameters() if p.is_cuda})
+    try:
+        with torch.random.fork_rng(devices=devices), untraced(loss), standing_in(loss, None, buffer=torch.clone):
+            yield loss
+    finally:
+        for parameter, value in zip(own, before, strict=True):
+            parameter.data.copy_(value)
 
 
 def diagnose(loss: Any, batch: TensorDictBase, verbose: bool) -> list[Finding]:
     """Return the findings, and print them under a table of the entries read if ``verbose``."""
-    devices = sorted({p.device.index or 0 for p in loss.parameters() if p.is_cuda})
-    with torch.random.fork_rng(devices=devices), torch.enable_grad():
-        twin = copy.deepcopy(loss)
+    with _without_a_trace(loss) as twin, torch.enable_grad(), waiting_for_devices():
         twin._distributed = False  # One rank may check alone.
         findings: list[Finding] = []
         totals = []
         for name, part in _leaves(twin, ""):
             reads: list[Read] = []
             found = list(_without_updater(part))
+            # On a device an index out of range is an assertion, which nothing can catch.
+            fatal = part._place[0].type != "cpu" and _inspect(part, batch, reads, [symptoms.illegal_actions])
             try:
-                totals.append(_run(part, batch, reads))
+                totals += [] if fatal else [_run(part, batch, reads)]
             except _REFUSALS as error:
                 kind = "shuffled" if "is shuffled" in str(error) else "error"
                 found.append(Finding(kind, None, str(error), "Training would stop with this error."))
-            explained = _inspect(part, batch, reads)
+            explained = _inspect(part, batch, reads, _SYMPTOMS)
             found = explained + [one for one in found if one.kind not in {other.kind for other in explained}]
             findings += found
             if verbose:
@@ -77,9 +98,9 @@ def _run(loss: Any, batch: TensorDictBase, reads: list[Read]) -> torch.Tensor:
     return total
 
 
-def _inspect(loss: Any, batch: TensorDictBase, reads: list[Read]) -> list[Finding]:
+def _inspect(loss: Any, batch: TensorDictBase, reads: list[Read], looks: Sequence[Any]) -> list[Finding]:
     findings: list[Finding] = []
-    for symptom in (*symptoms.IN_THE_DATA, *sequence_symptoms.IN_THE_DATA):
+    for symptom in looks:
         try:
             with torch.no_grad():
                 findings += loss._evaluate(lambda look=symptom: list(look(loss, loss._read(batch), reads)))

@@ -19,6 +19,7 @@ from rlcore.networks.network import Network
 from rlcore.networks.policy import policy_keys
 from rlcore.objectives.common import Outputs, Term, term
 from rlcore.objectives.off_policy import TransitionKeys
+from rlcore.objectives.owner import Trainers
 from rlcore.objectives.temperature import EntropyLoss
 
 __all__ = ["DiscreteSACLoss"]
@@ -65,6 +66,7 @@ class DiscreteSACLoss(EntropyLoss):
         target_entropy: str | float = "auto",
         delay_qvalue: bool = True,
         separate_losses: bool = False,
+        encoder_trained_by: Trainers | None = None,
         reduction: str | None = None,
         skip_done_states: bool = False,
         deactivate_vmap: bool = False,
@@ -77,9 +79,8 @@ class DiscreteSACLoss(EntropyLoss):
                 raise InputError("target_entropy is 'auto' and num_actions is None. Pass either as a number.")
             target_entropy = target_entropy_weight * math.log(num_actions)
         self.actor = self.add_network("actor_network", actor_network, "action")
-        self._add_critics(
-            qvalue_network, num_qvalue_nets, "action_value", target=delay_qvalue, separate=separate_losses
-        )
+        self._add_critics(qvalue_network, num_qvalue_nets, "action_value", target=delay_qvalue)
+        self._choose_trainers(separate_losses, encoder_trained_by)
         self._add_temperature(alpha_init, min_alpha, max_alpha, fixed_alpha, target_entropy, None)
         self._space = ActionSpace(action_space, self.qvalue_network)
         self.action_space, self.skip_done_states = self._space.name, skip_done_states

@@ -108,7 +108,7 @@ class DistributionalDQNLoss(LossModule):
             raise InputError("value_network has no support. Build it with DistributionalQValueActor.")
         self.critic = self.add_network("value_network", value_network, "action_value", target=delay_value)
         self.action_space, self.delay_value = ActionSpace(None, value_network).name, delay_value
-        if self.action_space not in ("categorical", "one_hot") or (support.diff() <= 0).any():
+        if self.action_space not in ("categorical", "one_hot") or (support.cpu().diff() <= 0).any():
             raise InputError("the network must have a rising support, and categorical or one-hot actions.")
         self.value_estimator.gamma = gamma  # type: ignore[assignment]
 

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import torch
 from tensordict import TensorDict, TensorDictBase
-from tensordict.nn import InteractionType, set_interaction_type
+from tensordict.nn import InteractionType
 from torch import Tensor
 from torchrl.envs import step_mdp
 
@@ -20,8 +20,8 @@ from rlcore.functional.policy import normal_kl
 from rlcore.functional.reduction import Reducer
 from rlcore.functional.shapes import any_to, as_flag, expand, per_step, sum_to, widen
 from rlcore.functional.value import DISTANCES, distance_loss
-from rlcore.networks.copies import Hidden
-from rlcore.networks.layers import call_frozen, frozen
+from rlcore.networks.call import frozen, interaction
+from rlcore.networks.members import Hidden
 from rlcore.objectives.common import LossModule, Outputs
 from rlcore.objectives.value.registry import ValueEstimators
 
@@ -217,7 +217,7 @@ class DreamerActorLoss(_DreamerLoss):
     def _imagine(self, step: Transitions) -> TensorDictBase:
         env = self.model_based_env
         starts = {key: step.now[key].detach() for key in self._input_keys()}
-        with frozen(env), set_interaction_type(InteractionType.RANDOM):
+        with frozen(env), interaction(InteractionType.RANDOM):
             first = env.reset(TensorDict(starts, batch_size=step.batch_size, device=step.batch.device).reshape(-1))
             steps = env.rollout(
                 self.imagination_horizon,
@@ -230,8 +230,8 @@ class DreamerActorLoss(_DreamerLoss):
 
     def _compute(self, step: Transitions) -> tuple[Outputs, TensorDictBase]:
         imagined = self._imagine(step)
-        with set_interaction_type(InteractionType.RANDOM):
-            valued = call_frozen(self.value_model, step_mdp(imagined, keep_other=True))
+        with frozen(self.value_model), interaction(InteractionType.RANDOM):
+            valued = self.value_model(step_mdp(imagined, keep_other=True))
         if step.loss_weights is not None:  # A start's weight goes to all that is imagined from it.
             weights = step.reduce(step.loss_weights.new_ones(step.batch_size), "none").unsqueeze(-1)
             imagined.set(self.tensor_keys.loss_weight, weights.expand(imagined.batch_size))

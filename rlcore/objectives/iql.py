@@ -18,6 +18,7 @@ from rlcore.networks.network import Network
 from rlcore.networks.policy import policy_keys
 from rlcore.objectives.common import Outputs, Term, term
 from rlcore.objectives.off_policy import TransitionKeys
+from rlcore.objectives.owner import Trainers
 from rlcore.objectives.summaries import SummarisingLoss
 
 __all__ = ["DiscreteIQLLoss", "IQLLoss"]
@@ -65,6 +66,7 @@ class IQLLoss(SummarisingLoss):
         temperature: float = 1.0,
         expectile: float = 0.5,
         separate_losses: bool = False,
+        encoder_trained_by: Trainers | None = None,
         reduction: str | None = None,
         deactivate_vmap: bool = False,
         scalar_output_mode: str | None = None,
@@ -72,9 +74,9 @@ class IQLLoss(SummarisingLoss):
     ) -> None:
         super().__init__(scalar_output_mode, loss_function, reduction, use_prioritized_weights)
         self.actor = self.add_network("actor_network", actor_network, "action")
-        shared = actor_network.parameters() if separate_losses else ()
-        self.state_critic = self.add_network("value_network", value_network, "value", separate_from=shared)
-        self._add_critics(qvalue_network, num_qvalue_nets, "state_action_value", target=True, separate=separate_losses)
+        self.state_critic = self.add_network("value_network", value_network, "value")
+        self._add_critics(qvalue_network, num_qvalue_nets, "state_action_value", target=True)
+        self._choose_trainers(separate_losses, encoder_trained_by)
         self.add_coefficients(temperature=temperature, expectile=expectile)
         self._adopt_keys(**policy_keys(actor_network, None))
 

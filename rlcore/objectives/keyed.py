@@ -6,8 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self, TypeVar
 
+import torch
 from tensordict import TensorDictBase
-from tensordict.nn import InteractionType, composite_lp_aggregate, set_interaction_type
+from tensordict.nn import InteractionType, composite_lp_aggregate
 from torch import Tensor
 from torchrl.modules import set_recurrent_mode
 
@@ -18,6 +19,7 @@ from rlcore.batch.keywords import batch_from_keywords
 from rlcore.batch.masks import AUTO_LOSS_MASK_KEYS
 from rlcore.batch.transitions import Transitions
 from rlcore.functional.shapes import InputError
+from rlcore.networks.call import interaction
 from rlcore.networks.declared import NetworkDeclarations
 from rlcore.objectives.arguments import checked_constructor
 from rlcore.objectives.coefficients import Coefficients
@@ -64,6 +66,7 @@ class KeyedModule(Coefficients):
         self._stranger: Key | None = None
         self._log: list[Read] | None = None
         self._distributed = False
+        self._has_no_weights = True
         self.loss_mask_key: Key | None = "auto"
         self.burn_in = 0
 
@@ -103,6 +106,23 @@ class KeyedModule(Coefficients):
         ours = any(is_under(key, group) for key in written + reads)
         others = [key for key in reads if any(parts(key)[0] == parts(one)[0] for one in nested)]
         self._stranger = others[0] if others and not ours else None
+
+    def _keep_up(self) -> None:
+        """Follow whatever was done to the user's modules since the last call."""
+
+    def _follow_the_networks(self) -> None:
+        """Go where the networks' weights are."""
+        weights = (p for module in self._modules_in_use() for p in module.parameters() if p.is_floating_point())
+        like = next(weights, None)
+        self._has_no_weights = like is None
+        if like is not None:
+            self._follow(like.device, like.dtype)
+
+    def _follow_the_data(self, step: Transitions) -> None:
+        """Go where the batch is, for want of weights."""
+        found = step.entries.peek("reward", ahead=True)
+        like = None if found is None else found[1]
+        self._follow(*((like.device, like.dtype) if isinstance(like, Tensor) else (step.entries.device, torch.float32)))
 
     def _modules_in_use(self) -> list[Any]:
         """The user's modules."""
@@ -170,6 +190,8 @@ class KeyedModule(Coefficients):
             log=self._log,
             **options,
         )
+        if self._has_no_weights and not torch.compiler.is_compiling():
+            self._follow_the_data(step)
         if flow._keys.is_required("traj_ids") and step.timeline.ids is None:
             raise step.missing(flow._keys.names.traj_ids, "traj_ids")
         if self._stranger is not None:
@@ -187,7 +209,9 @@ class KeyedModule(Coefficients):
     def _evaluate(self, run: Callable[[], T]) -> T:
         """Run with deterministic exploration and recurrent mode on, and sign any error with this class's name."""
         try:
-            with set_interaction_type(self.deterministic_sampling_mode), set_recurrent_mode(True):
+            if not torch.compiler.is_compiling():
+                self._keep_up()
+            with interaction(self.deterministic_sampling_mode), set_recurrent_mode(True):
                 return run()
         except (InputError, MissingEntryError) as error:
             group = self._keys.group

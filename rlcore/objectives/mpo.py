@@ -24,6 +24,7 @@ from rlcore.networks.policy import policy_keys
 from rlcore.objectives.common import Outputs
 from rlcore.objectives.keyed import default_log_prob_key
 from rlcore.objectives.off_policy import OffPolicyLoss, TransitionKeys
+from rlcore.objectives.owner import Trainers
 
 __all__ = ["MPOLoss"]
 
@@ -82,6 +83,7 @@ class MPOLoss(OffPolicyLoss):
         loss_function: str = "l2",
         reduction: str | None = None,
         use_prioritized_weights: str | bool = "auto",
+        encoder_trained_by: Trainers = "both",
     ) -> None:
         super().__init__(loss_function, reduction, use_prioritized_weights)
         duals = (temperature_init, alpha_mean_init, alpha_std_init)
@@ -94,7 +96,7 @@ class MPOLoss(OffPolicyLoss):
         self._reads_action = self.tensor_keys.action in getattr(qvalue_network, "in_keys", ())
         output = "state_action_value" if self._reads_action else "action_value"
         self.critic = self.add_network("qvalue_network", qvalue_network, output, target=True)
-        self.num_samples = num_samples
+        self.num_samples, self.encoder_trained_by = num_samples, encoder_trained_by
         self.add_coefficients(epsilon=epsilon, epsilon_mean=epsilon_mean, epsilon_std=epsilon_std)
         like = next(self.parameters())
         raw = [dual + math.log(-math.expm1(-dual)) for dual in duals]

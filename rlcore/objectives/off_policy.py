@@ -42,13 +42,9 @@ class OffPolicyLoss(LossModule):
         check_choice("loss_function", loss_function, DISTANCES)
         self.loss_function = loss_function
 
-    def _add_critics(self, module: Any, count: int, output: str, *, target: bool, separate: bool) -> None:
-        """Add the ensemble. With ``separate``, it does not train what it shares with the networks before it."""
-        shared = list(self.parameters()) if separate else ()
-        self.critic = self.add_network(
-            "qvalue_network", module, output, copies=count, target=target, separate_from=shared
-        )
-        self.num_qvalue_nets, self.delay_qvalue, self.separate_losses = count, target, separate
+    def _add_critics(self, module: Any, count: int, output: str, *, target: bool) -> None:
+        self.critic = self.add_network("qvalue_network", module, output, copies=count, target=target)
+        self.num_qvalue_nets, self.delay_qvalue = count, target
 
     def _target(
         self,

@@ -21,6 +21,7 @@ from rlcore.networks.normalizers import in_columns, update_normalizer
 from rlcore.networks.policy import Policy, policy_keys
 from rlcore.objectives.common import LossModule, Outputs
 from rlcore.objectives.keyed import default_log_prob_key
+from rlcore.objectives.owner import Trainers
 from rlcore.objectives.value.critic import next_values
 from rlcore.objectives.value.registry import ValueEstimators
 
@@ -51,6 +52,7 @@ class OnPolicyLoss(LossModule):
         *,
         loss_critic_type: str,
         separate_losses: bool,
+        encoder_trained_by: Trainers | None,
         reduction: str | None,
         clip_value: float | Tensor | None,
         advantage_norm: Any = None,
@@ -59,7 +61,7 @@ class OnPolicyLoss(LossModule):
     ) -> None:
         super().__init__(reduction=reduction)
         check_choice("loss_critic_type", loss_critic_type, DISTANCES)
-        self.loss_critic_type, self.separate_losses = loss_critic_type, separate_losses
+        self.loss_critic_type = loss_critic_type
         self.delay_actor, self.delay_value = delay_actor, delay_value
         self.actor = self.add_network("actor_network", actor, "action", target=delay_actor)
         self.critic: Network | None = None
@@ -67,8 +69,8 @@ class OnPolicyLoss(LossModule):
             self.critic_network = None
             self._add_views("critic_network")
         else:
-            shared = actor.parameters() if separate_losses else ()
-            self.critic = self.add_network("critic_network", critic, "value", target=delay_value, separate_from=shared)
+            self.critic = self.add_network("critic_network", critic, "value", target=delay_value)
+        self._choose_trainers(separate_losses, encoder_trained_by)
         self.advantage_norm = advantage_norm
         self.add_coefficients(clip_value=clip_value or None)
         self._adopt_keys(**policy_keys(actor, "sample_log_prob"))
@@ -122,7 +124,7 @@ class OnPolicyLoss(LossModule):
         if self.critic is None:
             raise TypeError(f"{type(self).__name__} has no critic. Pass critic_network.")
         if self.separate_losses:
-            frame = frame.with_entries({key: value.detach() for key, value in frame.written.items()})
+            frame = frame.with_entries({key: x.detach() for key, x in frame.written.items() if isinstance(x, Tensor)})
         value = self.critic.value(frame)
         target = expand(self._estimated(step, "value_target"), value.shape, show(self.tensor_keys.value_target))
         old = None if self.clip_value is None else expand(self._estimated(step, "value"), value.shape, "the old value")

@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Literal, Self, get_args
 
 import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 
+from rlcore.batch.errors import check_choice
+from rlcore.batch.keys import parts
 from rlcore.compat import state_dict as torchrl_state
 from rlcore.functional.shapes import InputError
-from rlcore.networks import copies as copying
+from rlcore.networks.calling import samplers
+from rlcore.networks.members import Members
 from rlcore.networks.network import Network
+from rlcore.networks.sharing import shared_modules
 from rlcore.objectives.keyed import KeyedModule
 
+Trainers = Literal["actor", "critics", "both"]
 STATE_FORMAT = 1
 _FORMAT_KEY = "_format"
 
@@ -31,12 +36,14 @@ class _ParamsView:
         network = owner._networks.get(self.name)
         if network is None:
             return None
-        network.build()
-        if self.target:
-            views = [TensorDict.from_module(member) for member in network.targets or network.members]
-            views = views if network.targets else [view.data for view in views]
-        else:
-            views = [network.stand_ins(member) for member in network.members]
+        owner._keep_up()
+        holders = network.targets if self.target and network.targets else network.members.holders
+        views = [TensorDict.from_module(holder) for holder in holders]
+        if self.target and not network.targets:
+            views = [view.data for view in views]
+        elif not self.target and network.facts.detached:
+            held = network.facts.detached
+            views = [view.apply(lambda x: x.detach() if id(x) in held else x, filter_empty=False) for view in views]
         if not network.ensemble:
             return views[0]
         seen: set[int] = set()  # An optimiser must get a tied trunk once.
@@ -56,6 +63,8 @@ class NetworkOwner(KeyedModule):
     def __init__(self) -> None:
         super().__init__()
         self._networks: dict[str, Network] = {}
+        self._separate_from: dict[str, list[Tensor]] = {}
+        self._encoder_trained_by: Trainers = "both"
         self._updater: Any = None
         self.register_buffer(_FORMAT_KEY, torch.tensor(STATE_FORMAT))
 
@@ -73,8 +82,8 @@ class NetworkOwner(KeyedModule):
 
         Args:
             output: the accepted key that names its output.
-            copies: the size of an ensemble. One module leads copies of itself; a list is taken as it is.
-            target: keep a target copy, which a ``SoftUpdate`` or ``HardUpdate`` moves.
+            copies: the size of an ensemble. One module leads twins of itself; a list is taken as it is.
+            target: keep a target, which a ``SoftUpdate`` or ``HardUpdate`` moves.
             separate_from: parameters that this network shares and must not train.
         """
         listed = isinstance(module, list | tuple | nn.ModuleList)
@@ -82,19 +91,105 @@ class NetworkOwner(KeyedModule):
         if (listed and len(members) != (copies or 1)) or (copies is not None and copies < 1):
             raise InputError(f"{name} has {len(members)} module(s) and num_qvalue_nets is {copies}. Make them agree.")
         Network.check_modules(name, members)
-        shared = list(self.parameters())
-        members += [copying.make_member(module, shared) for _ in range((copies or 1) - len(members))]
-        network = Network(name, members, output, ensemble=copies is not None)
+        earlier = [network.members for other, network in self._networks.items() if other != name]
+        network = Network(name, Members(members, copies or 1, target, earlier), output, ensemble=copies is not None)
         self._modules[name] = members[0]
-        if len(members) > 1:
-            self._modules[name + "_others"] = nn.ModuleList(members[1:])
+        if network.members.others:
+            self._modules[name + "_others"] = network.members.others
         if target:
-            self._modules["target_" + name] = copying.make_target(members)
-        foreign = {id(parameter) for parameter in separate_from}
-        detached = [p for member in members for p in member.parameters() if id(p) in foreign]
-        self._networks[name] = network.finish(self._modules.get("target_" + name), detached)
+            self._modules["target_" + name] = network.targets
+        self._networks[name], self._separate_from[name] = network, list(separate_from)
+        self._relate()
         self._add_views(name)
         return network
+
+    @property
+    def encoder_trained_by(self) -> Trainers:
+        """Whose losses train the parameters that actor and critics share: "actor", "critics" or "both"."""
+        return self._encoder_trained_by
+
+    @encoder_trained_by.setter
+    def encoder_trained_by(self, trainers: Trainers) -> None:
+        check_choice("encoder_trained_by", trainers, get_args(Trainers))
+        if trainers == "critics" and not self._held_back("actor_network", trainers):
+            raise InputError(
+                "encoder_trained_by is 'critics', and no critic has any of the actor's parameters. Put the encoder in "
+                "front of the critic's head too."
+            )
+        self._encoder_trained_by = trainers
+        self._relate()
+
+    @property
+    def separate_losses(self) -> bool:
+        """TorchRL's name for ``encoder_trained_by == "actor"``."""
+        return self._encoder_trained_by == "actor"
+
+    @separate_losses.setter
+    def separate_losses(self, separate: bool) -> None:
+        self.encoder_trained_by = "actor" if separate else "both"
+
+    def _choose_trainers(self, separate_losses: bool, trainers: Trainers | None) -> None:
+        if separate_losses and trainers not in (None, "actor"):
+            raise InputError(f"separate_losses means encoder_trained_by='actor', and that is {trainers!r}. Pass one.")
+        self.encoder_trained_by = trainers or ("actor" if separate_losses else "both")
+
+    def _held_back(self, name: str, trainers: Trainers) -> frozenset[int]:
+        """Return the ids of the parameters that a network shares and must not train."""
+        if name not in self._networks:
+            return frozenset()
+        members = self._networks[name].members
+        others = members.earlier if trainers == "actor" else []
+        if trainers == "critics" and name == "actor_network":
+            others = [network.members for other, network in self._networks.items() if other != name]
+        foreign = [p for other in others for module in other.modules for p in module.parameters()]
+        own = [p for module in members.modules for p in module.parameters()]
+        return frozenset(map(id, own)) & frozenset(map(id, foreign + self._separate_from[name]))
+
+    def _relate(self) -> None:
+        """Work out what the networks share, who trains it, and where they are."""
+        shared = shared_modules([module for network in self._networks.values() for module in network.members.modules])
+        actor = self._networks.get("actor_network")
+        drawn = [] if actor is None else [key for one in samplers(actor.module) for key in one.dist_sample_keys]
+        for name, network in self._networks.items():
+            facts = network.facts
+            facts.shared, facts.detached, facts.supplier = shared, self._held_back(name, self._encoder_trained_by), None
+            if actor is not None and network is not actor:
+                computed = [key for key in actor.module.out_keys if key not in drawn and "action" not in parts(key)]
+                facts.supplier = actor if any(key in computed for key in network.module.in_keys) else None
+        self._follow_the_networks()
+
+    def _keep_up(self) -> None:
+        if not all(network.members.is_current() for network in self._networks.values()):
+            self._renew()
+
+    def _renew(self) -> None:
+        for network in self._networks.values():
+            network.renew()
+        self._relate()
+
+    def _follow(self, device: torch.device, dtype: torch.dtype) -> bool:
+        """Also move what else the loss has of its own, such as ``log_alpha`` or a value normaliser."""
+        moved = super()._follow(device, dtype)
+        if moved:
+            nn.Module._apply(self, lambda x: x if x.device == device else x.to(device), recurse=False)
+            held = [part for network in self._networks.values() for part in (network.module, network.members.others)]
+            for child in self.children():
+                is_plain = not isinstance(child, KeyedModule | nn.ModuleList | nn.ModuleDict)
+                if is_plain and not any(child is part for part in held):
+                    child.to(device)
+        return moved
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)
+        self._renew()
+        return self
+
+    def train(self, mode: bool = True) -> Self:
+        """Set the mode of the networks, which their targets have too."""
+        super().train(mode)
+        for network in self._networks.values():
+            network.members.mode = mode
+        return self
 
     def convert_to_functional(
         self,
@@ -127,10 +222,13 @@ class NetworkOwner(KeyedModule):
             self._add_views(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, value)
         network = self.__dict__.get("_networks", {}).get(name)
         if network is not None:
-            network.lead_with(value)
+            Network.check_modules(name, [value])
+        super().__setattr__(name, value)
+        if network is not None:
+            network.members.first = value
+            self._renew()
 
     def _modules_in_use(self) -> list[Any]:
         return [network.module for network in self._networks.values()]
@@ -141,11 +239,11 @@ class NetworkOwner(KeyedModule):
         return [network for owner in owners for network in owner._networks.values() if network.targets]
 
     def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        for network in self._networks.values():
-            network.build()
+        self._keep_up()
         super()._save_to_state_dict(*args, **kwargs)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        self._keep_up()
         errors: list[str] = rest[-1]
         if torchrl_state.is_torchrl(state, prefix, _FORMAT_KEY):
             own = self.state_dict()
@@ -167,7 +265,7 @@ class NetworkOwner(KeyedModule):
         """For each of TorchRL's stacks of parameters, where its members are in this loss's state dict."""
         homes = {}
         for name, network in self._networks.items():
-            homes[f"{name}_params"] = [name, *[f"{name}_others.{i}" for i in range(len(network.members) - 1)]]
+            homes[f"{name}_params"] = [name, *[f"{name}_others.{i}" for i in range(network.members.count - 1)]]
             if network.targets:
                 homes[f"target_{name}_params"] = [f"target_{name}.{i}" for i in range(len(network.targets))]
         return homes

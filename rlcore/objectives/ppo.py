@@ -17,6 +17,7 @@ from rlcore.networks.calling import find_sampler
 from rlcore.networks.policy import Policy
 from rlcore.objectives.common import Outputs, term
 from rlcore.objectives.on_policy import OnPolicyLoss
+from rlcore.objectives.owner import Trainers
 
 __all__ = ["ClipPPOLoss", "KLPENPPOLoss", "PPOLoss"]
 
@@ -38,7 +39,8 @@ class PPOLoss(OnPolicyLoss):
         loss_critic_type: the paper uses "l2".
         normalize_advantage: standardise it in each batch, separately along ``normalize_advantage_exclude_dims``.
         advantage_norm: a torchrl ``ValueNorm`` of the returns, whose scale divides the advantage.
-        separate_losses: a trunk that actor and critic share learns from the actor alone.
+        encoder_trained_by: whose losses train what actor and critics share: "actor", "critics" or "both" (the default).
+        separate_losses: TorchRL's name for ``encoder_trained_by="actor"``.
         clip_value: keep the value this close to the stored one.
         delay_actor: measure ``r`` against a target actor, and weigh by its ratio to the behaviour policy
             (Hilton et al., 2021). ``max_importance_ratio`` caps the product of the two.
@@ -64,6 +66,7 @@ class PPOLoss(OnPolicyLoss):
         normalize_advantage_exclude_dims: tuple[int, ...] = (),
         advantage_norm: Any = None,
         separate_losses: bool = False,
+        encoder_trained_by: Trainers | None = None,
         functional: bool = True,
         actor: Any = None,
         critic: Any = None,
@@ -85,6 +88,7 @@ class PPOLoss(OnPolicyLoss):
             critic,
             loss_critic_type=loss_critic_type,
             separate_losses=separate_losses,
+            encoder_trained_by=encoder_trained_by,
             reduction=reduction,
             clip_value=clip_value,
             advantage_norm=advantage_norm,
@@ -97,7 +101,7 @@ class PPOLoss(OnPolicyLoss):
         weight = None if critic is None or critic_coeff == 0 else 1.0 if critic_coeff is None else critic_coeff
         self.add_coefficients(critic_coeff=weight, max_importance_ratio=max_importance_ratio)
         if device is not None:
-            self._move_coefficients(device)
+            self._follow(torch.device(device), torch.float32)
 
     def compute(self, step: Transitions) -> Outputs:
         advantage = self._advantage(step)

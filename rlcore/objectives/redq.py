@@ -15,6 +15,7 @@ from rlcore.networks.policy import policy_keys
 from rlcore.objectives.common import Outputs
 from rlcore.objectives.keyed import default_log_prob_key
 from rlcore.objectives.off_policy import TransitionKeys
+from rlcore.objectives.owner import Trainers
 from rlcore.objectives.temperature import EntropyLoss
 
 __all__ = ["REDQLoss"]
@@ -67,6 +68,7 @@ class REDQLoss(EntropyLoss):
         delay_qvalue: bool = True,
         gSDE: bool = False,
         separate_losses: bool = False,
+        encoder_trained_by: Trainers | None = None,
         reduction: str | None = None,
         deactivate_vmap: bool = False,
         scalar_output_mode: str | None = None,
@@ -74,13 +76,8 @@ class REDQLoss(EntropyLoss):
     ) -> None:
         super().__init__(scalar_output_mode, loss_function, reduction, use_prioritized_weights)
         self.actor = self.add_network("actor_network", actor_network, "action")
-        self._add_critics(
-            qvalue_network,
-            num_qvalue_nets,
-            "state_action_value",
-            target=delay_qvalue,
-            separate=separate_losses,
-        )
+        self._add_critics(qvalue_network, num_qvalue_nets, "state_action_value", target=delay_qvalue)
+        self._choose_trainers(separate_losses, encoder_trained_by)
         self._add_temperature(alpha_init, min_alpha, max_alpha, fixed_alpha, target_entropy, action_spec)
         self.sub_sample_len, self.gSDE = max(1, min(sub_sample_len, num_qvalue_nets - 1)), gSDE
         self._adopt_keys(**policy_keys(actor_network, "sample_log_prob"))
@@ -89,9 +86,8 @@ class REDQLoss(EntropyLoss):
         alpha = self.alpha
         subset = step.agreed(torch.randperm(self.num_qvalue_nets, device=alpha.device)[: self.sub_sample_len])
         noise: dict[Key, Any] = {"_eps_gSDE": alpha.new_zeros(step.batch_size)} if self.gSDE else {}
-        acted, log_prob = self._explore(step.now.with_entries(noise))
-        actor_values = self.critic.frozen.value(acted)
-        log_prob = self._per_value(step.now, log_prob, actor_values[0])
+        now = step.now.with_entries(noise)
+        actor_values, log_prob = self._drawn_value(now, self.actor, self.critic.frozen.value, lead=1)
         with torch.no_grad():
             acted, next_log_prob = self._explore(step.next.with_entries(noise))
             lowest = self.critic.target.value(acted, members=subset).amin(0)

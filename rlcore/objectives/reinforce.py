@@ -11,6 +11,7 @@ from rlcore.batch.transitions import Transitions
 from rlcore.functional.shapes import pair
 from rlcore.objectives.common import Outputs, term
 from rlcore.objectives.on_policy import OnPolicyLoss
+from rlcore.objectives.owner import Trainers
 
 __all__ = ["ReinforceLoss"]
 
@@ -35,6 +36,7 @@ class ReinforceLoss(OnPolicyLoss):
         delay_value: bool = False,
         loss_critic_type: str = "smooth_l1",
         separate_losses: bool = False,
+        encoder_trained_by: Trainers | None = None,
         functional: bool = True,
         actor: Any = None,
         critic: Any = None,
@@ -48,6 +50,7 @@ class ReinforceLoss(OnPolicyLoss):
             critic_network if critic is None else critic,
             loss_critic_type=loss_critic_type,
             separate_losses=separate_losses,
+            encoder_trained_by=encoder_trained_by,
             reduction=reduction,
             clip_value=clip_value,
             delay_value=delay_value,

@@ -18,6 +18,7 @@ from rlcore.objectives.common import Outputs, Term, term
 from rlcore.objectives.discrete_sac import DiscreteSACLoss
 from rlcore.objectives.keyed import default_log_prob_key
 from rlcore.objectives.off_policy import TransitionKeys
+from rlcore.objectives.owner import Trainers
 from rlcore.objectives.temperature import EntropyLoss
 
 __all__ = ["DiscreteSACLoss", "SACLoss"]
@@ -44,7 +45,8 @@ class SACLoss(EntropyLoss):
         qvalue_network: one critic, which leads ``num_qvalue_nets - 1`` copies, or a list of them all.
         loss_function: the paper uses "l2".
         target_entropy: "auto" is minus the size of one agent's action.
-        separate_losses: a trunk that actor and critics share learns from the actor alone.
+        encoder_trained_by: whose losses train what actor and critics share: "actor", "critics" or "both" (the default).
+        separate_losses: TorchRL's name for ``encoder_trained_by="actor"``.
         skip_done_states: never show the networks a terminal state. A time limit still bootstraps.
         deactivate_vmap: accepted for TorchRL's sake.
     """
@@ -74,6 +76,7 @@ class SACLoss(EntropyLoss):
         delay_qvalue: bool = True,
         delay_value: bool = True,
         separate_losses: bool = False,
+        encoder_trained_by: Trainers | None = None,
         reduction: str | None = None,
         skip_done_states: bool = False,
         deactivate_vmap: bool = False,
@@ -86,17 +89,9 @@ class SACLoss(EntropyLoss):
         self.state_critic: Network | None = None
         self._add_views("value_network")
         if value_network is not None:
-            shared = actor_network.parameters() if separate_losses else ()
-            self.state_critic = self.add_network(
-                "value_network", value_network, "value", target=delay_value, separate_from=shared
-            )
-        self._add_critics(
-            qvalue_network,
-            num_qvalue_nets,
-            "state_action_value",
-            target=delay_qvalue,
-            separate=separate_losses,
-        )
+            self.state_critic = self.add_network("value_network", value_network, "value", target=delay_value)
+        self._add_critics(qvalue_network, num_qvalue_nets, "state_action_value", target=delay_qvalue)
+        self._choose_trainers(separate_losses, encoder_trained_by)
         self._add_temperature(alpha_init, min_alpha, max_alpha, fixed_alpha, target_entropy, action_spec)
         self._adopt_keys(**policy_keys(actor_network, "log_prob"))
 

@@ -29,7 +29,7 @@ def unmoved_flags(loss: Any, step: Transitions, reads: list[Read]) -> Iterator[F
     last = (step.timeline.positions(spans) + spans - 1).clamp_max(spans.shape[dim] - 1)
     stale = step.inputs.bootstraps((spans > 1) & ended.gather(dim, last))
     for key in step.entries.declared.inputs():
-        ahead = step.lookup(key, ahead=True)
+        ahead = step.entries.dense(key, ahead=True)
         if isinstance(ahead, Tensor):
             rows = ahead.reshape(*step.batch_size, -1)
             stale = stale & equal(rows, rows.gather(dim, last.unsqueeze(-1).expand(rows.shape)), step.ndim)
@@ -80,7 +80,7 @@ def unflagged_cuts(loss: Any, step: Transitions, reads: list[Read]) -> Iterator[
     inside = timeline.pairs & ~any_to(step.done, step.ndim) & ~timeline.ends
     keys = step.entries.declared.inputs()
     chained = None if timeline.spans is not None else timeline.chained(keys)
-    for now, ahead in [(step.lookup(key), step.lookup(key, ahead=True)) for key in keys]:
+    for now, ahead in [(step.entries.dense(key), step.entries.dense(key, ahead=True)) for key in keys]:
         if chained is not None and isinstance(now, Tensor) and isinstance(ahead, Tensor):  # A NaN is another fault.
             chained = chained | any_to(timeline.following(now).isnan(), step.ndim) | any_to(ahead.isnan(), step.ndim)
     broken = inside & (timeline.jumps if chained is None else timeline.jumps | ~chained)

@@ -53,7 +53,7 @@ def _observations(loss: Any, step: Transitions) -> tuple[Key, Tensor, Tensor]:
         getattr(loss.tensor_keys, "action", None)
     )
     keys = [key for key in modules[0].in_keys if key not in skipped and parts(key)[-1] != "is_init"]
-    pairs = [(step.now[key], step.next[key]) for key in keys]
+    pairs = [(step.now[key], step.next[key]) for key in keys if step.entries.dense(key) is not None]
     now, ahead = (
         torch.cat([x.reshape(*step.batch_size, -1).float() for x in side], -1) for side in zip(*pairs, strict=True)
     )
@@ -147,7 +147,7 @@ def _bounds(loss: Any, key: Key, head: Any) -> Any:
 def log_prob_mismatch(loss: Any, step: Transitions, reads: list[Read]) -> Iterator[Finding]:
     keys = [key for role, key, _, _ in reads if role == "sample_log_prob"]
     corrects_for_it = loss._learns == "action" or loss.value_estimator.learns is not None
-    if not keys or corrects_for_it:
+    if not keys or corrects_for_it or any(illegal_actions(loss, step, reads)):
         return
     policy = loss.actor.policy(step.now, like=loss.critic and loss.critic.value(step.now))
     gap = (policy.log_prob() - policy.behaviour_log_prob()).abs()

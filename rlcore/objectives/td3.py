@@ -16,6 +16,7 @@ from rlcore.functional.value import distance_loss
 from rlcore.networks.specs import action_bounds, as_bounds, fit_bound
 from rlcore.objectives.common import Outputs, Term, term
 from rlcore.objectives.off_policy import OffPolicyLoss, TransitionKeys
+from rlcore.objectives.owner import Trainers
 
 __all__ = ["TD3BCLoss", "TD3Loss"]
 
@@ -61,6 +62,7 @@ class TD3Loss(OffPolicyLoss):
         delay_actor: bool = True,
         delay_qvalue: bool = True,
         separate_losses: bool = False,
+        encoder_trained_by: Trainers | None = None,
         reduction: str | None = None,
         deactivate_vmap: bool = False,
         use_prioritized_weights: str | bool = "auto",
@@ -68,13 +70,8 @@ class TD3Loss(OffPolicyLoss):
         super().__init__(loss_function, reduction, use_prioritized_weights)
         self.delay_actor = delay_actor
         self.actor = self.add_network("actor_network", actor_network, "action", target=delay_actor)
-        self._add_critics(
-            qvalue_network,
-            num_qvalue_nets,
-            "state_action_value",
-            target=delay_qvalue,
-            separate=separate_losses,
-        )
+        self._add_critics(qvalue_network, num_qvalue_nets, "state_action_value", target=delay_qvalue)
+        self._choose_trainers(separate_losses, encoder_trained_by)
         self.add_coefficients(policy_noise=policy_noise, noise_clip=noise_clip)
         limits = bounds if action_spec is None else action_bounds(action_spec, actor_network.out_keys)
         if limits is None or (bounds is not None and action_spec is not None):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -61,7 +62,7 @@ class EntropyLoss(SummarisingLoss):
             raise InputError(
                 f"{type(self).__name__}: the action's size is unknown. Pass action_spec or target_entropy."
             )
-        return torch.tensor(-float(size), device=self.log_alpha.device)
+        return self.log_alpha.new_full((), -float(size))
 
     @target_entropy.setter
     def target_entropy(self, value: float | Tensor) -> None:
@@ -96,10 +97,34 @@ class EntropyLoss(SummarisingLoss):
 
     def _soft_value(self, frame: Frame, actor: Network, critic: Network) -> tuple[Tensor, Tensor]:
         """Return ``min Q(s, a~) - alpha log pi(a~ | s)``, and the log-probability."""
-        acted, log_prob = self._explore(frame, actor)
-        value = critic.value(acted).min(0).values
-        log_prob = self._per_value(frame, log_prob, value)
+        value, log_prob = self._drawn_value(frame, actor, lambda acted: critic.value(acted).min(0).values)
         return torch.addcmul(value, log_prob, self.alpha, value=-1), log_prob
+
+    def _drawn_value(
+        self, frame: Frame, actor: Network, value_of: Callable[[Frame], Tensor], lead: int = 0
+    ) -> tuple[Tensor, Tensor]:
+        """Return the value of an action drawn from the policy, and its log-probability for each value.
+
+        No gradient passes through a drawn index. Such a head gets the score function's, with a second draw as the
+        baseline; that adds nothing to the value. ``lead`` dimensions of an ensemble come first in the value.
+        """
+
+        def draw() -> tuple[Policy, Tensor, Tensor]:
+            policy = actor.exploring_policy(frame)
+            acted, log_prob = self._act(policy)
+            value = value_of(acted)
+            return policy, value, self._per_value(frame, log_prob, value[0] if lead else value)
+
+        policy, value, log_prob = draw()
+        if policy.score is None or not policy.score.requires_grad:
+            return value, log_prob
+        with torch.no_grad():
+            _, other_value, other_log_prob = draw()
+            gain = frame.step.keep_each(
+                (value - other_value - self.alpha * (log_prob - other_log_prob)).view(-1, *log_prob.shape)
+            )
+        score = self._per_value(frame, policy.score, log_prob)
+        return value + (score - score.detach()) * gain.view(value.shape), log_prob
 
     @staticmethod
     def _per_value(frame: Frame, log_prob: Tensor, value: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rlcore.batch.frame import Frame
 from rlcore.batch.transitions import Transitions
 from rlcore.functional.distributional import quantile_huber
 from rlcore.functional.shapes import InputError
@@ -52,11 +53,13 @@ class TQCLoss(SACLoss):
     @term
     def actor_loss(self, step: Transitions) -> Term:
         """Return the actor's loss, and the ``log_prob`` of the actions that it drew."""
-        acted, log_prob = self._explore(step.now)
-        quantiles = self.critic.frozen(acted)
-        step.layout.observe(quantiles, lead=1)
-        value = quantiles.mean((0, -1))
-        log_prob = self._per_value(acted, log_prob, value)
+
+        def mean_value(acted: Frame) -> Tensor:
+            quantiles = self.critic.frozen(acted)
+            step.layout.observe(quantiles, lead=1)
+            return quantiles.mean((0, -1))
+
+        value, log_prob = self._drawn_value(step.now, self.actor, mean_value)
         return step.reduce(self.alpha * log_prob - value), {"log_prob": log_prob.detach()}
 
     def _lowest(self, quantiles: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from typing import Any
 
 import torch
@@ -9,13 +10,10 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from rlcore.compat.types import UpdaterType
-from rlcore.networks.copies import Slot, slots, tensor_at
+from rlcore.networks.direct.slots import Slot, tensor_at
 from rlcore.objectives.owner import NetworkOwner
 
-
-def _place(slot: Slot) -> tuple[Any, str]:
-    owner, name = slot
-    return owner._parameters if name in owner._parameters else owner._buffers, name
+_HALF = (torch.float16, torch.bfloat16)
 
 
 class TargetNetUpdater(UpdaterType):
@@ -37,26 +35,22 @@ class TargetNetUpdater(UpdaterType):
             raise ValueError(
                 f"{name}: {type(loss).__name__} has no target network. Turn on one of its delay_* options."
             )
-        self._places: list[tuple[Any, ...]] | None = None
-        for owner in loss.modules():
-            if isinstance(owner, NetworkOwner):
-                owner._updater = self
+        self._owners = [owner for owner in loss.modules() if isinstance(owner, NetworkOwner)]
+        self._fitted: list[Any] = []
+        self._slots: list[tuple[Slot, Slot]] = []
+        for owner in self._owners:
+            owner._updater = self
         self.init_()
 
     def _tensors(self) -> tuple[list[Tensor], list[Tensor]]:
-        """Return the sources and the targets. A tensor that several targets share is there once."""
-        places = self._places
-        if places is None:
-            found = {}
-            for network in self._networks:
-                network.build()
-                for member, copy in zip(network.members, network.targets or (), strict=True):
-                    for source, target in zip(slots(member), slots(copy), strict=True):
-                        if not torch.nn.parameter.is_lazy(tensor_at(source)):
-                            found[id(tensor_at(target))] = (*_place(source), *_place(target))
-            places = list(found.values())
-            self._places = None if any(network.unbuilt for network in self._networks) else places
-        return [place[0][place[1]] for place in places], [place[2][place[3]] for place in places]
+        """Return the sources and the targets, parameters first. A tensor that several targets share is there once."""
+        for owner in self._owners:
+            NetworkOwner._keep_up(owner)
+        fitted = [network.members.followed for network in self._networks]
+        if len(fitted) != len(self._fitted) or not all(map(operator.is_, fitted, self._fitted)):
+            pairs = [pair for network in self._networks for pair in network.members.target_slots()]
+            self._fitted, self._slots = fitted, sorted(pairs, key=lambda pair: pair[1][1] == "_buffers")
+        return [tensor_at(source) for source, _ in self._slots], [tensor_at(target) for _, target in self._slots]
 
     @torch.no_grad()
     def init_(self) -> None:
@@ -88,7 +82,7 @@ class TargetNetUpdater(UpdaterType):
 class SoftUpdate(TargetNetUpdater):
     """Polyak averaging: ``target += tau (network - target)`` (Lillicrap et al., 2015). ``eps`` is ``1 - tau``.
 
-    Integer buffers are copied.
+    Integer buffers are copied. Half-precision targets are averaged in float32, or small steps would round to nothing.
 
     >>> from rlcore import toy
     >>> from rlcore.objectives import DQNLoss
@@ -100,26 +94,47 @@ class SoftUpdate(TargetNetUpdater):
         if len(given) != 1 or not 0 <= given[0] <= 1:
             raise ValueError(f"SoftUpdate: eps is {eps} and tau is {tau}. Pass one of them, in [0, 1].")
         self.eps = given[0] if tau is None else 1 - tau
+        self._precise: dict[int, Tensor] = {}
         super().__init__(loss_module)
 
+    @torch.no_grad()
     def step(self) -> None:
         """Move the targets; call it after each optimiser step."""
         sources, targets = self._tensors()
-        with torch.no_grad():
-            real = [target.is_floating_point() for target in targets]
-            if not all(real):
-                for source, target, averaged in zip(sources, targets, real, strict=True):
-                    if not averaged:
-                        target.copy_(source)
-                sources, targets = ([x for x, keep in zip(xs, real, strict=True) if keep] for xs in (sources, targets))
-            if targets:
-                torch._foreach_lerp_(targets, sources, 1 - self.eps)
+        tau, plain = 1 - self.eps, []
+        for index, target in enumerate(targets):
+            if target.dtype in _HALF:
+                self._precise[index] = _averaged(self._before_rounding(index, target), sources[index].float(), tau)
+                target.copy_(self._precise[index])
+            elif not target.is_floating_point():
+                target.copy_(sources[index])
+            elif self._slots[index][1][1] == "_buffers":
+                target.copy_(_averaged(target, sources[index], tau))
+            else:
+                plain.append(index)
+        if len(plain) < len(targets):
+            sources, targets = [sources[index] for index in plain], [targets[index] for index in plain]
+        if targets:
+            torch._foreach_lerp_(targets, sources, tau)
+
+    def _before_rounding(self, index: int, target: Tensor) -> Tensor:
+        """Return a half-precision target in float32: as the last step left it, wherever it is unchanged since."""
+        precise = self._precise.get(index)
+        if precise is None or precise.shape != target.shape:
+            return target.float()
+        precise = precise.to(target.device)
+        return torch.where(precise.to(target.dtype) == target, precise, target)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"eps": float(self.eps)}
+        return {"eps": float(self.eps), **({"precise": dict(self._precise)} if self._precise else {})}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.eps = state_dict.get("eps", self.eps)
+        self.eps, self._precise = state_dict.get("eps", self.eps), dict(state_dict.get("precise", {}))
+
+
+def _averaged(target: Tensor, source: Tensor, tau: float) -> Tensor:
+    """A buffer may hold infinities, as an attention mask does, and has no average there."""
+    return torch.where(target.isfinite() & source.isfinite(), target.lerp(source, tau), source)
 
 
 class HardUpdate(TargetNetUpdater):

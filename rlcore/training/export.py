@@ -12,12 +12,14 @@ from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
-from tensordict.nn import InteractionType, set_interaction_type
+from tensordict.nn import InteractionType
 from torch import Tensor
+from torchrl.data import TensorSpec
 from torchrl.modules import set_recurrent_mode
 
 from rlcore.batch.errors import missing_entry
 from rlcore.batch.keys import Key, join, parts
+from rlcore.networks.call import interaction
 from rlcore.networks.calling import find_sampler, state_keys
 from rlcore.training.checkpoint import CheckpointError, check_archive
 from rlcore.training.files import StrPath, replace_file
@@ -76,8 +78,30 @@ def _action_keys(policy: Any, outputs: TensorDictBase) -> list[Key]:
 
 
 def _step(policy: Any, batch: TensorDictBase) -> TensorDictBase:
-    with torch.no_grad(), set_interaction_type(InteractionType.DETERMINISTIC), set_recurrent_mode(False):
+    with torch.no_grad(), interaction(InteractionType.DETERMINISTIC), set_recurrent_mode(False):
         return policy(batch.copy())
+
+
+def _to_cpu(value: Any) -> Any:
+    if isinstance(value, torch.device):
+        return torch.device("cpu")
+    if isinstance(value, Tensor | TensorSpec | TensorDictBase) and not isinstance(value, torch.nn.Module):
+        return value if type(value) is Tensor and value.is_meta else value.to("cpu")
+    if type(value) is dict:
+        return {name: _to_cpu(item) for name, item in value.items()}
+    return type(value)(map(_to_cpu, value)) if type(value) in (list, tuple) else value
+
+
+def _on_the_cpu(policy: Any) -> Any:
+    """Return a copy with nothing on another device: neither weights, nor bounds, nor specs."""
+    # A hook may have derived a weight, and such a tensor cannot copy itself.
+    derived = [x for layer in policy.modules() for x in vars(layer).values() if isinstance(x, Tensor) and not x.is_leaf]
+    policy = copy.deepcopy(policy, {id(x): x.detach().clone() for x in derived}).cpu()
+    for layer in policy.modules():
+        vars(layer).update(
+            {name: _to_cpu(value) for name, value in vars(layer).items() if name not in vars(torch.nn.Module())}
+        )
+    return policy
 
 
 def export_policy(policy: Any, example: TensorDictBase, path: StrPath) -> None:
@@ -100,7 +124,7 @@ def export_policy(policy: Any, example: TensorDictBase, path: StrPath) -> None:
         example: a batch with the policy's inputs, of any batch size, such as ``env.reset()``.
         path: the file, by convention ``*.pt2``.
     """
-    policy = copy.deepcopy(policy).cpu().eval().requires_grad_(False)
+    policy = _on_the_cpu(policy).eval().requires_grad_(False)
     states = state_keys(policy)
     markers = [key for key in policy.in_keys if parts(key)[-1] == "is_init"]
     inputs = [key for key in policy.in_keys if key not in states + markers]
@@ -127,7 +151,7 @@ def export_policy(policy: Any, example: TensorDictBase, path: StrPath) -> None:
     batch_dim = torch.export.Dim("batch", min=1)
     dynamic = tuple({name: {0: batch_dim} for name in group} for group in arguments(rows))
     with (
-        set_interaction_type(InteractionType.DETERMINISTIC),
+        interaction(InteractionType.DETERMINISTIC),
         set_recurrent_mode(False),
         warnings.catch_warnings(),
     ):
@@ -169,10 +193,20 @@ def load_policy(path: StrPath) -> ExportedPolicy:
         names = [name for name in archive.namelist() if name.endswith("/" + METADATA)]
         if not names:
             raise CheckpointError(f"{path} is not an exported policy. Pass a file that export_policy wrote.")
-        metadata = json.loads(archive.read(names[0]))
-    if metadata["version"] > VERSION:
+        try:
+            metadata = json.loads(archive.read(names[0]))
+            is_newer = metadata["version"] > VERSION
+        except (ValueError, KeyError, TypeError):
+            raise CheckpointError(f"{path} has a damaged {METADATA}. Export the policy again.") from None
+    if is_newer:
         raise CheckpointError(
             f"{path} has format version {metadata['version']}, newer than this rlcore's {VERSION}. Upgrade rlcore."
         )
     with open(path, "rb") as file:
-        return ExportedPolicy(torch.export.load(file), metadata)
+        try:
+            return ExportedPolicy(torch.export.load(file), metadata)
+        except Exception as error:  # torch raises whatever its reader meets.
+            raise CheckpointError(
+                f"{path} cannot be read by torch {torch.__version__} ({type(error).__name__}: {error}). Load it with "
+                "the torch that exported it, or export the policy again."
+            ) from error

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,7 +11,8 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
-from rlcore.networks.copies import slots, tensor_at
+from rlcore.networks.direct.slots import Slot, paired, tensor_at
+from rlcore.networks.sharing import one_backward_pass
 from rlcore.objectives.common import LossModule
 from rlcore.objectives.updaters import SoftUpdate, TargetNetUpdater, UpdaterGroup
 from rlcore.training import checkpoint
@@ -68,9 +70,11 @@ class Learner:
             raise ValueError(f"Learner: actor_delay is {actor_delay}. Pass 1, or more for a loss with a loss_actor.")
         if max_grad_norm is not None and not max_grad_norm > 0:
             raise ValueError(f"Learner: max_grad_norm is {max_grad_norm}. Pass a positive number, or None.")
+        self.loss._keep_up()
         self._parameters = list(self.loss.parameters())
+        fused = all(p.device.type in ("cpu", "cuda", "mps", "xpu") for p in self._parameters)
         self.optimizer = optimizer or torch.optim.Adam(
-            self._parameters, lr=_DEFAULT_LR if lr is None else lr, fused=True
+            self._parameters, lr=_DEFAULT_LR if lr is None else lr, fused=fused or None
         )
         self.target_updater = target_updater or self._find_updater()
         self.max_grad_norm, self.actor_delay, self.steps = max_grad_norm, actor_delay, 0
@@ -78,18 +82,31 @@ class Learner:
         options: dict[str, Any] = {"isolate_recompiles": True}
         self._forward: Any = torch.compile(loss, **options) if compile else loss
         self._distributed = loss is not self.loss
-        # A forward pass may move these: BatchNorm's statistics, a value normaliser, the KL coefficient.
-        self._adaptive = [
-            (owner, name)
-            for module in (
-                self.loss,
-                *[target for network in self.loss._target_networks() for target in network.targets or ()],
-            )
-            for owner, name in slots(module)
-            if name in owner._buffers
-            and (name == "beta" or name not in owner.__dict__.get("_coefficients", ()))
-            and name != "_format"
+        self._compiled = compile
+        self._networks = [
+            network
+            for owner in self.loss.modules()
+            if isinstance(owner, LossModule)
+            for network in owner._networks.values()
         ]
+        self._fitted: list[Any] | None = None
+        self._adaptive: list[Slot] = []
+
+    def _running_state(self) -> list[Tensor]:
+        """Return what a forward pass may move: BatchNorm's statistics, a value normaliser, the KL coefficient."""
+        fitted = [network.members.trained for network in self._networks]
+        if self._fitted is None or not all(map(operator.is_, fitted, self._fitted)):
+            self._fitted = fitted
+            self._adaptive = [
+                (owner, "_buffers", name)
+                for owner in dict.fromkeys(
+                    owner for owner, _ in paired(self.loss, None) if not isinstance(owner, TensorDictBase)
+                )
+                for name, buffer in owner._buffers.items()
+                if buffer is not None and name != "_format"
+                if name == "beta" or name not in owner.__dict__.get("_coefficients", ())
+            ]
+        return [tensor_at(slot) for slot in self._adaptive]
 
     def _find_updater(self) -> TargetNetUpdater | None:
         if self.loss._updater is not None or not self.loss._target_networks():
@@ -111,11 +128,14 @@ class Learner:
             NonFiniteGradientError: before anything has changed. It names the loss term.
         """
         actor_is_due = (self.steps + 1) % self.actor_delay == 0
-        buffers = [tensor_at(slot) for slot in self._adaptive]
+        if self._compiled:  # Compiled code does not look whether a network has changed.
+            self.loss._keep_up()
+        buffers = self._running_state()
         before = [None if torch.nn.parameter.is_lazy(buffer) else buffer.clone() for buffer in buffers]
         noise = torch.get_rng_state()
         self._clear_gradients()
-        out = self._forward(batch)
+        with one_backward_pass():
+            out = self._forward(batch)
         out = out[0] if isinstance(out, tuple) else out
         self._backward(out, actor_is_due)
 
@@ -125,8 +145,9 @@ class Learner:
         norm = torch.stack(torch._foreach_norm(grads)).norm()
         size = float(norm)
         if not math.isfinite(size):
-            norm = torch.stack([grad.double().norm() for grad in grads]).norm()
-            size = float(norm)
+            largest = torch.stack([grad.abs().max().float() for grad in grads]).max()  # The squares may overflow.
+            relative = torch.stack([(grad / largest).norm() for grad in grads]).norm()
+            norm, size = relative * largest, float(relative) * float(largest)
         if not math.isfinite(size):
             self._refuse(batch, noise, before)
         if self.max_grad_norm is not None and size > self.max_grad_norm:

@@ -8,11 +8,16 @@ import torch
 from tensordict.nn import ProbabilisticTensorDictModule, TensorDictSequential
 from torch import Tensor, nn
 from torchrl import modules as rl
+from torchrl.data import Bounded
 
 from rlcore.batch.keys import Key, join, parts
-from rlcore.networks import calling
-from rlcore.networks.calling import Scope
-from rlcore.networks.policy import build_heads
+from rlcore.networks.call import Call
+from rlcore.networks.calling import run_module
+from rlcore.networks.direct.known import WRAPPERS
+from rlcore.networks.direct.wrappers import projects_only
+from rlcore.networks.heads import build_heads
+from rlcore.networks.scope import Scope
+from rlcore.networks.specs import fit_bound
 
 
 def flat_name(key: Key) -> str:
@@ -32,18 +37,32 @@ def _recur(module: Any, scope: Scope) -> None:
         scope.write(key, value)
 
 
+def _keep_in_bounds(module: Any, scope: Scope) -> None:
+    """What ``safe=True`` does, with no branch on a value."""
+    for key, spec in module.spec.items(True, True):
+        if spec is not None and key in scope.values:
+            x = scope.values[key]
+            bounds = (
+                [bound.to(x.dtype) for bound in (spec.space.low, spec.space.high)] if isinstance(spec, Bounded) else []
+            )
+            scope.write(key, x.clamp(*[fit_bound(bound, x, 1) for bound in bounds]) if bounds else spec.project(x))
+
+
 def _act(module: Any, scope: Scope) -> None:
+    is_safe = vars(module).get("safe", False)
+    if not projects_only(module):  # Its hooks run only in its own call.
+        return run_module(module, None, scope, Call(False))
     if isinstance(module, rl.LSTMModule | rl.GRUModule):
         _recur(module, scope)
     elif isinstance(module, ProbabilisticTensorDictModule):
-        heads = build_heads(module, scope)
+        heads = build_heads(module, None, scope, Call(True))
         for key, head in (heads if isinstance(heads, dict) else {module.dist_sample_keys[0]: heads}).items():
             scope.write(key, head.mode())
     elif type(module) in (rl.QValueModule, rl.DistributionalQValueModule) and module.action_space in (
         "categorical",
         "one_hot",
     ):
-        calling.call(module, scope, wanted=module.in_keys[0])
+        run_module(module, None, scope, Call(True), module.in_keys[0])
         q = scope.values[module.in_keys[0]]
         q = (q.exp() * module.support.unsqueeze(-1)).sum(-2) if hasattr(module, "support") else q
         best = q.argmax(-1) if module.action_space == "categorical" else (q == q.amax(-1, keepdim=True)).long()
@@ -51,8 +70,12 @@ def _act(module: Any, scope: Scope) -> None:
     elif isinstance(module, TensorDictSequential):
         for member in module.module._modules.values():
             _act(member, scope)
+    elif is_safe and type(module) in WRAPPERS:
+        scope.record(module.module(*[scope.values[key] for key in module.in_keys]), module.out_keys)
     else:
-        calling.call(module, scope)
+        return run_module(module, None, scope, Call(True))
+    if is_safe:
+        _keep_in_bounds(module, scope)
 
 
 class PlainPolicy(nn.Module):
@@ -84,7 +107,6 @@ class PlainPolicy(nn.Module):
         for key, shape in self.markers.items():  # The caller starts an episode by passing the initial state.
             values[key] = first.new_zeros(first.shape[0], *shape, dtype=torch.bool)
         scope = Scope(values, first.shape[:1])
-        scope.direct = True
         _act(self.policy, scope)
         return (
             {flat_name(key): values[key] for key in self.actions},

@@ -15,7 +15,6 @@ from torchrl.modules import MLP, IndependentNormal, MultiAgentMLP, Probabilistic
 
 import rlcore
 from rlcore import objectives, toy
-from rlcore.networks import layers
 
 
 class Doubled(TensorDictModule):
@@ -98,21 +97,6 @@ def test_both_ways_agree(name, changes, distribution, team, critics, safe):
     with rlcore.set_direct_calls(False):
         expected = evaluate(loss, batch)
     assert_same(evaluate(loss, batch), expected, 1e-6)
-
-
-@pytest.mark.parametrize("activation", [nn.ReLU, nn.Tanh])
-def test_large_products_give_the_modules_own_values_and_derivatives(activation):
-    network, x = (
-        MLP(130, 128, num_cells=[128], activation_class=activation),
-        torch.randn(300, 130, requires_grad=True),
-    )
-    results = []
-    for y in (network(x), layers.run(network, [x], False)):
-        first = torch.autograd.grad(y.square().mean(), [x, *network.parameters()], create_graph=True)
-        results.append((y, first, torch.autograd.grad(first[0].square().sum(), list(network.parameters()))))
-    assert_close(*results, rtol=1e-4, atol=1e-5)
-    with torch.no_grad():
-        assert_close(layers.run(network, [x], False), results[0][0])
 
 
 def test_modes_inside_a_loss():

@@ -17,7 +17,8 @@ from rlcore.batch.keys import BatchKeys, Key, each, join
 from rlcore.batch.transitions import Transitions
 from rlcore.functional.reduction import Reducer
 from rlcore.functional.shapes import InputError, align, per_step, widen
-from rlcore.networks.layers import holding
+from rlcore.networks.direct.slots import holding
+from rlcore.networks.members import Members
 from rlcore.networks.network import Network
 from rlcore.objectives.keyed import KeyedModule, default_log_prob_key
 from rlcore.objectives.value.critic import in_chunks, next_values
@@ -118,7 +119,9 @@ class ValueEstimatorBase(KeyedModule):
         self.__dict__[name] = value
         self._networks.pop(name, None)
         if value is not None:
-            self._networks[name] = Network(name, [value], "value").finish()
+            Network.check_modules(name, [value])
+            self._networks[name] = Network(name, Members([value], 1, target=False), "value")
+        self._follow_the_networks()
 
     def train(self, mode: bool = True) -> Self:
         """Set the mode of the estimator and of its networks."""
@@ -131,6 +134,12 @@ class ValueEstimatorBase(KeyedModule):
         for module in self._modules_in_use():
             module._apply(fn)
         return super()._apply(fn, recurse)
+
+    def _keep_up(self) -> None:
+        for network in self._networks.values():
+            if not network.members.is_current():
+                network.renew()
+                self._follow_the_networks()
 
     def _modules_in_use(self) -> list[Any]:
         return [network.module for network in self._networks.values()]
@@ -215,7 +224,10 @@ class ValueEstimatorBase(KeyedModule):
 
     def _values(self, step: Transitions, params: Any, next_params: Any) -> tuple[Tensor, Tensor]:
         value = self._value(step, False, params)
-        same = not self._is_stored(step, False) and _same_tensors(params, next_params)
+        # Telling which next states are known already reads values, which makes a device wait.
+        same = (
+            (value.is_cpu or self.shifted) and not self._is_stored(step, False) and _same_tensors(params, next_params)
+        )
         return value, self._value(step, True, next_params, value if same else None)
 
     def _is_stored(self, step: Transitions, ahead: bool) -> bool:
@@ -236,7 +248,7 @@ class ValueEstimatorBase(KeyedModule):
             return evaluate(step.next if ahead else step.now)
 
     def _using(self, params: Any) -> AbstractContextManager[None]:
-        return nullcontext() if params is None else holding(self.value_network, params.data)
+        return nullcontext() if params is None else holding(self.value_network, params)
 
     def _records(self) -> bool:
         return self.differentiable and torch.is_grad_enabled()

@@ -28,10 +28,12 @@ def _part(frame: Frame, take: Callable[[Any], Any], size: torch.Size) -> Frame:
 
 def in_chunks(network: Network, size: int | None, count: int | None, dim: int) -> Evaluate:
     """Return a call of the network that bounds memory by splitting one batch dimension."""
-    if (size is None and count is None) or network.is_recurrent or network.has_batch_stats:
-        return network  # Splitting would change these networks' numbers.
+    if size is None and count is None:
+        return network
 
     def evaluate(frame: Frame) -> Tensor:
+        if network.behaviour(frame).mixes_steps:  # Splitting would change its numbers.
+            return network(frame)
         axis = resolve_dim(dim, len(frame.batch_size), "value_chunk_dim")
         length, outputs = frame.batch_size[axis], []
         stride = size or -(-length // (count or 1))
@@ -73,7 +75,10 @@ def _differs_from_following(network: Network, step: Transitions) -> Tensor | Non
     """Flag the steps whose next inputs are not the following step's inputs; ``None`` if none can be reused."""
     module = network.module
     noisy = any(isinstance(layer, nn.modules.dropout._DropoutNd) and layer.training for layer in module.modules())
-    if torch.compiler.is_compiling() or network.is_recurrent or noisy or (network.has_batch_stats and module.training):
+    if torch.compiler.is_compiling() or noisy:
+        return None
+    behaviour = network.behaviour(step.now)
+    if behaviour.time != "none" or (behaviour.batch_statistics and module.training):
         return None
     dim, fresh = step.time_dim, None
     steps = step.batch_size[dim] - 1

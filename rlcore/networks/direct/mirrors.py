@@ -1,0 +1,121 @@
+"""A mirror holds other tensors for a module, in a tree of the same shape. Calling it calls that module with them.
+
+A deep copy would not do: its closures point at the original, later changes never reach it, and some modules have none.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+from tensordict.nn import TensorDictParams
+from torch import Tensor, nn
+from torch.nn.modules.lazy import LazyModuleMixin
+
+from rlcore.networks.direct.slots import KINDS, children, standing_in
+
+# Given a tensor to mirror and what an earlier mirror held in its place, returns the new mirror's tensor.
+Make = Callable[[Tensor, Tensor | None], Tensor]
+_CALL_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
+class _Redirect:
+    """A mirror's ``forward``."""
+
+    def __init__(self, module: nn.Module, mirror: nn.Module) -> None:
+        self.module, self.mirror = module, mirror
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with standing_in(self.module, self.mirror):
+            return self.module(*args, **kwargs)
+
+
+def is_mirror(module: nn.Module) -> bool:
+    """Say whether ``Mirroring`` made this module."""
+    return isinstance(module.__dict__.get("forward"), _Redirect) or "_is_mirror" in module.__dict__
+
+
+class Mirroring:
+    """Makes mirrors that share among themselves whatever their originals share.
+
+    Args:
+        make: returns each tensor of a mirror.
+        is_tied: says whether a module is to be used as it is, with no mirror.
+    """
+
+    def __init__(self, make: Make, is_tied: Callable[[nn.Module], bool] = lambda _: False) -> None:
+        self._make, self._is_tied = make, is_tied
+        self._made: dict[int, Any] = {}
+
+    def __call__(self, module: nn.Module, weights: nn.Module, old: nn.Module | None) -> nn.Module:
+        """Return a mirror of ``module`` whose tensors come from ``weights``, the module itself or a mirror of it."""
+        if id(weights) not in self._made:
+            old = old if old is not None and is_mirror(old) else None
+            if self._is_tied(module):
+                self._made[id(weights)] = module
+            elif isinstance(module, TensorDictParams):
+                self._made[id(weights)] = self._collection(module, weights, old)
+            else:
+                self._layer(module, weights, old)
+        mirror: nn.Module = self._made[id(weights)]
+        return mirror
+
+    def _tensor(self, tensor: Tensor | None, old: Tensor | None) -> Tensor | None:
+        if tensor is not None and id(tensor) not in self._made:
+            self._made[id(tensor)] = self._make(tensor, old)
+        return None if tensor is None else self._made[id(tensor)]
+
+    def _collection(self, module: Any, weights: Any, old: Any) -> nn.Module:
+        kept = dict(old.items(True, True)) if isinstance(old, TensorDictParams) else {}
+        leaves = {key: self._tensor(leaf, kept.get(key)) for key, leaf in weights.items(True, True)}
+        mirror: nn.Module = TensorDictParams(TensorDict(leaves, batch_size=module.batch_size), no_convert="skip")
+        mirror.__dict__["_is_mirror"] = True
+        return mirror
+
+    def _layer(self, module: nn.Module, weights: nn.Module, old: nn.Module | None) -> None:
+        scripted = isinstance(module, torch.jit.ScriptModule)  # Its state is in C++, so a bare module stands for it.
+        mirror = self._made[id(weights)] = nn.Module() if scripted else object.__new__(type(module))
+        state = mirror.__dict__
+        if not scripted:
+            state.update({name: _own(value) for name, value in module.__dict__.items()})
+        state.update({name: type(state[name])() for name in _CALL_HOOKS}, forward=_Redirect(module, mirror))
+        state.pop("_compiled_call_impl", None)
+        for kind in KINDS:
+            kept = {} if old is None else dict(getattr(old, kind).items())
+            state[kind] = {name: self._tensor(x, kept.get(name)) for name, x in getattr(weights, kind).items()}
+        before = {} if old is None else old._modules
+        state["_modules"] = {
+            name: None if child is None else self(child, children(weights)[name], before.get(name))
+            for name, child in module._modules.items()
+        }
+        if old is not None:
+            state["training"] = old.training
+        for name, value in module.__dict__.items():  # A sequence keeps some of its members here a second time.
+            if isinstance(value, nn.Module) and not scripted:
+                state[name] = self._view(value, dict(zip(_tree(module), _tree(mirror), strict=True)))
+        if isinstance(module, LazyModuleMixin):
+            state["_load_state_dict_pre_hooks"].clear()
+            mirror._register_load_state_dict_pre_hook(mirror._lazy_load_hook)
+
+    def _view(self, module: nn.Module, mirrors: dict[nn.Module, nn.Module]) -> nn.Module:
+        """Return a module that is not registered, with the mirrors in place of the registered ones in it."""
+        if module in mirrors or not any(part in mirrors for part in _tree(module)):
+            return mirrors.get(module, module)
+        view = object.__new__(type(module))
+        view.__dict__.update(module.__dict__)
+        view.__dict__["_modules"] = {
+            name: None if part is None else self._view(part, mirrors) for name, part in module._modules.items()
+        }
+        return view
+
+
+def _tree(module: nn.Module) -> list[nn.Module]:
+    below = [part for child in module._modules.values() if child is not None for part in _tree(child)]
+    return below if isinstance(module, TensorDictParams) else [module, *below]
+
+
+def _own(value: Any) -> Any:
+    return copy.copy(value) if isinstance(value, dict | list | set) else value

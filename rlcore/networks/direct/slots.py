@@ -1,0 +1,270 @@
+"""Where a module keeps its tensors, and how to let it compute with others for the length of a call."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+import types
+from collections.abc import Callable, Iterator
+from typing import Any, Literal
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor, nn
+from torch.nn.parameter import UninitializedBuffer, UninitializedParameter, is_lazy
+
+Kind = Literal["_parameters", "_buffers"]
+KINDS: tuple[Kind, Kind] = ("_parameters", "_buffers")
+Slot = tuple[nn.Module, Kind, str]  # unlike the tensor in it, a slot survives .to()
+Choice = Callable[[Tensor], Tensor]
+_LAZY = (UninitializedParameter, UninitializedBuffer)  # The compiler cannot trace is_lazy.
+_MACHINERY = frozenset(vars(nn.Module()))
+
+
+def children(module: nn.Module) -> dict[str, Any]:
+    """Return a module's children by name. Unlike ``named_children``, it lists a repeated one each time."""
+    return module._modules
+
+
+def slots(module: nn.Module) -> list[Slot]:
+    """Return the place of every parameter and buffer."""
+    return [
+        (owner, kind, name)
+        for owner in module.modules()
+        for kind in KINDS
+        for name, tensor in getattr(owner, kind).items()
+        if tensor is not None
+    ]
+
+
+def tensor_at(slot: Slot) -> Tensor:
+    """Return what a slot holds now."""
+    tensor: Tensor = getattr(slot[0], slot[1])[slot[2]]
+    return tensor
+
+
+def put(slot: Slot, tensor: Tensor) -> None:
+    """Fill a slot."""
+    getattr(slot[0], slot[1])[slot[2]] = tensor
+
+
+def is_unbuilt(module: nn.Module) -> bool:
+    """Say whether the module has a lazy layer that has not seen data yet."""
+    return any(is_lazy(tensor_at(slot)) for slot in slots(module))
+
+
+def child_of(store: nn.Module | None, name: str, child: nn.Module) -> nn.Module | None:
+    """Return the part of a store that holds a child's tensors; ``None`` if they are the child's own."""
+    if store is None:
+        return None
+    found = store._modules[name]
+    return None if found is child else found
+
+
+def paired(module: nn.Module, store: nn.Module | None) -> list[tuple[nn.Module, nn.Module | None]]:
+    """Return each submodule with the part of the store that belongs to it."""
+    pairs = [(module, store)]
+    for name, child in module._modules.items():
+        if child is not None:
+            pairs += paired(child, child_of(store, name, child))
+    return pairs
+
+
+class _ForOneThread(dict[str, Any]):
+    """A module's tensors, in which only the thread that made it sees the stand-ins."""
+
+    def __init__(self, own: dict[str, Any]) -> None:
+        super().__init__(own)
+        self.own, self.thread = own, threading.get_ident()
+
+    def _seen(self) -> Any:
+        return super() if threading.get_ident() == self.thread else self.own
+
+    def __getitem__(self, name: str) -> Any:
+        return self._seen().__getitem__(name)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self._seen().__setitem__(name, value)
+
+    def items(self) -> Any:
+        return self._seen().items()
+
+    def values(self) -> Any:
+        return self._seen().values()
+
+
+class _Swap:
+    """The changes of one ``standing_in``, and how to take them back."""
+
+    def __init__(self) -> None:
+        self.stand_ins: list[tuple[Tensor, Tensor]] = []
+        self.undo: list[tuple[Any, Any, Any]] = []
+        self.shadows: list[tuple[dict[str, Any], str]] = []
+        self.buffers: list[tuple[Any, nn.Module, str]] = []
+
+    def set(self, holder: Any, name: Any, value: Any) -> None:
+        self.undo.append((holder, name, holder[name]))
+        holder[name] = value
+
+    def stand_in_for(self, tensor: Any) -> Any:
+        for own, stand_in in self.stand_ins:
+            if own is tensor:
+                return stand_in
+        return tensor
+
+    def fill(self, owner: nn.Module, store: nn.Module | None, kind: Kind, choose: Choice | None, isolate: bool) -> None:
+        holder = getattr(owner, kind)
+        if isolate and len(holder):
+            holder = _ForOneThread(holder)
+            self.set(owner.__dict__, kind, holder)
+        source = holder if store is None else getattr(store, kind)
+        for name, own in list(holder.items()):
+            if own is None:
+                continue
+            tensor = source[name]
+            stand_in = tensor if choose is None or isinstance(tensor, _LAZY) else choose(tensor)
+            if stand_in is not own:
+                self.stand_ins.append((own, stand_in))
+                self.set(holder, name, stand_in)
+                if kind == "_buffers" and store is not None:
+                    self.buffers.append((holder, store, name))
+
+    def follow_references(self, owner: nn.Module) -> None:
+        """Redirect what reaches the tensors by another way: an attribute, a container, a closure, a TensorDict."""
+        state = owner.__dict__
+        for name, value in [*state.items(), *owner._modules.items()]:
+            if name in _MACHINERY or name == "_param_td":
+                continue
+            if isinstance(value, TensorDictBase):
+                entries = {key: self.stand_in_for(leaf) for key, leaf in value.items(True, True)}
+                if any(entries[key] is not leaf for key, leaf in value.items(True, True)):
+                    if name in state:
+                        self.undo.append((state, name, value))
+                    else:
+                        self.shadows.append((state, name))
+                    state[name] = TensorDict(entries, batch_size=value.batch_size)
+            elif isinstance(value, Tensor):  # A hook may derive it from the stand-ins, so it is restored either way.
+                self.set(state, name, self.stand_in_for(value))
+            elif name != "_flat_weights" and not torch.compiler.is_compiling():  # An RNN renews that list itself.
+                self._follow(state, name, value)
+
+    def _follow(self, holder: Any, name: Any, value: Any) -> None:
+        if isinstance(value, Tensor):
+            if self.stand_in_for(value) is not value:
+                self.set(holder, name, self.stand_in_for(value))
+        elif type(value) in (list, dict):
+            for key, item in list(value.items() if type(value) is dict else enumerate(value)):
+                if isinstance(item, Tensor):
+                    self._follow(value, key, item)
+        elif type(value) is tuple and any(isinstance(item, Tensor) for item in value):
+            self.set(holder, name, tuple(map(self.stand_in_for, value)))
+        elif type(value) is functools.partial:
+            self._follow(None, None, value.keywords)
+        elif type(value) is types.FunctionType:
+            for cell in value.__closure__ or ():
+                with contextlib.suppress(ValueError):  # The cell is empty.
+                    if isinstance(cell.cell_contents, Tensor):
+                        self._follow(_Cell(cell), None, cell.cell_contents)
+
+    def take_back(self) -> None:
+        for holder, store, name in self.buffers:  # The call may have assigned a buffer anew.
+            if holder[name] is not store._buffers[name]:
+                store._buffers[name] = holder[name]
+        for holder, name, value in self.undo[::-1]:
+            holder[name] = value
+        for state, name in self.shadows:
+            del state[name]
+
+
+class _Cell:
+    """A closure's variable, with the interface of a container."""
+
+    def __init__(self, cell: types.CellType) -> None:
+        self.cell = cell
+
+    def __getitem__(self, _: None) -> Any:
+        return self.cell.cell_contents
+
+    def __setitem__(self, _: None, value: Any) -> None:
+        self.cell.cell_contents = value
+
+
+def _is_interpreted(module: nn.Module) -> bool:
+    state = module.__dict__
+    return isinstance(state.get("_parameters"), dict) and not (state.get("_compiled_call_impl") or state.get("forward"))
+
+
+@contextlib.contextmanager
+def standing_in(
+    module: nn.Module, store: nn.Module | None, parameter: Choice | None = None, buffer: Choice | None = None
+) -> Iterator[None]:
+    """Within the block, the module computes with the tensors of ``store``, each passed through a choice.
+
+    It is the user's own module that runs, so its closures, hooks and attributes are those of now.
+    """
+    pairs, swap = paired(module, store), _Swap()
+    # A collector's thread may be acting with this module. Compiled code cannot read tensors that differ by thread.
+    isolate = store is not None and not torch.compiler.is_compiling() and threading.active_count() > 1
+    isolate = isolate and all(_is_interpreted(owner) for owner, _ in pairs)
+    try:
+        done: list[nn.Module] = []
+        for owner, part in pairs:
+            if not (owner._parameters or owner._buffers) or any(owner is other for other in done):
+                continue
+            done.append(owner)
+            for kind, choose in zip(KINDS, (parameter, buffer), strict=True):
+                if part is not None or choose is not None:
+                    swap.fill(owner, part, kind, choose, isolate)
+        if swap.stand_ins:
+            for owner, _ in pairs:
+                swap.follow_references(owner)
+        yield
+    finally:
+        swap.take_back()
+
+
+def holding(module: nn.Module, params: TensorDictBase) -> contextlib.AbstractContextManager[None]:
+    """Within the block, the module computes with ``params``, which has the layout of ``TensorDict.from_module``."""
+    own, given = TensorDict.from_module(module), params.data
+    pairs = [(own.get(key), given.get(key)) for key in given.keys(True, True)]
+
+    def choose(tensor: Tensor) -> Tensor:
+        return next((stand_in for original, stand_in in pairs if original is tensor), tensor)
+
+    return standing_in(module, None, choose, choose)
+
+
+@contextlib.contextmanager
+def untraced(module: nn.Module) -> Iterator[None]:
+    """Take back whatever a call within the block assigns to the modules' attributes, such as a counter."""
+    saved = [(owner.__dict__, dict(owner.__dict__)) for owner in module.modules()]
+    try:
+        yield
+    finally:
+        for state, before in saved:
+            for name in [name for name in state if name not in before]:
+                del state[name]
+            state.update(before)
+
+
+@contextlib.contextmanager
+def intercepting(module: nn.Module, replacement: Callable[..., Any]) -> Iterator[None]:
+    """Within the block, this thread's calls of the module go to ``replacement(call, *args, **kwargs)``."""
+    state, thread = module.__dict__, threading.get_ident()
+    before = state.get("_compiled_call_impl")
+    call = before or module._call_impl
+
+    def route(*args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() != thread or torch.compiler.is_compiling():
+            return call(*args, **kwargs)
+        return replacement(call, *args, **kwargs)
+
+    state["_compiled_call_impl"] = route
+    try:
+        yield
+    finally:
+        if before is None:
+            del state["_compiled_call_impl"]
+        else:
+            state["_compiled_call_impl"] = before

@@ -1,0 +1,48 @@
+"""Notices that a module was changed: a layer replaced, a parameter added, its tensors moved."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+
+def _form(tensor: Tensor | None) -> Any:
+    return None if tensor is None else "lazy" if is_lazy(tensor) else (tensor.shape, tensor.dtype, tensor.device)
+
+
+class Structure:
+    """What some modules consisted of at one moment. Looking again costs about a microsecond for each layer."""
+
+    def __init__(self, modules: Sequence[nn.Module]) -> None:
+        self._roots = list(modules)
+        self._layers = list({id(layer): layer for module in modules for layer in module.modules()}.values())
+        self._parts = self._look()
+        parameters = [part for part in self._parts if isinstance(part, Tensor)]
+        self._watched = [one for one in parameters if is_lazy(one)] + parameters[:1] + parameters[-1:]
+        self._forms = self._look_at_forms()
+
+    def _look(self) -> list[Any]:
+        parts: list[Any] = []
+        for layer in self._layers:
+            parts += layer._modules.values()
+            parts += layer._parameters.values()
+        return parts
+
+    def _look_at_forms(self) -> list[Any]:
+        buffers = [buffer for layer in self._layers if layer._buffers for buffer in layer._buffers.values()]
+        return [_form(tensor) for tensor in self._watched + buffers]
+
+    def is_current(self, modules: Sequence[nn.Module]) -> bool:
+        """Say whether these are still the same modules, made of the same parts."""
+        parts = self._look()
+        return (
+            len(modules) == len(self._roots)
+            and len(parts) == len(self._parts)
+            and all(map(operator.is_, modules, self._roots))
+            and all(map(operator.is_, parts, self._parts))
+            and self._look_at_forms() == self._forms
+        )

@@ -1,0 +1,139 @@
+"""Whether the short cuts may be taken at all.
+
+They repeat other libraries' code. So they are compared with that code when rlcore is imported, and are given up
+if it has been replaced since.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributions as D
+import torch.nn.functional as F
+from tensordict import TensorDict
+from tensordict.nn import NormalParamExtractor, TensorDictModule, TensorDictSequential, skip_existing
+from tensordict.nn.utils import biased_softplus
+from torch import Tensor, nn
+from torch.nn.modules import module as every_module
+from torchrl import modules as rl
+
+from rlcore.networks.call import Call
+from rlcore.networks.calling import run_module
+from rlcore.networks.direct import closed_forms, known
+from rlcore.networks.distributions import CATEGORICAL, ONE_HOT
+from rlcore.networks.scope import Scope
+
+_LAYERS = (nn.Linear, nn.ReLU, nn.Tanh, nn.Sequential, rl.MLP, rl.MultiAgentMLP, NormalParamExtractor, biased_softplus)
+_MODULES = (
+    *_LAYERS,
+    *known.WRAPPERS,
+    *known.SEQUENCES,
+    *known.POLICIES,
+    *known.SAMPLERS,
+    *known.Q_HEADS,
+    *known.MEMORIES,
+)
+_DISTRIBUTIONS = (rl.TanhNormal, rl.IndependentNormal, D.Normal, *CATEGORICAL, *ONE_HOT)
+_REPLACED: list[tuple[Any, str]] = [
+    *[(kind, "forward") for kind in _MODULES],
+    *[(kind, "get_dist") for kind in (*known.POLICIES, *known.SAMPLERS)],
+    *[(kind, name) for kind in _DISTRIBUTIONS for name in ("__init__", "log_prob", "rsample", "entropy")],
+    *[(nn.Module, "__call__"), (nn.Module, "_call_impl"), (F, "relu"), (F, "linear")],
+]
+_OWNERS, _NAMES = (list(side) for side in zip(*_REPLACED, strict=True))
+_CODE = list(map(getattr, _OWNERS, _NAMES))
+
+
+def _examples() -> Iterator[Any]:
+    x, y = ["x"], ["y"]
+    yield rl.ValueOperator(rl.MLP(6, 2, num_cells=[3], activation_class=nn.ReLU), ["x", "x"], y)
+    yield TensorDictModule(nn.Sequential(rl.MLP(3, 4, num_cells=[3]), NormalParamExtractor()), x, ["y", "z"])
+    for central, shared in ((False, True), (True, True), (False, False), (True, False)):
+        yield TensorDictModule(rl.MultiAgentMLP(3, 2, 2, centralized=central, share_params=shared, num_cells=[3]), x, y)
+    head = rl.QValueModule("categorical", "y", "legal", out_keys=["action", "y", "best"])
+    yield TensorDictSequential(TensorDictModule(nn.Linear(3, 3), x, y), head)
+    for kind in known.MEMORIES:
+        yield kind(3, 2, in_key="x", out_key="y")
+
+
+def _differences(entries: dict[Any, Tensor]) -> Iterator[Tensor]:
+    size = entries["x"].shape[:2]
+    for module in _examples():
+        call, scope = Call(True), Scope(dict(entries), size)
+        call.in_runs = True
+        run_module(module, None, scope, call, "y")
+        yield scope.written["y"] - module(TensorDict(entries, size))["y"]
+    for kind in _DISTRIBUTIONS:
+        reads = {"logits": "x"} if kind in CATEGORICAL + ONE_HOT else {"loc": "x", "scale": "spread"}
+        reads.update({"mask": "legal"} if "Masked" in kind.__name__ else {})
+        sampler = known.SAMPLERS[0](reads, ["action"], distribution_class=kind)
+        distribution, head = (
+            sampler.get_dist(TensorDict(entries, size)),
+            closed_forms.head_of(sampler, Scope(entries, size)),
+        )
+        action = distribution.sample()
+        yield entries["x"] * torch.nan if head is None else head.log_prob(action) - distribution.log_prob(action)
+
+
+def _agree() -> bool:
+    """Compare each short cut with the ordinary call, on a small example."""
+    with torch.random.fork_rng(devices=[]), torch.device("cpu"), torch.no_grad(), rl.set_recurrent_mode(True):
+        torch.default_generator.manual_seed(0)
+        x = torch.rand(2, 2, 3) - 0.5
+        entries = {"x": x, "spread": x.abs() + 0.2, "legal": x >= x.median(-1, True).values, "is_init": x[..., :1] > 1}
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                return all(difference.abs().max() < 1e-4 for difference in _differences(entries))
+        except Exception:  # Whatever has changed, the ordinary call does not depend on it.
+            return False
+
+
+class _Switch:
+    wanted = True
+    agrees = _agree()
+
+
+_switch = _Switch()
+
+
+class set_direct_calls:
+    """Turn the direct way of calling networks on or off, for good or within a ``with`` block.
+
+    Off, every module is called on a TensorDict and every distribution through its own methods.
+
+    >>> with set_direct_calls(False):
+    ...     pass
+    """
+
+    def __init__(self, enabled: bool) -> None:
+        self._before, _switch.wanted = _switch.wanted, enabled
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        _switch.wanted = self._before
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _is_intact() -> bool:
+    return list(map(getattr, _OWNERS, _NAMES)) == _CODE
+
+
+def direct_calls() -> bool:
+    """Say whether modules may be called directly: the switch is on, and nothing would be missed."""
+    return bool(
+        _switch.wanted
+        and _switch.agrees
+        and not (
+            every_module._global_forward_hooks
+            or every_module._global_forward_pre_hooks
+            or every_module._global_backward_hooks
+            or every_module._global_backward_pre_hooks
+            or skip_existing()
+        )
+        and _is_intact()
+    )

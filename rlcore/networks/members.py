@@ -1,0 +1,193 @@
+"""The members of a network: the user's modules, twins of the first, and their targets."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import UninitializedBuffer, UninitializedParameter, is_lazy
+from torchrl.modules import MultiAgentNetBase
+
+from rlcore.functional.shapes import InputError
+from rlcore.networks.direct.mirrors import Mirroring, is_mirror
+from rlcore.networks.direct.slots import KINDS, Slot, is_unbuilt, paired
+from rlcore.networks.direct.structure import Structure
+
+# A module to call, and the mirror whose tensors it computes with; ``None`` stands for its own.
+Member = tuple[Any, nn.Module | None]
+_GATES: dict[type, int] = {nn.LSTM: 4, nn.LSTMCell: 4, nn.GRU: 3, nn.GRUCell: 3}
+
+
+class Hidden(nn.ModuleList):
+    """Modules that are saved, moved and put in train mode with their owner, but are not among its parameters."""
+
+    def named_modules(
+        self, memo: set[nn.Module] | None = None, prefix: str = "", remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, nn.Module]]:
+        yield prefix, self
+
+
+class Members:
+    """Keeps twins and targets in step with the user's modules, whatever is done to those.
+
+    Args:
+        given: the user's modules.
+        count: how many members there are. Twins of the first module make up the number.
+        earlier: the networks with which twins go on sharing whatever the first module shares.
+
+    Attributes:
+        others: the members after the first.
+        targets: a target for each member, or ``None``.
+        trained, followed: each member, and each member with its target's tensors.
+        mode: the mode that the loss last gave the targets. One that differs from it was set on its own.
+    """
+
+    def __init__(self, given: Sequence[nn.Module], count: int, target: bool, earlier: Sequence[Members] = ()) -> None:
+        self.first, self.count, self.earlier = given[0], count, list(earlier)
+        self.others = nn.ModuleList(given[1:])
+        self.targets = Hidden() if target else None
+        self.trained: list[Member] = []
+        self.followed: list[Member] = []
+        self.mode, self.unbuilt = self.first.training, False
+        self._structure: Structure | None = None
+        self._tied: list[Tensor] = []
+        self.renew()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_structure": None}
+
+    @property
+    def modules(self) -> list[Any]:
+        """The user's modules."""
+        return [module for module, store in self.trained if store is None]
+
+    @property
+    def holders(self) -> list[Any]:
+        """The module that holds each member's tensors."""
+        return [self.first, *self.others]
+
+    def is_current(self) -> bool:
+        """Say whether twins and targets still fit the user's modules."""
+        return self._structure is not None and self._structure.is_current(self._watched())
+
+    def _watched(self) -> list[nn.Module]:
+        return (
+            [self.first, *[other for other in self.others if not is_mirror(other)]] if self.count > 1 else [self.first]
+        )
+
+    @torch.no_grad()
+    def renew(self) -> None:
+        """Fit twins and targets to the user's modules. A tensor whose place and shape remain keeps its values."""
+        first = self.first
+        stacks = [layer for layer in first.modules() if isinstance(layer, MultiAgentNetBase) and not layer.share_params]
+        if (self.targets is not None or len(self.others) < self.count - 1) and any(map(is_unbuilt, stacks)):
+            raise InputError("a lazy network with weights for each agent cannot be copied. Call it on one batch first.")
+        tied = [p for other in self.earlier for module in other.modules for p in module.parameters()]
+        for index in range(self.count - 1):
+            old = self.others[index] if index < len(self.others) else None
+            if old is None:
+                self.others.append(self._twin(tied, None))
+            elif is_mirror(old):
+                self.others[index] = self._twin(tied, old)
+        self._tied = tied
+        self.trained = [(first, None), *[(first, one) if is_mirror(one) else (one, None) for one in self.others]]
+        if self.targets is not None:
+            mirror, olds = Mirroring(_for_target), [*self.targets, *[None] * self.count]
+            made = [
+                mirror(module, module if store is None else store, old)
+                for (module, store), old in zip(self.trained, olds, strict=False)
+            ]
+            del self.targets[:]
+            self.targets.extend(made)
+            self.followed = [(module, target) for (module, _), target in zip(self.trained, made, strict=True)]
+        self.unbuilt = any(map(is_unbuilt, self.modules))
+        self._structure = Structure(self._watched())
+
+    def _twin(self, tied: list[Tensor], old: nn.Module | None) -> nn.Module:
+        shared, was_shared = {id(p) for p in tied}, {id(p) for p in self._tied}
+        fresh: set[int] = set()
+
+        def make(tensor: Tensor, kept: Tensor | None) -> Tensor:
+            if id(tensor) in shared:
+                return tensor
+            kept = None if id(kept) in was_shared else kept
+            is_new = kept is None or is_lazy(kept) or is_lazy(tensor) or kept.shape != tensor.shape
+            made = _following(tensor, kept, tensor.requires_grad if is_new or kept is None else kept.requires_grad)
+            fresh.update([id(made)] if is_new else [])
+            return made
+
+        def is_tied(layer: nn.Module) -> bool:  # A shared layer keeps its buffers shared too.
+            return layer is not self.first and any(layer is part for part in shared_layers)
+
+        shared_layers = [part for other in self.earlier for module in other.modules for part in module.modules()]
+        twin = Mirroring(make, is_tied)(self.first, self.first, old)
+        _shuffle(twin, fresh)
+        return twin
+
+    def target_slots(self) -> list[tuple[Slot, Slot]]:
+        """Return the slot of each trained tensor and of its target. One that several targets share is there once."""
+        found = {}
+        for holder, (_, target) in zip(self.holders, self.followed, strict=True):
+            for source, follower in paired(holder, target):
+                for kind in KINDS if follower is not None else ():
+                    for name, tensor in getattr(follower, kind).items():
+                        if follower is not None and tensor is not None and not is_lazy(tensor):
+                            found[id(tensor)] = ((source, kind, name), (follower, kind, name))
+        return list(found.values())
+
+
+def _for_target(tensor: Tensor, kept: Tensor | None) -> Tensor:
+    return _following(tensor, kept, False)
+
+
+def _following(tensor: Tensor, kept: Tensor | None, learns: bool) -> Tensor:
+    """Return a tensor of the shape, dtype and device of ``tensor``: ``kept`` where it can be, else a copy."""
+    is_parameter = isinstance(tensor, nn.Parameter)
+    if is_lazy(tensor):
+        if kept is not None:  # It may have been loaded already.
+            return kept
+        kind: Any = UninitializedParameter if is_parameter else UninitializedBuffer
+        lazy: Tensor = kind(requires_grad=learns, device=tensor.device, dtype=tensor.dtype)
+        return lazy
+    if kept is not None and is_lazy(kept):  # An optimiser may hold it, so it stays the same object.
+        kept.materialize(tensor.shape, tensor.device, tensor.dtype)
+        return kept.copy_(tensor)
+    if kept is None or kept.shape != tensor.shape:
+        values = tensor.detach().clone()
+    elif kept.dtype == tensor.dtype and kept.device == tensor.device:
+        return kept
+    else:
+        values = kept.detach().to(tensor.device, tensor.dtype)
+        if type(values) is type(kept.data):
+            kept.data, kept.grad = values, None
+            return kept
+    return nn.Parameter(values, learns) if is_parameter else values
+
+
+def _shuffle(module: nn.Module, chosen: set[int]) -> None:
+    """Permute some trainable weights along their axes, which keeps their scale, zeros and orthogonality."""
+    stacked = {
+        id(parameter)
+        for layer in module.modules()
+        if isinstance(layer, MultiAgentNetBase) and not layer.share_params
+        for parameter in layer.parameters()
+    }
+    for layer in module.modules():
+        for parameter in layer.parameters(recurse=False):
+            if id(parameter) not in chosen or is_lazy(parameter) or not parameter.requires_grad:
+                continue
+            chosen.remove(id(parameter))
+            # Each agent's weights and each gate's stay their own.
+            blocks = len(parameter) if id(parameter) in stacked else _GATES.get(type(layer), 1)
+            values = parameter.detach().cpu() if not parameter.is_meta or type(parameter) is not nn.Parameter else None
+            for block in values.chunk(blocks) if values is not None and parameter.ndim else ():
+                original = block.clone()
+                for _ in range(8):  # A small tensor may come out as it was.
+                    for dim, size in enumerate(block.shape):
+                        block.copy_(block.index_select(dim, torch.randperm(size)))
+                    if not torch.equal(block, original):
+                        break
+            if values is not None and not parameter.is_cpu:
+                parameter.copy_(values)

@@ -1,0 +1,227 @@
+"""An encoder that several networks of a loss share runs once for each input and set of weights."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from tensordict.nn import ProbabilisticTensorDictModule, TensorDictSequential
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from rlcore.functional.host import is_readable
+from rlcore.networks.direct.known import has_batch_norm
+
+_ONE_BACKWARD = contextvars.ContextVar("rlcore_one_backward", default=False)
+# Runs the shared module on some inputs: with its weights open to gradients, or as the caller has them.
+Run = Callable[[Sequence[Any], bool], Any]
+
+
+@contextlib.contextmanager
+def one_backward_pass() -> Iterator[None]:
+    """Promise that the terms of the losses called within the block are backpropagated together."""
+    token = _ONE_BACKWARD.set(True)
+    try:
+        yield
+    finally:
+        _ONE_BACKWARD.reset(token)
+
+
+def shared_modules(networks: Sequence[nn.Module]) -> list[nn.Module]:
+    """Return the largest callable parts that are in more than one of the networks."""
+    counts = Counter(id(part) for network in networks for part in network.modules())
+    found: dict[int, nn.Module] = {}
+
+    def descend(module: nn.Module) -> None:
+        holds_others = isinstance(module, TensorDictSequential | nn.ModuleList | nn.ModuleDict | TensorDictBase)
+        draws = any(isinstance(part, ProbabilisticTensorDictModule) for part in module.modules())
+        if counts[id(module)] > 1 and not holds_others and not draws:
+            found[id(module)] = module
+        else:
+            for child in module.children():
+                descend(child)
+
+    for network in networks:
+        descend(network)
+    return list(found.values()) if any(True for module in found.values() for _ in module.parameters()) else []
+
+
+class _Reusable(torch.autograd.Function):
+    """Stands for a graph that it keeps, so that each term of a loss can be backpropagated through it in turn."""
+
+    @staticmethod
+    def forward(ctx: Any, graph: tuple[list[Tensor], list[Tensor]], *_: Tensor) -> tuple[Tensor, ...]:
+        ctx.graph = graph
+        ctx.set_materialize_grads(False)
+        return tuple(output.detach() for output in graph[0])
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        outputs, sources = ctx.graph
+        asked = [(output, grad) for output, grad in zip(outputs, grads, strict=True) if grad is not None]
+        if not asked:
+            return (None,) * (1 + len(sources))
+        outputs, given = zip(*asked, strict=True)
+        options = {"retain_graph": True, "allow_unused": True, "create_graph": torch.is_grad_enabled()}
+        return (None, *torch.autograd.grad(outputs, sources, given, **options))
+
+
+def _leaves(outputs: Sequence[Tensor], stops: Sequence[Tensor]) -> list[Tensor]:
+    """Return the trained tensors that the outputs depend on other than through ``stops``."""
+    pending, seen, found = [x.grad_fn for x in outputs], {x.grad_fn for x in stops}, []
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            found += [node.variable] if hasattr(node, "variable") else []
+            pending += [earlier for earlier, _ in node.next_functions]
+    return found
+
+
+def _reusable(run: Run, inputs: Sequence[Any]) -> tuple[Any, bool]:
+    """Return the module's outputs, and whether their graph survives a backward pass."""
+    wanted = [x for x in inputs if _has_graph(x)]
+    inputs = [x.view_as(x) if _has_graph(x) else x for x in inputs]
+    aliases, (flat, layout) = [x for x in inputs if _has_graph(x)], pytree.tree_flatten(run(inputs, True))
+    outputs = [x for x in flat if _has_graph(x)]
+    leaves = _leaves(outputs, aliases)
+    if not outputs or any(leaf._backward_hooks for leaf in leaves):  # A hook on a weight would be called twice.
+        return pytree.tree_unflatten(flat, layout), False
+    results = iter(_Reusable.apply((outputs, aliases + leaves), *wanted, *leaves))  # type: ignore[no-untyped-call]
+    return pytree.tree_unflatten([next(results) if _has_graph(x) else x for x in flat], layout), True
+
+
+def _has_graph(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.requires_grad
+
+
+def _same(first: Any, second: Any) -> bool:
+    if first is second:
+        return True
+    if not (isinstance(first, Tensor) and isinstance(second, Tensor)):
+        return isinstance(first, str | int | float) and type(first) is type(second) and first == second
+    alike = first.shape == second.shape and first.dtype is second.dtype and first.layout is torch.strided
+    plain = is_readable(first) and is_readable(second) and not (first.requires_grad or second.requires_grad)
+    return alike and plain and torch.equal(first, second)
+
+
+@dataclass(eq=False)
+class _Result:
+    key: tuple[int, int, bool]
+    inputs: Sequence[Any]
+    versions: list[int]
+    outputs: Any
+    has_graph: bool
+    is_reusable: bool
+
+
+def _versions(inputs: Sequence[Any]) -> list[int]:
+    return [x._version for x in inputs if isinstance(x, Tensor) and not x.is_inference()]
+
+
+@dataclass
+class Consumer:
+    """One call of one network.
+
+    Attributes:
+        trains: says whether this call's gradient may reach a parameter.
+        is_next: whether it is on next states, where a later call seldom needs a graph.
+        used: the results that it has had. A network that runs its encoder twice means to.
+    """
+
+    trains: Callable[[Tensor], bool]
+    is_next: bool
+    used: list[_Result]
+
+
+class Sharing:
+    """The results of the shared modules during one call of a loss.
+
+    Args:
+        joined: for each tensor that was concatenated from frames, by id, that tensor and its parts.
+        records: whether the loss was called with gradients on.
+    """
+
+    def __init__(
+        self, modules: Sequence[nn.Module], joined: dict[int, tuple[Tensor, list[Tensor]]], records: bool
+    ) -> None:
+        self.modules = {id(module): module for module in modules}
+        self._joined, self._records = joined, records
+        self._results: list[_Result] = []
+        self._handed: dict[int, tuple[Tensor, list[int], Tensor]] = {}
+
+    def _original(self, x: Any) -> Any:
+        """Return the result that a tensor is an unchanged copy of, or else that tensor."""
+        _, versions, original = self._handed.get(id(x), (x, None, x))
+        return original if versions == _versions([x]) else x
+
+    def _hand_out(self, result: Any, trains: bool) -> Any:
+        if not isinstance(result, Tensor):
+            return result
+        copy = (result if trains else result.detach()).clone()  # A head may work in place.
+        self._handed[id(copy)] = (copy, _versions([copy]), result)
+        return copy
+
+    def run(
+        self, module: nn.Module, store: nn.Module | None, inputs: Sequence[Any], run: Run, consumer: Consumer
+    ) -> Any:
+        """Return ``run``'s result for these inputs, computing it only if no network has before."""
+        parts = self._parts(module, inputs)
+        if parts is not None:
+            results = [
+                self.run(module, store, part, run, Consumer(consumer.trains, consumer.is_next, [])) for part in parts
+            ]
+            return pytree.tree_map(self._join, *results)
+        weights = [p for p in module.parameters() if p.requires_grad] if store is None else []
+        originals = [self._original(x) for x in inputs]
+        opened = [consumer.trains(p) for p in weights] + [
+            _has_graph(x) for x, y in zip(inputs, originals, strict=True) if _has_graph(y)
+        ]
+        trains = torch.is_grad_enabled() and any(opened)
+        is_private = any(_has_graph(x) and x is y for x, y in zip(inputs, originals, strict=True))
+        if torch.is_grad_enabled() and (is_private or (trains and not all(opened))):
+            return run(inputs, False)  # This network's gradient differs from the others'.
+        has_tensors = store is not None and any(True for _ in (*module.parameters(), *module.buffers()))
+        key = (id(module), id(store) if has_tensors else 0, module.training)
+        result = next((one for one in self._results if self._serves(one, key, originals, trains, consumer)), None)
+        if result is None:
+            result = self._compute(key, originals, run, trains or (self._records and not consumer.is_next))
+        result.has_graph = result.has_graph and (result.is_reusable or not trains)
+        consumer.used.append(result)
+        return pytree.tree_map(lambda x: self._hand_out(x, trains), result.outputs)
+
+    @staticmethod
+    def _serves(result: _Result, key: Any, inputs: Sequence[Any], trains: bool, consumer: Consumer) -> bool:
+        fits = result.key == key and len(result.inputs) == len(inputs) and (result.has_graph or not trains)
+        fits = fits and result not in consumer.used and result.versions == _versions(result.inputs)
+        return fits and all(map(_same, result.inputs, inputs))
+
+    def _compute(self, key: tuple[int, int, bool], inputs: Sequence[Any], run: Run, records: bool) -> _Result:
+        versions = _versions(inputs)
+        with torch.set_grad_enabled(records):
+            outputs, reusable = (
+                _reusable(run, inputs) if records and not _ONE_BACKWARD.get() else (run(inputs, True), True)
+            )
+        self._results.append(_Result(key, inputs, versions, outputs, records, reusable))
+        return self._results[-1]
+
+    def _parts(self, module: nn.Module, inputs: Sequence[Any]) -> list[Sequence[Any]] | None:
+        """Split inputs that were concatenated from frames, unless the module takes statistics across them."""
+        found = [self._joined.get(id(x), (x, []))[1] for x in inputs]
+        if not found or not all(found):
+            return None
+        repeats = all(part is parts[0] for parts in found for part in parts)
+        return list(zip(*found, strict=True)) if repeats or not has_batch_norm(module) else None
+
+    def _join(self, *parts: Any) -> Any:
+        if not isinstance(parts[0], Tensor):
+            return parts[0]
+        joined = torch.cat(parts)
+        self._joined[id(joined)] = (joined, list(parts))
+        return joined
