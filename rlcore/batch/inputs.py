@@ -120,7 +120,7 @@ class Inputs:
     def from_following(self, key: Key, now: Tensor) -> Tensor | None:
         """Return the next entry that a compact batch leaves out, or ``None`` if its order is not known."""
         timeline = self.timeline
-        if not self.ndim:
+        if not self.ndim or "action" in parts(key):  # What the next action would be is for a policy to say.
             return None
         reason = _SPANS if timeline.spans is not None else "" if timeline.is_declared else _NO_ORDER
         cut = ~timeline.continues
@@ -144,8 +144,12 @@ class Inputs:
         now = self.entries.dense(key)
         if now is None or now.shape != ahead.shape:
             return ahead
-        unknown = all_to(ahead.isnan(), self.ndim) & ~self.timeline.continues & ~self.timeline.shuffled
-        self.stand_ins[key] = unknown
+        timeline = self.timeline
+        absent = all_to(ahead.isnan(), self.ndim) & ~timeline.shuffled
+        self.stand_ins[key] = unknown = absent & ~timeline.continues
+        if timeline.ids is not None and timeline.ids.ndim == self.ndim:  # Its writer took each new id for a cut.
+            skipped = absent & timeline.continues & (timeline.ids != timeline.following(timeline.ids))
+            ahead = torch.where(over(skipped, ahead), timeline.following(now), ahead)
         return torch.where(over(unknown, ahead), now, ahead)
 
     def bootstraps(self, steps: Tensor) -> Tensor:

@@ -70,11 +70,12 @@ class Timeline:
         after, before = self.flags.carried_over
         goes_on = after.any(-1) & ~self.flags.reset & (after == self.following(before)).all(-1)
         goes_on = goes_on & (self.following(self.ids) > self.ids)
-        chained = self.chained(self.entries.declared.inputs() or self._observations())
+        chained = self.chained(self.entries.declared.inputs() or self.observations(), or_unknown=True)
         return changes & ~(goes_on if chained is None else goes_on & chained)
 
-    def _observations(self) -> list[Key]:
-        return [key for key in self.entries.names(ahead=True) if "observation" in parts(key)]
+    def observations(self) -> list[Key]:
+        """Return the keys under "next" that are named as observations."""
+        return [key for key in self.entries.names(ahead=True) if {"observation", "pixels"} & set(parts(key))]
 
     def first_ids(self) -> Tensor | None:
         """Return ids that change only where the trajectory does."""
@@ -142,13 +143,17 @@ class Timeline:
         continues, marker = self.pairs & ~self.ends & ~self.jumps, self.entries.lookup("is_init")
         return continues if marker is None else continues & ~self.following(all_to(as_flag(marker), self.ndim), 0)
 
-    def chained(self, keys: Sequence[Key]) -> Tensor | None:
-        """Flag the steps whose next entries are their successor's; ``None`` if the batch has no such entries."""
+    def chained(self, keys: Sequence[Key], or_unknown: bool = False) -> Tensor | None:
+        """Flag the steps whose next entries are their successor's; ``None`` if the batch has no such entries.
+
+        ``or_unknown`` also accepts a next entry that is wholly NaN.
+        """
         chained = None
         for key in keys:
             now, ahead = self.entries.dense(key), self.entries.dense(key, ahead=True)
             if now is not None and ahead is not None and now.shape == ahead.shape and parts(key)[-1] != "is_init":
                 same = equal(ahead, self.following(now), self.ndim)
+                same = same | all_to(ahead != ahead, self.ndim) if or_unknown else same
                 chained = same if chained is None else chained & same
         return chained
 
@@ -160,7 +165,20 @@ class Timeline:
     @once
     def shuffled(self) -> Tensor:
         """Whether ids, step counts or a replay buffer's indices show that the batch is shuffled."""
-        return self.is_shuffled(self.jumps)
+        shuffled = self.is_shuffled(self.jumps)
+        if self.index_jumps is not None:  # A buffer that writes indices flags its slices too, so few steps suffice.
+            inside = self.pairs & ~self.flags.ends
+            shuffled = shuffled | ((inside.sum() > 1) & (2 * (self.index_jumps & inside).sum() > inside.sum()))
+        return shuffled | self.ids_come_back
+
+    @once
+    def ids_come_back(self) -> Tensor:
+        """Whether single steps of other trajectories keep intruding, as in a shuffle of a few long ones."""
+        if self.ids is None or self.ids.ndim > self.ndim:
+            return self.entries.never().any()
+        changes = (self.ids != self.following(self.ids)) & self.pairs & ~self.flags.ends
+        returns = changes & self.following(changes, 0) & (self.ids == self.following(self.following(self.ids)))
+        return (self.pairs.sum() >= _SIZEABLE) & (returns.sum() * _SIZEABLE > self.pairs.sum())
 
     @property
     def is_declared(self) -> bool:
@@ -172,23 +190,30 @@ class Timeline:
             or any(x is not None for x in (self.ids, self.index_jumps, *markers))
         )
 
+    def _is_by_chance(self, inputs: Sequence[Key], states: Sequence[Key]) -> Tensor:
+        """Flag the steps of a sample whose successor is not shown to be their own."""
+        doubtful, chained = self.jumps | self.shuffled, self.chained(inputs)
+        unproven = ~self.entries.never() if chained is None else ~chained
+        if self.spans is not None:
+            return doubtful & (unproven | (self.spans > 1))
+        contradicted = self.jumps & self.shuffled
+        for key in states:
+            same, ahead = self.chained([key]), self.entries.dense(key, ahead=True)
+            if same is not None and ahead is not None:
+                stored = any_to(ahead != 0, self.ndim)  # A call in recurrent mode leaves zeros before its last step.
+                contradicted = contradicted | (stored & ~same & (doubtful | unproven))
+                unproven = unproven & ~(stored & same)
+        return contradicted | (doubtful & unproven)
+
     def runs(self, inputs: Sequence[Key], states: Sequence[Key] = ()) -> tuple[Tensor, Tensor]:
         """Flag the real steps that begin a run of consecutive ones, and those that begin an episode."""
         ends, real = self.ends, ~self.entries.never() if self.real is None else self.real
         markers = [self.entries.lookup(key) for key in ("is_init", *inputs) if parts(key)[-1] == "is_init"]
         marked = [all_to(as_flag(marker), self.ndim) for marker in markers if marker is not None]
         fresh = marked[0] if marked else self.preceding(ends, False)
-        breaks, doubtful = ends | ~real, torch.zeros_like(ends)
+        breaks = ends | ~real | self._is_by_chance(inputs, states)
         if self.id_changes is not None:
             breaks = breaks | any_to(self.id_changes, self.ndim)
-            doubtful = doubtful | self.is_shuffled(self.id_changes)
-        if self.index_jumps is not None:
-            doubtful = doubtful | self.index_jumps
-        chained = self.chained(inputs)  # Sampled transitions may be neighbours by chance: their observations decide.
-        if self.spans is not None:
-            breaks = breaks | (doubtful & (self.spans > 1))
-        if chained is not None:
-            breaks = breaks | (doubtful & ~chained)
         start = (fresh | self.preceding(breaks, True)) & real
         # A SliceSampler marks every slice as an episode's start, so in a sample the stored state has the last word.
         # That state is zero where an episode really starts.

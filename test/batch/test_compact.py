@@ -127,3 +127,13 @@ def test_check_finds_returns_that_run_across_slices():
     assert [finding.kind for finding in loss.check(slices, verbose=False)] == ["unflagged_cut"]
     assert loss.check(slices.reshape(3, 5), verbose=False) == []
     assert loss.make_value_estimator("td0").check(slices, verbose=False) == []
+
+
+def test_another_groups_next_action_is_never_taken_from_the_following_step():
+    batch = toy.batch("a").update(toy.batch("b")).refine_names("time")
+    reads = [("a", "observation"), ("a", "action"), ("b", "action")]
+    critic = TensorDictModule(lambda *x: torch.cat(x, -1).sum(-1, True), reads, [("a", "state_action_value")])
+    loss = objectives.DDPGLoss(toy.deterministic_actor("a"), critic, delay_value=False)
+    loss.set_group("a")
+    with pytest.raises(KeyError, match='"next", "b", "action"'):
+        loss(batch)

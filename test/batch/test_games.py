@@ -14,6 +14,7 @@ from torch import nn
 from torch.testing import assert_close
 from torchrl.collectors import Collector
 from torchrl.envs import MarlGroupMapType, PettingZooWrapper
+from torchrl.envs.transforms import NextStateReconstructor
 from torchrl.modules import MaskedCategorical, ProbabilisticActor, VDNMixer
 
 import rlcore
@@ -267,3 +268,12 @@ def test_the_collectors_new_id_after_each_death_cuts_nothing_and_a_shuffle_is_st
     estimator.set_group("unit")
     with pytest.raises(ValueError, match="shuffled"):
         estimator(batch[torch.randperm(len(batch))])
+
+
+def test_a_reconstructed_batch_gives_the_returns_of_the_compact_one():
+    env = PettingZooWrapper(Skirmish(False), use_mask=True, done_on_any=False, seed=0)
+    batch = next(iter(Collector(env, None, frames_per_batch=60, compact_obs=True)))
+    estimator, acting = GAE(gamma=0.9, lmbda=1.0, value_network=number(1, "state_value")), batch["unit", "mask"]
+    estimator.set_group("unit")
+    reconstructed = NextStateReconstructor(keys=[("unit", "observation")])(batch.clone())
+    assert_close(*[estimator(one)["unit", "value_target"][acting] for one in (reconstructed, batch)])

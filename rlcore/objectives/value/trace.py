@@ -113,7 +113,7 @@ class Trace:
         step, timeline = self.step, self.step.timeline
         done = self.flag(step.done, "done")
         if timeline.id_changes is not None and not step.flow_keys.is_off("traj_ids"):
-            refuse_if(timeline.is_shuffled(timeline.id_changes), _SHUFFLED)
+            refuse_if(timeline.is_shuffled(timeline.id_changes) | timeline.ids_come_back, _SHUFFLED)
         if self._flowing.mask is None:
             return done
         live = self._flowing.live(self.next_value)
