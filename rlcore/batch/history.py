@@ -42,7 +42,7 @@ class History:
             stored = self.step.input(key) if frame.is_next or key in frame.acted else None
             if stored is not None:
                 self.happened[key] = self.gather(stored).reshape(own.shape).to(own.dtype)
-        self.group, respawn = self._respawns([*memory, *inputs])
+        self.group, respawn = self._respawns([*memory, *inputs], frame.is_next and continues)
         if respawn is not None:
             self.own[RESPAWN] = self.happened[RESPAWN] = respawn
         self._steps = torch.arange(runs.index.shape[1], device=runs.index.device).expand(runs.index.shape)
@@ -56,18 +56,25 @@ class History:
             return value
         return value.flatten(0, self.step.ndim - 1)[self.runs.index if index is None else index]
 
-    def _respawns(self, keys: Sequence[Key]) -> tuple[Key, Tensor | None]:
-        """Find the ``is_init`` of the agents that these keys belong to."""
-        step = self.step
+    def _respawns(self, keys: Sequence[Key], ahead: bool) -> tuple[Key, Tensor | None]:
+        """Find the ``is_init`` of the agents that these keys belong to, and with ``ahead`` their next one too."""
+        step, runs = self.step, self.runs
         for group in dict.fromkeys(parts(key)[:depth] for key in keys for depth in range(len(parts(key)))[::-1]):
-            marker = step.input(join(group, "is_init"))
-            if isinstance(marker, Tensor) and per_step(marker, step.ndim).ndim > step.ndim:
-                marker = per_step(as_flag(marker), step.ndim)
-                everyone = all_to(marker, step.ndim)  # That begins a run, unless the environment says otherwise.
-                alone = self.gather(marker) & over(self.runs.valid, marker[None].flatten(1, step.ndim))
-                alone[:, 0] &= ~over(self.gather(everyone, self.runs.index[:, 0]), alone[:, 0])
-                return group, alone if alone.any() else None
+            key = join(group, "is_init")
+            marker = step.input(key)
+            if isinstance(marker, Tensor) and (group or per_step(marker, step.ndim).ndim > step.ndim):
+                alone = self._real(marker)
+                alone[:, 0] &= ~over(runs.fresh, alone[:, 0])
+                # A stored next observation may be an agent's last, while the following step has its new start.
+                is_compact = not any(step.entries.has(one, True) for one in self.own if one not in self.frame.written)
+                later = step.input(key, True) if ahead and (is_compact or step.entries.has(key, True)) else None
+                self._respawns_next = torch.zeros_like(alone) if later is None else self._real(later)
+                return group, alone if alone.any() or self._respawns_next.any() else None
         return (), None
+
+    def _real(self, marker: Tensor) -> Tensor:
+        flag = self.gather(per_step(as_flag(marker), self.step.ndim))
+        return flag & over(self.runs.valid, flag)
 
     def _extend(self) -> None:
         """Find where each next observation lies, and add the positions past each run's end."""
@@ -80,7 +87,8 @@ class History:
             landing = torch.where(unknown, steps, landing)  # The step's own value stands in.
         self._landing = landing = torch.where(runs.valid, landing, 0)
         if RESPAWN in self.own:
-            self.own[RESPAWN] = self.own[RESPAWN] & over(landing == steps, self.own[RESPAWN])
+            stays = over(landing == steps, self.own[RESPAWN])
+            self.own[RESPAWN] = torch.where(stays, self.own[RESPAWN], self._respawns_next)
         self._length = runs.valid.sum(1, keepdim=True)
         positions = torch.arange(max(int(landing.max()) + 1, steps.shape[1]), device=steps.device)
         arriving = self._arrivals(runs.valid, len(positions))
@@ -110,7 +118,8 @@ class History:
             return torch.stack(same).all(0) if same else tested[:0, 0]
 
         overlapping, chained = agree(self._steps + spans), agree(self._steps + 1)
-        skips_frames = len(chained) and chained.all() and not (len(overlapping) and overlapping.all())
+        is_telling = not (overlapping if len(overlapping) else agree(self._steps)).all()  # Not if nothing ever changes.
+        skips_frames = len(chained) and chained.all() and is_telling
         return 1 if skips_frames else spans
 
     def _arrivals(self, pending: Tensor, positions: int) -> Tensor:
