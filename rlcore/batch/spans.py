@@ -21,6 +21,8 @@ __all__ = ["join_turns", "n_step"]
 
 STEPS = "steps_to_next_obs"
 _NOT_STATE = (*FLAGS, "reward", "index", "action", "collector")
+_STATES = ("recurrent_state", "hidden")
+_NOT_OBSERVED = ("is_init", "step_count", *_STATES)
 _ALWAYS_STATE = ("observation", "pixels", "mask", "action_mask")
 
 
@@ -40,6 +42,10 @@ def _signed(owner: str) -> Iterator[None]:
         raise
 
 
+def _listed(keys: Sequence[Key], what: str) -> list[Key]:
+    return [normalise(key, what) for key in ([keys] if isinstance(keys, str) else keys)]
+
+
 class _Steps:
     """A batch in time order, whose "next" entries can be moved between its steps.
 
@@ -47,33 +53,49 @@ class _Steps:
         rewards: the keys, under "next", of what adds up.
         flags: the keys, under "next", of the flags.
         continues: the steps whose successor in the batch is their episode's next.
+        stops: the steps at which one of the user's own flags is raised.
     """
 
     def __init__(
-        self, batch: TensorDictBase, reward_keys: Sequence[Key] | None, time_dim: int | None, group: Key | None = None
+        self,
+        batch: TensorDictBase,
+        reward_keys: Sequence[Key] | None,
+        done_keys: Sequence[Key],
+        traj_key: Key | None,
+        time_dim: int | None,
+        group: Key | None = None,
     ) -> None:
         keys = KeyMap(_Keys, "")
         if group is not None:
             keys.set_group(group, (), team_value=False)
+        if traj_key is not None:
+            keys.set(traj_ids=traj_key)
         self.step = step = Transitions(batch, keys, keys, "auto", time_dim=time_dim, in_sequence=True)
         self.batch, self.dim = batch, step.time_dim
         if step.lookup(STEPS) is not None:
             raise InputError(f"the batch has {show(STEPS)}, so its transitions span steps already. Pass single steps.")
-        stored = [] if step.lookup("next") is None else list(batch["next"].keys(True, True))
+        stored = [] if step.lookup("next") is None else step.entries.names(ahead=True)
         self.flags: list[Key] = [key for key in stored if parts(key)[-1] in FLAGS]
         self.rewards: list[Key] = [key for key in stored if parts(key)[-1] == "reward"]
         if reward_keys is not None:
-            listed = [reward_keys] if isinstance(reward_keys, str) else reward_keys
-            self.rewards = [normalise(key, "a reward key") for key in listed]
+            self.rewards = _listed(reward_keys, "a reward key")
         for key in self.rewards or ["reward"]:
             if step.lookup(key, ahead=True) is None:
                 raise step.missing(join("next", key), None, "Add it, or name the rewards with reward_keys=[...].")
         if not self.flags:
             raise step.missing(("next", "done"), None, "Add it, so that episodes can be told apart.")
         refuse_if(step.timeline.shuffled, "the batch is shuffled. Pass steps in time order, before they are sampled.")
-        self.continues = step.timeline.continues
-        self.times = step.timeline.positions(self.continues).expand(batch.batch_size)
+        self.stops = step.entries.never()
+        for key in _listed(done_keys, "a done key"):
+            if step.lookup(key, ahead=True) is None:
+                raise step.missing(join("next", key), None, "Add it, or leave it out of done_keys.")
+            self.stops = self.stops | any_to(as_flag(self.ahead(key)), step.ndim)
         self._states = [key for key in stored if key not in self.flags + self.rewards]
+        self.continues = step.timeline.continues
+        chained = step.timeline.chained(step.timeline.observations(), or_unknown=True)
+        if chained is not None:  # Where next observations are the following ones as a rule, the exceptions are cuts.
+            self.continues = self.continues & (chained | (2 * (chained & self.continues).sum() <= self.continues.sum()))
+        self.times = step.timeline.positions(self.continues).expand(batch.batch_size)
 
     def ahead(self, key: Key) -> Tensor:
         """Return an entry under "next"."""
@@ -87,15 +109,14 @@ class _Steps:
     def next_at(self, times: Tensor) -> TensorDictBase:
         """Return the "next" entries from other times. Those that a compact batch leaves out are filled in."""
         ahead, inputs = self.batch["next"].copy(), self.step.inputs
-        is_compact = not any(
-            self.step.lookup(key) is not None and parts(key)[-1] not in ("is_init", "step_count")
-            for key in self._states
-        )
-        for key, now in self.batch.exclude("next").items(True, True):
-            stored = self.step.lookup(key, ahead=True)
-            if not isinstance(now, Tensor) or any(part in _NOT_STATE for part in parts(key)):
+        entries = self.step.entries
+        is_compact = not any(entries.has(key) and not parts(key)[-1].startswith(_NOT_OBSERVED) for key in self._states)
+        for key in entries.names():
+            now, stored = entries.dense(key), entries.dense(key, ahead=True)
+            if now is None or parts(key)[0] == "next" or any(part in _NOT_STATE for part in parts(key)):
                 continue
-            if isinstance(stored, Tensor):
+            # A compact collector leaves zeros in the place of the next recurrent state.
+            if stored is not None and not (is_compact and parts(key)[-1].startswith(_STATES) and not stored.any()):
                 ahead.set(key, inputs.completed(key, stored))
             elif is_compact or any(part in _ALWAYS_STATE for part in parts(key)):
                 holder = parts(key)[:-1]
@@ -108,7 +129,8 @@ class _Steps:
     def with_next(self, ahead: TensorDictBase) -> TensorDictBase:
         """Return a shallow copy of the batch with other "next" entries, and one id for each trajectory."""
         result, ids = self.batch.copy().set("next", ahead), self.step.timeline.first_ids()
-        return result if ids is None else result.set(TRAJECTORY_IDS, ids.view(self.batch[TRAJECTORY_IDS].shape))
+        key = self.step.keys.names.traj_ids or TRAJECTORY_IDS
+        return result if ids is None else result.set(key, ids.view(self.batch[key].shape))
 
 
 class _Ending:
@@ -132,8 +154,16 @@ class _Ending:
         mask = steps.step.lookup(join(group, "mask"))
         fits = isinstance(mask, Tensor) and mask.numel() == never.numel()
         self.acting = as_flag(mask).reshape(never.shape) if fits else ~never
+        self.returns = self._returns() if fits else never
         self.has_acted, self.ended = never, never
         self.flags = {key: torch.zeros_like(flag) for key, flag in self.stored.items()}
+
+    def _returns(self) -> Tensor:
+        """Flag the agents that act in a step's next state, or in the one after that."""
+        steps, following = self.steps, self.steps.step.timeline.following
+        goes_on, stored = over(steps.continues, self.acting), steps.step.lookup(join(self.group, "mask"), ahead=True)
+        later = following(self.acting, 0) & goes_on if stored is None else as_flag(stored).reshape(self.acting.shape)
+        return (following(self.acting, 0) | following(later, 0)) & goes_on
 
     def advance(self, times: Tensor, inside: Tensor) -> Tensor:
         """Take in one more step of each window, and flag the windows that must stop there."""
@@ -145,7 +175,8 @@ class _Ending:
             self.flags[key] = torch.where(is_open.reshape(flag.shape), at(flag, times), self.flags[key])
         ending = is_open & self.has_acted & at(self.done, times)
         self.ended = self.ended | ending
-        return any_to(ending & at(self.stops, times), inside.ndim)
+        # One that acts again counts for its team again, which a window that has dropped it would miss.
+        return any_to((ending & at(self.stops, times)) | (self.ended & at(self.returns, times)), inside.ndim)
 
 
 def _discounts(gamma: float | Sequence[float], reward: Tensor, key: Key, ndim: int) -> Tensor:
@@ -168,6 +199,8 @@ def n_step(
     gamma: float | Sequence[float],
     *,
     reward_keys: Sequence[Key] | None = None,
+    done_keys: Sequence[Key] = (),
+    traj_key: Key | None = None,
     time_dim: int | None = None,
 ) -> TensorDictBase:
     """Return a batch in which each transition spans up to ``n`` steps (Sutton and Barto, 2018, chapter 7)::
@@ -190,12 +223,14 @@ def n_step(
         n: the most steps that a transition spans.
         gamma: the loss's discount, or a tuple with one for each reward stream.
         reward_keys: the entries under "next" that add up; by default all that are named "reward".
+        done_keys: further flags under "next" at which a transition ends, such as "end-of-life".
+        traj_key: the trajectory ids, if they are not the collector's.
         time_dim: the batch dimension of time; by default the one named "time", else the last.
     """
     with _signed("n_step"):
         if isinstance(n, bool) or not isinstance(n, int) or n < 1:
             raise InputError(f"n is {n!r}. Pass a number of steps, 1 or more.")
-        steps = _Steps(batch, reward_keys, time_dim)
+        steps = _Steps(batch, reward_keys, done_keys, traj_key, time_dim)
         rewards = {key: widen(steps.ahead(key)) for key in steps.rewards}
         discounts = {key: _discounts(gamma, reward, key, batch.ndim) for key, reward in rewards.items()}
         groups = dict.fromkeys(parts(key)[:-1] for key in steps.flags if len(parts(key)) > 1)
@@ -213,7 +248,7 @@ def n_step(
                     earning, totals[key] + discounts[key] ** power * steps.at(reward, times), totals[key]
                 )
             stops = [ending.advance(times, inside) for ending in endings]
-            inside = inside & steps.at(steps.continues, times)
+            inside = inside & steps.at(steps.continues & ~steps.stops, times)
             for stop in stops:
                 inside = inside & ~stop
         ahead = steps.next_at(times)
@@ -225,7 +260,13 @@ def n_step(
 
 
 def join_turns(
-    batch: TensorDictBase, group: Key, *, reward_keys: Sequence[Key] | None = None, time_dim: int | None = None
+    batch: TensorDictBase,
+    group: Key,
+    *,
+    reward_keys: Sequence[Key] | None = None,
+    done_keys: Sequence[Key] = (),
+    traj_key: Key | None = None,
+    time_dim: int | None = None,
 ) -> TensorDictBase:
     """Return one transition for each move of a group's players, from that move to the same player's next::
 
@@ -247,11 +288,13 @@ def join_turns(
         batch: steps in time order. A compact batch gets its next observations.
         group: the players' group. Players of one group who move together must move together next, too.
         reward_keys: the entries under "next" that add up; by default all that are named "reward".
+        done_keys: further flags under "next" at which a transition ends, such as "end-of-life".
+        traj_key: the trajectory ids, if they are not the collector's.
         time_dim: the batch dimension of time; by default the one named "time", else the last.
     """
     with _signed("join_turns"):
         group = normalise(group, "join_turns: the group")
-        steps = _Steps(batch, reward_keys, time_dim, group)
+        steps = _Steps(batch, reward_keys, done_keys, traj_key, time_dim, group)
         step, dim = steps.step, steps.dim
         acting, turn_next = step.masks.acted, step.masks.acting_next
         if step.masks.acting is None or acting is None or turn_next is None:
@@ -259,7 +302,9 @@ def join_turns(
         unknown = step.masks.next_mask_is_unknown
         shape = (*batch.batch_size, -1)
         acting, turn_next, done = (x.reshape(shape) for x in (acting, turn_next, step.flags.flagged))
-        complete = done | (turn_next if unknown is None else turn_next & ~unknown.unsqueeze(-1))
+        complete = (
+            done | steps.stops.unsqueeze(-1) | (turn_next if unknown is None else turn_next & ~unknown.unsqueeze(-1))
+        )
         # Each player's transition closes at the first step, from its move on, that completes it or has no successor.
         closes = complete | ~steps.continues.unsqueeze(-1)
         times = steps.times.unsqueeze(-1).expand(closes.shape)

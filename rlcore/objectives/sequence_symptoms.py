@@ -27,7 +27,7 @@ def unmoved_flags(loss: Any, step: Transitions, reads: list[Read]) -> Iterator[F
         return
     ended, dim = all_to(step.terminated, step.ndim), step.time_dim
     last = (step.timeline.positions(spans) + spans - 1).clamp_max(spans.shape[dim] - 1)
-    stale = step.inputs.bootstraps((spans > 1) & ended.gather(dim, last))
+    stale = step.inputs.bootstraps((spans > 1) & (ended & (spans == 1)).gather(dim, last))
     for key in step.entries.declared.inputs():
         ahead = step.entries.dense(key, ahead=True)
         if isinstance(ahead, Tensor):
@@ -42,6 +42,21 @@ def unmoved_flags(loss: Any, step: Transitions, reads: list[Read]) -> Iterator[F
             "The transitions span several steps and their flags are still those of the first, as torchrl's MultiStep "
             "leaves them. So the steps before an episode's end bootstrap from its terminal state.",
             "Make the transitions with rlcore.n_step(batch, n, gamma).",
+        )
+
+
+def overlapping_steps(loss: Any, step: Transitions, reads: list[Read]) -> Iterator[Finding]:
+    timeline = step.timeline
+    chained = timeline.chained(step.entries.declared.inputs())
+    if timeline.spans is None or chained is None or not follows_time(reads):
+        return
+    spanning = timeline.continues & (timeline.spans > 1)
+    if 2 * (spanning & ~chained).sum() > spanning.sum():
+        yield Finding(
+            "overlapping_steps",
+            "steps_to_next_obs",
+            "The transitions span several steps and overlap, so a multi-step estimate counts rewards more than once.",
+            "Use the TD(0) estimator on n-step transitions, or a multi-step estimator on single steps.",
         )
 
 
@@ -137,4 +152,4 @@ def unread_mask(loss: Any, step: Transitions, reads: list[Read]) -> Iterator[Fin
             )
 
 
-IN_THE_DATA = (unmoved_flags, unjoined_turns, unflagged_cuts, stand_ins, unread_mask)
+IN_THE_DATA = (unmoved_flags, overlapping_steps, unjoined_turns, unflagged_cuts, stand_ins, unread_mask)

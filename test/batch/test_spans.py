@@ -195,3 +195,31 @@ def test_join_turns_refuses():
     batch["players", "mask"][0] = True
     with pytest.raises(ValueError, match="together and then apart"):
         rlcore.join_turns(batch, "players")
+
+
+def test_a_flag_of_the_users_own_ends_a_window():
+    batch = toy.batch(discrete=True, size=(4,)).set(("next", "reward"), torch.ones(4, 1))
+    batch["next", "done"][:] = batch["next", "terminated"][:] = False
+    batch["next", "end-of-life"] = torch.arange(4)[:, None] == 1
+    spanned = rlcore.n_step(batch, 3, 0.9, done_keys=["end-of-life"])
+    assert spanned["next", "reward"].flatten().tolist() == pytest.approx([1.9, 1, 1.9, 1])
+    assert spanned["next", "end-of-life"].flatten().tolist() == [True, True, False, False]
+    with pytest.raises(KeyError, match="done_keys"):
+        rlcore.n_step(batch, 3, 0.9, done_keys=["life"])
+
+
+def test_trajectory_ids_of_the_users_own_end_a_window():
+    batch = toy.batch(discrete=True, size=(4,)).set("episode", torch.tensor([7, 7, 7, 8]))
+    batch["next", "done"][:] = batch["next", "terminated"][:] = False
+    assert rlcore.n_step(batch, 3, 0.9, traj_key="episode")["steps_to_next_obs"].tolist() == [3, 2, 1, 1]
+
+
+def test_a_window_ends_before_an_agent_that_ended_in_it_acts_again():
+    acting, ended = torch.ones(5, 2, dtype=torch.bool), torch.zeros(4, 2, 1, dtype=torch.bool)
+    acting[1, 1], ended[0, 1] = False, True
+    agents = TensorDict(mask=acting[1:], reward=acting[:-1, :, None].float(), terminated=ended, batch_size=[4, 2])
+    ahead = {"agents": agents, "done": torch.zeros(4, 1, dtype=torch.bool)}
+    batch = TensorDict(agents=TensorDict(mask=acting[:-1], batch_size=[4, 2]), next=ahead, batch_size=[4])
+    spanned = rlcore.n_step(batch, 3, 0.9)
+    assert spanned["steps_to_next_obs"].tolist() == [1, 3, 2, 1]
+    assert spanned["next", "agents", "reward"][:2].sum((1, 2)).tolist() == pytest.approx([2, 1 + 0.9 * 2 + 0.81 * 2])
