@@ -113,11 +113,11 @@ def unflagged_cuts(loss: Any, step: Transitions, reads: list[Read]) -> Iterator[
 
 
 def stand_ins(loss: Any, step: Transitions, reads: list[Read]) -> Iterator[Finding]:
-    if not any(
-        role == "next input" or (role == "input" and key and parts(key)[0] == "next") for role, key, _, _ in reads
-    ):
+    ahead = [key for role, key, _, _ in reads if key and role == "next input"]
+    ahead += [join(parts(key)[1:]) for role, key, _, _ in reads if key and role == "input" and parts(key)[0] == "next"]
+    if not ahead:
         return
-    for key in step.entries.declared.inputs():
+    for key in ahead:
         step.input(key, ahead=True)
     unknown = dict(step.inputs.stand_ins)
     if step.masks.next_mask_is_unknown is not None and step.keys.team_value:
