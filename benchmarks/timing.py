@@ -4,13 +4,24 @@ from __future__ import annotations
 
 import gc
 import operator
+import platform
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from pathlib import Path
 
+import torch
 from torch.profiler import ProfilerActivity, profile
 
 Call = Callable[[], object]
+
+
+def processor() -> str:
+    """Name the processor and the widest vector instructions that torch uses on it."""
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    name = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), None)
+    return f"{name or platform.processor()} ({torch.backends.cpu.get_cpu_capability()})"
 
 
 def interleaved(calls: Mapping[str, Call], rounds: int = 9, burst_seconds: float = 0.02) -> dict[str, float]:

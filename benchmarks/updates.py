@@ -19,7 +19,7 @@ import torchrl.objectives as peer
 import torchrl.objectives.value as peer_value
 import workloads
 from tensordict import TensorDict
-from timing import Call, interleaved, peak_tensor_bytes
+from timing import Call, interleaved, peak_tensor_bytes, processor
 from torchrl.modules import MLP, ValueOperator
 
 import rlcore.objectives as ours
@@ -129,7 +129,7 @@ def main() -> None:
     results = {}
     for threads, width in itertools.product(args.threads, args.widths):
         torch.set_num_threads(threads)
-        print(f"\nBatch and width {width}, {threads} thread(s)")
+        print(f"\n{processor()}, batch and width {width}, {threads} thread(s)")
         print("| loss | rlcore (ms) | speed / TorchRL | time / plain | peak memory / TorchRL |")
         rows = results[threads, width] = {}
         for algorithm, masked in itertools.product(args.only, (False, True)):
