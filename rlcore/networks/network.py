@@ -43,6 +43,7 @@ class _Facts:
     Attributes:
         known: the behaviour of the modules, where it needs no probe.
         probed: the behaviour that a probe found, for each module, use and layout of the batch.
+        samplers: the first module's probabilistic modules.
         detached: the ids of the parameters that this network must not train.
         shared: the modules that networks of the loss share.
         supplier: the network that writes what this one reads, for a batch that lacks it.
@@ -54,6 +55,7 @@ class _Facts:
         self.is_plain = self.known == _INDEPENDENT and not members.unbuilt
         self.probed: dict[Any, Behaviour] = {}
         self.noisy = any(map(has_noisy_weights, members.modules))
+        self.samplers = samplers(members.first)
         self.detached: Collection[int] = ()
         self.shared: Sequence[nn.Module] = ()
         self.supplier: Network | None = None
@@ -194,7 +196,7 @@ class Network:
     def stored_policy(self, frame: Frame, like: Tensor | None = None) -> Policy:
         """Return the distribution whose parameters are stored in the batch."""
         step, values = frame.step, {}
-        for key in [key for sampler in samplers(self.module) for key in sampler.in_keys]:
+        for key in [key for sampler in self.facts.samplers for key in sampler.in_keys]:
             stored = step.input(key)
             if stored is None:
                 raise step.missing(key, None, "Keep the policy's parameters in the batch that it collects.")
@@ -208,7 +210,7 @@ class Network:
 
     def has_stored_policy(self, step: Transitions) -> bool:
         """Say whether the batch has what ``stored_policy`` needs."""
-        keys = [key for sampler in samplers(self.module) for key in sampler.in_keys]
+        keys = [key for sampler in self.facts.samplers for key in sampler.in_keys]
         return bool(keys) and len(set(keys)) == len(keys) and all(step.lookup(key) is not None for key in keys)
 
     def behaviour(self, frame: Frame) -> Behaviour:
@@ -392,7 +394,7 @@ class Network:
             whole = step.next if frame.is_next else step.now
             with torch.no_grad():
                 step.notes[name] = (
-                    actor.policy(whole, draws=True).frame if samplers(actor.module) else actor.run(whole)
+                    actor.policy(whole, draws=True).frame if actor.facts.samplers else actor.run(whole)
                 ).written
         return step.notes[name].get(key) if frame.batch_size == step.batch_size else frame.get(key)
 

@@ -120,6 +120,8 @@ def sole_wrapper(module: Any, store: nn.Module | None, wanted: Key) -> Member | 
 def acts_as_its_members(module: Any) -> bool:
     """Say whether a policy, of any subclass, keeps the ways of the sequences that this file knows."""
     kind = type(module)
+    if not isinstance(module, SEQUENCES):
+        return False
     if kind in SEQUENCES or kind in POLICIES:
         return layers.is_untouched(module) and "get_dist" not in module.__dict__
     methods = ("forward", "get_dist", "get_dist_params", "build_dist_from_params")
