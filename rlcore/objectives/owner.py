@@ -24,6 +24,15 @@ STATE_FORMAT = 1
 _FORMAT_KEY = "_format"
 
 
+def _is_accessory(value: Any) -> bool:
+    """Say whether it is a module, such as a value normaliser, that has no networks of its own to follow."""
+    return isinstance(value, nn.Module) and not isinstance(value, KeyedModule | nn.ModuleList | nn.ModuleDict)
+
+
+def _has_cpu_tensors(module: nn.Module) -> bool:
+    return any(x.is_cpu for x in (*module.parameters(), *module.buffers()))
+
+
 class _ParamsView:
     """``loss.<name>_params`` or ``loss.target_<name>_params``: the real tensors, gathered on each access."""
 
@@ -174,8 +183,7 @@ class NetworkOwner(KeyedModule):
             nn.Module._apply(self, lambda x: x if x.device == device else x.to(device), recurse=False)
             held = [part for network in self._networks.values() for part in (network.module, network.members.others)]
             for child in self.children():
-                is_plain = not isinstance(child, KeyedModule | nn.ModuleList | nn.ModuleDict)
-                if is_plain and not any(child is part for part in held):
+                if _is_accessory(child) and not any(child is part for part in held):
                     child.to(device)
         return moved
 
@@ -229,6 +237,8 @@ class NetworkOwner(KeyedModule):
         if network is not None:
             network.members.first = value
             self._renew()
+        elif _is_accessory(value) and self._place[0].type != "cpu" and _has_cpu_tensors(value):
+            value.to(self._place[0])
 
     def _modules_in_use(self) -> list[Any]:
         return [network.module for network in self._networks.values()]

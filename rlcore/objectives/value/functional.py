@@ -91,6 +91,10 @@ class _Layout:
             self.dim,
         )
 
+    def beside(self, x: Tensor) -> Tensor:
+        """Bring a coefficient to the data's device, which may refuse a CPU number or have no float64."""
+        return x if x.device == self.device else x.to(self.wide).to(self.device)
+
     def factor(self, x: Factor, name: str) -> returns.Factor:
         if isinstance(x, Sequence):
             if len(x) != self.shape[-1] or self.dim == len(self.shape) - 1:
@@ -104,6 +108,7 @@ class _Layout:
         check_unit_interval(x, name)
         if not isinstance(x, Tensor):
             return float(x)
+        x = self.beside(x)
         if x.numel() == 1:
             return x.reshape(())
         if x.ndim == len(self.shape) and all(a in (1, b) for a, b in zip(x.shape, self.shape, strict=True)):
@@ -276,8 +281,8 @@ def vtrace_advantage_estimate(
         layout.real(log_pi, "log_pi") - layout.real(log_mu, "log_mu"),
         layout.real(state_value, "state_value"),
         *layout.steps(next_state_value, reward, done, terminated),
-        rho_thresh,
-        c_thresh,
+        layout.beside(rho_thresh) if isinstance(rho_thresh, Tensor) else rho_thresh,
+        layout.beside(c_thresh) if isinstance(c_thresh, Tensor) else c_thresh,
     )
     return layout.result(advantage), layout.result(target)
 
