@@ -29,9 +29,11 @@ def _without_a_trace(loss: Any) -> Iterator[Any]:
     loss._keep_up()
     own = [p for owner in loss.modules() if isinstance(owner, NetworkOwner) for p in owner.parameters(recurse=False)]
     before = [p.detach().clone() for p in own]
-    devices = sorted({p.device.index or 0 for p in loss.parameters() if p.is_cuda})
+    kind = getattr(torch.accelerator.current_accelerator(), "type", None)
+    devices = sorted({p.device.index or 0 for p in loss.parameters() if p.device.type == kind})
+    same_noise = torch.random.fork_rng(devices, device_type=str(kind) if devices else "cpu")
     try:
-        with torch.random.fork_rng(devices=devices), untraced(loss), standing_in(loss, None, buffer=torch.clone):
+        with same_noise, untraced(loss), standing_in(loss, None, buffer=torch.clone):
             yield loss
     finally:
         for parameter, value in zip(own, before, strict=True):

@@ -115,6 +115,7 @@ def illegal_actions(loss: Any, step: Transitions, reads: list[Read]) -> Iterator
             }
     for key, head in heads.items():
         action, why = step.now[key], "outside their spec"
+        own: Any = getattr(head, "distribution", None)
         if isinstance(head, Discrete):
             index = action_index(action, head.log_probs.shape, head.one_hot)
             inside = index.clamp(0, head.log_probs.shape[-1] - 1)
@@ -122,6 +123,9 @@ def illegal_actions(loss: Any, step: Transitions, reads: list[Read]) -> Iterator
                 (index != inside) | (head.log_probs.gather(-1, inside) < -1e7),
                 "outside their spec or action mask",
             )
+        elif isinstance(own, torch.distributions.Categorical) and not getattr(own, "_sparse_mask", False):
+            # A subclass that scores in its own way says only by its support what is legal.
+            bad = ~own.support.check(action)
         else:
             bounds = _bounds(loss, key, head)
             if bounds is None:
