@@ -6,6 +6,7 @@ import copy
 import io
 import pickle
 import random
+import struct
 import zipfile
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 FORMAT = "rlcore.Learner"
 VERSION = 1
+_KERNEL_OPTIONS = ("fused", "foreach", "capturable")
 
 
 class CheckpointError(ValueError):
@@ -73,7 +75,12 @@ def _snapshot(learner: Learner) -> dict[str, Any]:
 
 def _restore(learner: Learner, state: Mapping[str, Any]) -> None:
     learner.loss.load_state_dict(state["loss"])
-    learner.optimizer.load_state_dict(state["optimizer"])
+    # Which kernel does the step belongs to this machine's device, not to the run.
+    groups = [
+        {**saved, **{name: own[name] for name in _KERNEL_OPTIONS if name in own}}
+        for saved, own in zip(state["optimizer"]["param_groups"], learner.optimizer.param_groups, strict=True)
+    ]
+    learner.optimizer.load_state_dict({**state["optimizer"], "param_groups": groups})
     if learner.target_updater is not None:
         learner.target_updater.load_state_dict(state["updater"])
     learner.steps = int(state["steps"])
@@ -110,6 +117,11 @@ def _read(path: StrPath) -> dict[str, Any]:
         state = torch.load(path, map_location="cpu", weights_only=True)
     except (pickle.UnpicklingError, RuntimeError):
         state = None
+    except (EOFError, ValueError, LookupError, TypeError, AttributeError, AssertionError, struct.error) as error:
+        raise CheckpointError(
+            f"{path} cannot be read by torch {torch.__version__} ({type(error).__name__}: {error}). Use an earlier "
+            "copy, or load it with the torch that saved it."
+        ) from error
     if not isinstance(state, dict) or state.get("format") != FORMAT or not isinstance(state.get("version"), int):
         raise CheckpointError(f"{path} is not an rlcore checkpoint. Pass a file that Learner.save wrote.")
     if state["version"] > VERSION:

@@ -1,14 +1,22 @@
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
 import torch
 from tensordict import TensorDict
-from tensordict.nn import NormalParamExtractor, TensorDictModule, TensorDictSequential
+from tensordict.nn import (
+    InteractionType,
+    NormalParamExtractor,
+    TensorDictModule,
+    TensorDictSequential,
+    set_interaction_type,
+)
 from torch import nn
 from torch.testing import assert_close
 from torchrl import modules as rl
+from torchrl.data import Bounded, Composite
 
 import rlcore
 from rlcore import toy
@@ -101,6 +109,74 @@ def test_mistakes(tmp_path):
     torch.save({}, tmp_path / "other.pt2")
     with pytest.raises(rlcore.CheckpointError, match="not an exported policy"):
         rlcore.load_policy(tmp_path / "other.pt2")
+
+
+def far_out(outputs=2):
+    layer = nn.Linear(3, outputs)
+    layer.weight.data *= 100
+    return layer
+
+
+def safe_normal(spec):
+    trunk = TensorDictModule(nn.Sequential(far_out(4), NormalParamExtractor()), ["observation"], ["loc", "scale"])
+    return rl.ProbabilisticActor(trunk, ["loc", "scale"], spec=spec, safe=True, distribution_class=rl.IndependentNormal)
+
+
+def hooked(spec):
+    actor = rl.Actor(far_out(), spec=spec, safe=True)
+    actor.register_forward_pre_hook(lambda *_: None)
+    return actor
+
+
+SAFE = {
+    "actor": lambda spec: rl.Actor(far_out(), spec=spec, safe=True),
+    "sampler": safe_normal,
+    "in a sequence": lambda spec: rl.SafeSequential(
+        rl.SafeModule(far_out(), ["observation"], ["action"], spec=Composite(action=spec), safe=True)
+    ),
+    "hooked": hooked,
+}
+
+
+@pytest.mark.parametrize("name", SAFE)
+def test_a_safe_policy_keeps_its_bounds_beyond_the_example(name, tmp_path):
+    policy, example = SAFE[name](Bounded(torch.tensor([-1.0, -2.0]), torch.tensor([1.0, 0.5]))), toy.batch()
+    rlcore.export_policy(policy, example.set("observation", example["observation"] * 0), tmp_path / "policy.pt2")
+    batch = toy.batch(size=(64,))
+    action = rlcore.load_policy(tmp_path / "policy.pt2")(batch)[0]["action"]
+    assert (action.amin(0).tolist(), action.amax(0).tolist()) == ([-1, -2], [1, 0.5])
+    with set_interaction_type(InteractionType.DETERMINISTIC):
+        assert_close(action, policy(batch)["action"])
+
+
+def rewritten(source, path, ending, content):
+    """Copy an archive with one member changed, and with checksums that are right."""
+    with zipfile.ZipFile(source) as old, zipfile.ZipFile(path, "w") as new:
+        assert any(name.endswith(ending) for name in old.namelist())
+        for name in old.namelist():
+            new.writestr(name, content if name.endswith(ending) else old.read(name))
+    return path
+
+
+@pytest.mark.parametrize(
+    ("ending", "content"),
+    [("model.json", "{}"), ("archive_version", "99"), ("rlcore.json", "[]"), ("rlcore.json", '{"version": 1}')],
+)
+def test_a_policy_that_this_torch_cannot_read(ending, content, tmp_path):
+    path = rewritten(Path(__file__).parents[1] / "data/policy_v1.pt2", tmp_path / "policy.pt2", ending, content)
+    with pytest.raises(rlcore.CheckpointError, match=r"policy\.pt2"):
+        rlcore.load_policy(path)
+
+
+@pytest.mark.parametrize(
+    ("ending", "content"),
+    [("data.pkl", b""), ("data.pkl", b"\x80\x02."), ("data.pkl", b"\x80\x02J"), ("byteorder", "?"), ("/version", "99")],
+)
+def test_a_checkpoint_that_this_torch_cannot_read(ending, content, tmp_path):
+    learner = rlcore.Learner(rlcore.objectives.BCLoss(toy.gaussian_actor()))
+    learner.save(tmp_path / "whole.pt")
+    with pytest.raises(rlcore.CheckpointError, match=r"other\.pt"):
+        learner.load(rewritten(tmp_path / "whole.pt", tmp_path / "other.pt", ending, content))
 
 
 def test_format_1_still_opens():
