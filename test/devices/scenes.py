@@ -1,0 +1,38 @@
+"""Losses whose networks are on a device while the loss itself was never moved, and batches for them."""
+
+import torch
+from devices.pretend import never_waiting, put
+from support import gradients, outputs
+
+from rlcore import objectives
+
+
+def build(case, device, group=None, dtype=torch.float32, modules=None, **options):
+    group = group or case.group
+    modules = [
+        (module.double() if dtype is torch.float64 else module).to(device) for module in modules or case.modules(group)
+    ]
+    loss = getattr(objectives, case.name)(*modules, **{**case.options, **case.own_options, **options})
+    if group is not None:
+        loss.set_group(group)
+    if loss._target_networks():
+        objectives.SoftUpdate(loss, tau=0.1)
+    return loss
+
+
+def data(case, device, group=None, dtype=torch.float32, size=(8,)):
+    return put(case.batch(size, group).apply(lambda x: x.to(dtype) if x.is_floating_point() else x), device)
+
+
+def update(loss, batch):
+    """Return the outputs, the gradients and what the loss wrote into the batch."""
+    torch.manual_seed(1)
+    batch = batch.clone()
+    out = outputs(loss(batch))
+    return out, gradients(loss, loss.total(out)), batch
+
+
+def steady(loss, batch):
+    """The same, of a call that must not wait for the device."""
+    with never_waiting():
+        return update(loss, batch)
