@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from functools import partial
 from typing import Any
 
@@ -69,8 +69,9 @@ class Call:
         store: nn.Module | None,
         inputs: Sequence[Any],
         run: Callable[[Sequence[Any], Call], Any],
+        form: Hashable = None,
     ) -> Any:
-        """Return what ``run`` gives for a shared module, or what it gave another network."""
+        """Return what ``run`` gives for a shared module, or what it gave another network in a call of this form."""
         assert self.sharing is not None
 
         def alone(given: Sequence[Any], opened: bool) -> Any:
@@ -79,7 +80,7 @@ class Call:
             return run(given, call)
 
         consumer = Consumer(lambda p: not (self.frozen or id(p) in self.detached), self._is_next, self._used)
-        return self.sharing.run(module, store, inputs, alone, consumer)
+        return self.sharing.run(module, store, inputs, alone, consumer, form)
 
     def ordinary(self, module: Any, store: nn.Module | None, *args: Any, method: str | None = None) -> Any:
         """Call a module, or one of its methods, just as its user would."""
@@ -130,7 +131,7 @@ class Call:
 
         inputs = [*args, *kwargs.values()] if data is None else [data.get(key, None) for key in module.in_keys]
         with standing_in(module, None, original) if self.holds else contextlib.nullcontext():
-            outputs = self.shared(module, store, inputs, run)
+            outputs = self.shared(module, store, inputs, run, (data is None, *kwargs))
         return outputs if data is None else data.update(outputs)
 
 

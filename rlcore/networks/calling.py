@@ -9,7 +9,7 @@ from typing import Any
 from tensordict.nn import ProbabilisticTensorDictModule
 from torch import Tensor, nn
 
-from rlcore.batch.keys import Key, parts
+from rlcore.batch.keys import Key, is_under, parts
 from rlcore.networks.call import Call
 from rlcore.networks.direct import wrappers
 from rlcore.networks.scope import Scope
@@ -17,8 +17,8 @@ from rlcore.networks.scope import Scope
 
 def run_module(module: Any, store: nn.Module | None, scope: Scope, call: Call, wanted: Key | None = None) -> None:
     """Run a module with the tensors of ``store``. ``wanted`` is the only output that will be read, if there is one."""
-    if call.sharing is not None and call.shares(module) and not scope.fragments:
-        return _run_shared(module, store, scope, call)
+    if call.sharing is not None and call.shares(module) and _run_shared(module, store, scope, call):
+        return
     # Noise is turned on member by member, so that it leaves exploration modules alone.
     members = wrappers.members(module, store) if call.direct or call.noisy else None
     if members is not None:
@@ -28,20 +28,32 @@ def run_module(module: Any, store: nn.Module | None, scope: Scope, call: Call, w
         scope.call(partial(call.ordinary, module, store), module.out_keys)
 
 
-def _run_shared(module: Any, store: nn.Module | None, scope: Scope, call: Call) -> None:
-    reads = [parts(key) for key in module.in_keys]
-    keys = [key for key in scope.values if any(parts(key)[: len(read)] == read for read in reads)]
-    keys.sort(key=parts)
+def _run_shared(module: Any, store: nn.Module | None, scope: Scope, call: Call) -> bool:
+    """Take a shared module's outputs from the network that ran it first, and say whether its inputs allow that."""
+    dense, irregular = (
+        sorted([key for key in entries if any(is_under(key, read) for read in module.in_keys)], key=parts)
+        for entries in (scope.values, scope.fragments)
+    )
+    if any(key not in scope.rows for key in irregular):
+        return False
 
-    def run(inputs: Sequence[Any], terms: Call) -> dict[Key, Any]:
-        alone = scope.with_values(dict(zip(keys, inputs, strict=True)))
+    def run(inputs: Sequence[Any], terms: Call) -> tuple[dict[Key, Any], Scope | None]:
+        size = scope.batch_size
         if inputs and isinstance(inputs[0], Tensor):  # They may be one part of a concatenated batch.
-            alone.batch_size = inputs[0].shape[: len(scope.batch_size)]
+            size = inputs[0].shape[: len(size)]
+        alone = Scope(dict(zip(irregular, inputs[len(dense) :], strict=True)), size, scope.step)
+        alone.values = dict(zip(dense, inputs, strict=False))
         run_module(module, store, alone, terms)
-        return alone.written
+        return alone.written, alone if alone.fragments.keys() - alone.rows.keys() else None
 
-    for key, value in call.shared(module, store, [scope.values[key] for key in keys], run).items():
+    inputs = [scope.values[key] for key in dense] + [scope.rows[key] for key in irregular]
+    written, ragged = call.shared(module, store, inputs, run)
+    for key, value in written.items():
         scope.write(key, value)
+    for key in [] if ragged is None else [key for key in ragged.fragments if key not in ragged.rows]:
+        scope.fragments[key] = ragged.fragments[key]
+        scope.rows.pop(key, None)
+    return True
 
 
 def samplers(module: nn.Module) -> list[Any]:

@@ -20,6 +20,7 @@ class Scope:
 
     Attributes:
         values: every entry so far. Those of the batch that are not dense tensors are in ``fragments``.
+        rows: for each fragment that is as the batch has it, the numbers of its steps.
         written: the entries that modules wrote.
         batch_size: their leading dimensions.
     """
@@ -28,15 +29,17 @@ class Scope:
         self.values, self.batch_size, self.step = values, batch_size, step
         self.written: dict[Key, Any] = {}
         self.fragments: dict[Key, TensorDictBase] = {}
+        self.rows: dict[Key, Tensor] = {}
         if step is not None and step.inputs.irregular:
             irregular = step.inputs.irregular
-            self.fragments = {key: irregular[key].at(rows) for key, rows in values.items() if key in irregular}
+            self.rows = {key: rows for key, rows in values.items() if key in irregular}
+            self.fragments = {key: irregular[key].at(rows) for key, rows in self.rows.items()}
             self.values = {key: value for key, value in values.items() if key not in irregular}
 
     def with_values(self, values: dict[Key, Any]) -> Scope:
         """Return a scope with the same dimensions and fragments, and other values."""
         scope = Scope({}, self.batch_size, self.step)
-        scope.values, scope.fragments = values, dict(self.fragments)
+        scope.values, scope.fragments, scope.rows = values, dict(self.fragments), dict(self.rows)
         return scope
 
     def write(self, key: Key, value: Any) -> None:
@@ -45,6 +48,7 @@ class Scope:
             self.values[key] = self.written[key] = value
             if self.fragments:
                 self.fragments.pop(key, None)
+                self.rows.pop(key, None)
         else:
             for full, leaf in leaves(key, value):
                 self.write(full, leaf)
@@ -102,6 +106,7 @@ class Scope:
             if key in self.fragments and not any(is_under(key, one) for one in out_keys):
                 continue
             if self.fragments and is_ragged(node, name):
+                self.rows.pop(key, None)
                 self.fragments[key] = (
                     TensorDict(batch_size=self.batch_size).set(prefix, node.select(name))
                     if prefix

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,14 +42,20 @@ def shared_modules(networks: Sequence[nn.Module]) -> list[nn.Module]:
         holds_others = isinstance(module, TensorDictSequential | nn.ModuleList | nn.ModuleDict | TensorDictBase)
         draws = any(isinstance(part, ProbabilisticTensorDictModule) for part in module.modules())
         if counts[id(module)] > 1 and not holds_others and not draws:
-            found[id(module)] = module
+            found.update({} if _is_plain_function(module) else {id(module): module})
         else:
             for child in module.children():
                 descend(child)
 
     for network in networks:
         descend(network)
-    return list(found.values()) if any(True for module in found.values() for _ in module.parameters()) else []
+    return list(found.values())
+
+
+def _is_plain_function(module: nn.Module) -> bool:
+    """Say whether a module is a weightless layer of torch's or tensordict's, such as an activation, and no encoder."""
+    is_stock = type(module).__module__.startswith(("torch.nn.", "tensordict.")) and not hasattr(module, "in_keys")
+    return is_stock and not any(True for _ in module.parameters()) and all(map(_is_plain_function, module.children()))
 
 
 class _Reusable(torch.autograd.Function):
@@ -72,12 +78,14 @@ class _Reusable(torch.autograd.Function):
         return (None, *torch.autograd.grad(outputs, sources, given, **options))
 
 
-def _leaves(outputs: Sequence[Tensor], stops: Sequence[Tensor]) -> list[Tensor]:
-    """Return the trained tensors that the outputs depend on other than through ``stops``."""
+def _leaves(outputs: Sequence[Tensor], stops: Sequence[Tensor]) -> list[Tensor] | None:
+    """Return the trained tensors that the outputs depend on other than through ``stops``, if the graph shows them."""
     pending, seen, found = [x.grad_fn for x in outputs], {x.grad_fn for x in stops}, []
     while pending:
         node = pending.pop()
         if node is not None and node not in seen:
+            if node.name() == "CheckpointFunctionBackward":
+                return None
             seen.add(node)
             found += [node.variable] if hasattr(node, "variable") else []
             pending += [earlier for earlier, _ in node.next_functions]
@@ -91,7 +99,8 @@ def _reusable(run: Run, inputs: Sequence[Any]) -> tuple[Any, bool]:
     aliases, (flat, layout) = [x for x in inputs if _has_graph(x)], pytree.tree_flatten(run(inputs, True))
     outputs = [x for x in flat if _has_graph(x)]
     leaves = _leaves(outputs, aliases)
-    if not outputs or any(leaf._backward_hooks for leaf in leaves):  # A hook on a weight would be called twice.
+    # A hook on a weight would be called twice.
+    if not outputs or leaves is None or any(leaf._backward_hooks for leaf in leaves):
         return pytree.tree_unflatten(flat, layout), False
     results = iter(_Reusable.apply((outputs, aliases + leaves), *wanted, *leaves))  # type: ignore[no-untyped-call]
     return pytree.tree_unflatten([next(results) if _has_graph(x) else x for x in flat], layout), True
@@ -101,19 +110,31 @@ def _has_graph(x: Any) -> bool:
     return isinstance(x, Tensor) and x.requires_grad
 
 
+def _may_hide_a_graph(x: Any) -> bool:
+    return not (x is None or isinstance(x, Tensor | str | int | float))
+
+
+def _precision(inputs: Sequence[Any]) -> tuple[torch.dtype, ...]:
+    """Return the dtypes of the autocast that is on: one network may call the module under it, and another not."""
+    devices = [x.device.type for x in inputs if isinstance(x, Tensor)]
+    active = [one for one in devices if torch.amp.is_autocast_available(one) and torch.is_autocast_enabled(one)]
+    return tuple(map(torch.get_autocast_dtype, active))
+
+
 def _same(first: Any, second: Any) -> bool:
     if first is second:
         return True
     if not (isinstance(first, Tensor) and isinstance(second, Tensor)):
         return isinstance(first, str | int | float) and type(first) is type(second) and first == second
-    alike = first.shape == second.shape and first.dtype is second.dtype and first.layout is torch.strided
+    alike = first.shape == second.shape and first.dtype is second.dtype and first.device == second.device
+    alike = alike and first.layout is second.layout is torch.strided
     plain = is_readable(first) and is_readable(second) and not (first.requires_grad or second.requires_grad)
     return alike and plain and torch.equal(first, second)
 
 
 @dataclass(eq=False)
 class _Result:
-    key: tuple[int, int, bool]
+    key: Hashable
     inputs: Sequence[Any]
     versions: list[int]
     outputs: Any
@@ -143,6 +164,9 @@ class Consumer:
 class Sharing:
     """The results of the shared modules during one call of a loss.
 
+    Attributes:
+        trains_on_next: whether a later call will need the graph of a result on next states.
+
     Args:
         joined: for each tensor that was concatenated from frames, by id, that tensor and its parts.
         records: whether the loss was called with gradients on.
@@ -153,7 +177,9 @@ class Sharing:
     ) -> None:
         self.modules = {id(module): module for module in modules}
         self._joined, self._records = joined, records
+        self.trains_on_next = False
         self._results: list[_Result] = []
+        self._unshared: set[int] = set()
         self._handed: dict[int, tuple[Tensor, list[int], Tensor]] = {}
 
     def _original(self, x: Any) -> Any:
@@ -169,15 +195,25 @@ class Sharing:
         return copy
 
     def run(
-        self, module: nn.Module, store: nn.Module | None, inputs: Sequence[Any], run: Run, consumer: Consumer
+        self,
+        module: nn.Module,
+        store: nn.Module | None,
+        inputs: Sequence[Any],
+        run: Run,
+        consumer: Consumer,
+        form: Hashable = None,
     ) -> Any:
         """Return ``run``'s result for these inputs, computing it only if no network has before."""
-        parts = self._parts(module, inputs)
+        parts = None if id(module) in self._unshared else self._parts(module, inputs)
         if parts is not None:
             results = [
-                self.run(module, store, part, run, Consumer(consumer.trains, consumer.is_next, [])) for part in parts
+                self.run(module, store, part, run, Consumer(consumer.trains, consumer.is_next, []), form)
+                for part in parts
             ]
-            return pytree.tree_map(self._join, *results)
+            if id(module) not in self._unshared:
+                return pytree.tree_map(self._join, *results)
+        if id(module) in self._unshared:
+            return run(inputs, False)
         weights = [p for p in module.parameters() if p.requires_grad] if store is None else []
         originals = [self._original(x) for x in inputs]
         opened = [consumer.trains(p) for p in weights] + [
@@ -188,27 +224,39 @@ class Sharing:
         if torch.is_grad_enabled() and (is_private or (trains and not all(opened))):
             return run(inputs, False)  # This network's gradient differs from the others'.
         has_tensors = store is not None and any(True for _ in (*module.parameters(), *module.buffers()))
-        key = (id(module), id(store) if has_tensors else 0, module.training)
+        key = (id(module), id(store) if has_tensors else 0, module.training, form, _precision(inputs))
         result = next((one for one in self._results if self._serves(one, key, originals, trains, consumer)), None)
         if result is None:
-            result = self._compute(key, originals, run, trains or (self._records and not consumer.is_next))
+            foreseen = self._records and (self.trains_on_next or not consumer.is_next)
+            result = self._compute(key, inputs, originals, run, trains or foreseen)
+        if result is None:
+            self._unshared.add(id(module))
+            return run(inputs, False)
         result.has_graph = result.has_graph and (result.is_reusable or not trains)
         consumer.used.append(result)
         return pytree.tree_map(lambda x: self._hand_out(x, trains), result.outputs)
 
     @staticmethod
-    def _serves(result: _Result, key: Any, inputs: Sequence[Any], trains: bool, consumer: Consumer) -> bool:
+    def _serves(result: _Result, key: Hashable, inputs: Sequence[Any], trains: bool, consumer: Consumer) -> bool:
         fits = result.key == key and len(result.inputs) == len(inputs) and (result.has_graph or not trains)
         fits = fits and result not in consumer.used and result.versions == _versions(result.inputs)
         return fits and all(map(_same, result.inputs, inputs))
 
-    def _compute(self, key: tuple[int, int, bool], inputs: Sequence[Any], run: Run, records: bool) -> _Result:
-        versions = _versions(inputs)
+    def _compute(
+        self, key: Hashable, inputs: Sequence[Any], originals: Sequence[Any], run: Run, records: bool
+    ) -> _Result | None:
+        """Run the module. There is no result to share if it changed an earlier one, or gave what cannot be copied."""
+        versions = _versions(originals)
         with torch.set_grad_enabled(records):
+            given = [x if x is y else y.clone() for x, y in zip(inputs, originals, strict=True)]
+            copies = [x for x, y in zip(given, originals, strict=True) if x is not y]
+            before = _versions(copies)
             outputs, reusable = (
-                _reusable(run, inputs) if records and not _ONE_BACKWARD.get() else (run(inputs, True), True)
+                _reusable(run, given) if records and not _ONE_BACKWARD.get() else (run(given, True), True)
             )
-        self._results.append(_Result(key, inputs, versions, outputs, records, reusable))
+        if before != _versions(copies) or any(map(_may_hide_a_graph, pytree.tree_leaves(outputs))):
+            return None
+        self._results.append(_Result(key, originals, versions, outputs, records, reusable))
         return self._results[-1]
 
     def _parts(self, module: nn.Module, inputs: Sequence[Any]) -> list[Sequence[Any]] | None:

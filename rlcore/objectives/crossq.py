@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +13,8 @@ from torch import Tensor
 from rlcore.batch.frame import Frame
 from rlcore.batch.keys import Key
 from rlcore.batch.transitions import Transitions
-from rlcore.networks.batch_stats import evaluating
 from rlcore.networks.policy import policy_keys
+from rlcore.networks.sharing import Sharing
 from rlcore.objectives.common import Outputs, Term, term
 from rlcore.objectives.off_policy import TransitionKeys
 from rlcore.objectives.owner import Trainers
@@ -27,8 +29,8 @@ class CrossQLoss(EntropyLoss):
         Q(s, a), Q(s', a') = critic([s; s'], [a; a'])
         loss_qvalue = sum_i d(Q_i(s, a), r + gamma stop_gradient(min_j Q_j(s', a') - alpha log pi(a' | s')))
 
-    The critic should have BatchNorm or ``BatchRenorm1d``. The actor's loss reads it in eval mode. Keys and options
-    are ``SACLoss``'s. Also returns ``log_prob`` and ``td_error``.
+    The critic should have BatchNorm or ``BatchRenorm1d``. The actor's loss reads it in eval mode, but for the
+    layers that the actor has too. Keys and options are ``SACLoss``'s. Also returns ``log_prob`` and ``td_error``.
 
     >>> from rlcore import toy
     >>> loss = CrossQLoss(toy.gaussian_actor(), toy.action_critic())
@@ -76,17 +78,33 @@ class CrossQLoss(EntropyLoss):
         temperature_terms = self._temperature_terms(step, drawn["log_prob"])
         return {"loss_actor": loss_actor, "loss_qvalue": loss_qvalue, **temperature_terms, **drawn, **errors}
 
+    @contextmanager
+    def _critics_in_eval_mode(self) -> Iterator[None]:
+        """The actor's layers keep their mode: it is being trained, and a collector may be acting with it."""
+        spared = list(self.actor.module.modules())
+        layers = [layer for critic in self.critic.members.modules for layer in critic.modules() if layer.training]
+        layers = [layer for layer in layers if not any(layer is other for other in spared)]
+        for layer in layers:
+            layer.training = False
+        try:
+            yield
+        finally:
+            for layer in layers:
+                layer.training = True
+
     @term
     def actor_loss(self, step: Transitions) -> Term:
         """Return the actor's loss, and the ``log_prob`` of the actions that it drew."""
-        with evaluating(self.critic.members.modules):
+        with self._critics_in_eval_mode():
             value, log_prob = self._soft_value(step.now, self.actor, self.critic.frozen)
         return step.reduce(-value), {"log_prob": log_prob.detach()}
 
     @term
     def qvalue_loss(self, step: Transitions) -> Term:
         """Return the critics' loss, and ``td_error``."""
-        behaviour = self.critic.behaviour(step.now)
+        behaviour, shared = self.critic.behaviour(step.now), self.critic.facts.shared
+        if shared and not torch.compiler.is_compiling():  # The joint pass reuses what the actor made of next states.
+            step.notes.setdefault("sharing", Sharing(shared, step.joined, step.records)).trains_on_next = True
         with torch.no_grad():  # A terminal state would reach the other steps through the batch statistics.
             ahead, log_prob = self._explore(step.next_or_now() if behaviour.batch_statistics else step.next)
         if behaviour.time != "none":
