@@ -10,7 +10,7 @@ import torch.distributions as D
 import torch.nn.functional as F
 from torch import Tensor
 from torchrl import modules as rl
-from torchrl.modules.distributions.discrete import ReparamGradientStrategy
+from torchrl.modules.distributions.discrete import LLMMaskedCategorical, ReparamGradientStrategy
 
 from rlcore.functional.host import is_readable
 from rlcore.functional.policy import noise_like, normal_kl, normal_log_prob
@@ -37,12 +37,14 @@ class Head:
 
     def __init__(self, distribution: Any) -> None:
         self.distribution = distribution
-        self.shape = distribution.batch_shape
-        self.elementwise, self.reparameterised = not distribution.event_shape, distribution.has_rsample
+        self.shape, self.event_shape = distribution.batch_shape, distribution.event_shape
+        if isinstance(distribution, LLMMaskedCategorical):  # It declares the shape of its logits, and draws indices.
+            self.event_shape = torch.Size()
+        self.elementwise, self.reparameterised = not self.event_shape, distribution.has_rsample
 
     def log_prob(self, action: Tensor, live: Tensor | None = None) -> Tensor:
         """The log-probability of a stored action. Steps outside ``live`` may hold an invalid one."""
-        action = _fit(action, self.shape + self.distribution.event_shape)
+        action = _fit(action, self.shape + self.event_shape)
         if live is not None:
             action = torch.where(fit_flag(live, action), action, self.distribution.sample())
         return widen(self.distribution.log_prob(action))
@@ -53,7 +55,7 @@ class Head:
         if self.reparameterised and hasattr(self.distribution, "rsample_and_log_prob"):
             action, log_prob = self.distribution.rsample_and_log_prob(shape)
             return action, widen(log_prob)
-        action = (self.distribution.rsample if self.distribution.has_rsample else self.distribution.sample)(shape)
+        action = (self.distribution.rsample if self.reparameterised else self.distribution.sample)(shape)
         return action, widen(self.distribution.log_prob(action))
 
     def entropy(self, samples: int) -> Tensor:
@@ -106,10 +108,46 @@ class Head:
             known = known.base_dist
         if isinstance(known, D.Normal):
             return Gaussian(known.loc, known.scale, events)
-        dense = known is self.distribution and not getattr(known, "_sparse_mask", False)
-        if dense and isinstance(known, CATEGORICAL + ONE_HOT):
-            return Discrete(known.logits, isinstance(known, ONE_HOT))
+        scores_as_usual = any(type(known).log_prob is kind.log_prob for kind in CATEGORICAL + ONE_HOT)
+        if known is self.distribution and scores_as_usual:
+            return Discrete(_dense_logits(known), isinstance(known, ONE_HOT))
         return self
+
+
+class Choice(Head):
+    """A categorical distribution with its own way to draw or to score: relaxed, sparsely masked, or a subclass."""
+
+    def __init__(self, distribution: Any) -> None:
+        super().__init__(distribution)
+        if isinstance(distribution, rl.OneHotCategorical | rl.MaskedOneHotCategorical):  # They declare an index.
+            self.event_shape, self.reparameterised = torch.Size([distribution.num_samples]), True
+
+    def log_prob(self, action: Tensor, live: Tensor | None = None) -> Tensor:
+        if self.event_shape and action.shape != self.shape + self.event_shape:
+            index = action_index(action, self.shape + self.event_shape, True, live)
+            action = F.one_hot(index.squeeze(-1), self.event_shape[0])
+        return super().log_prob(action if action.dtype is torch.long else action.long(), live)
+
+    def entropy(self, samples: int) -> Tensor:
+        known = self.closed_form()
+        is_usual = any(type(self.distribution).entropy is kind.entropy for kind in CATEGORICAL + ONE_HOT)
+        return known.entropy(samples) if is_usual and known is not self else super().entropy(samples)
+
+    def kl(self, other: Head, samples: int) -> Tensor:
+        known = self.closed_form()
+        return super().kl(other, samples) if known is self else known.kl(other, samples)
+
+
+def _dense_logits(distribution: Any) -> Tensor:
+    """Return a logit for every action, also where the mask is a list of the legal ones."""
+    logits: Tensor = distribution.logits
+    if not getattr(distribution, "_sparse_mask", False):
+        return logits
+    count = distribution.num_samples
+    index = distribution._mask.clamp(0, count - 1)  # Padding in the list has no probability.
+    listed = widen(logits).exp()
+    probs = listed.new_zeros(*listed.shape[:-1], count).scatter_add(-1, index, listed)
+    return probs.masked_fill(probs == 0, 1).log().masked_fill(probs == 0, -torch.inf)
 
 
 def _fit(action: Tensor, shape: torch.Size) -> Tensor:
@@ -156,13 +194,15 @@ class Gaussian(Head):
         if self.bounds is None:
             return None
         x = _fit(action, self.loc.shape)
-        x, precision = (
-            x if self._affine is None else (x - self._affine[0]) / self._affine[1],
-            torch.finfo(action.dtype).eps,
-        )
-        if is_readable(x) and 1 - x.abs().max().tolist() > NEAR_A_BOUND * precision:  # type: ignore[operator]
+        if self._affine is None:
+            room = 1 - x.abs()
+        else:  # Far from zero, an action is rounded more coarsely than its range suggests.
+            centre, reach = self._affine
+            room = (reach - (x - centre).abs()) / (centre.abs() + reach)
+        precision = torch.finfo(action.dtype).eps
+        if is_readable(room) and room.min().tolist() > NEAR_A_BOUND * precision:  # type: ignore[operator]
             return None
-        return (1 - x.abs()) / precision
+        return room / precision
 
     def _from_surprise(self, surprise: Tensor, constant: float) -> Tensor:
         """Return the log-probability, from its negative in each dimension, less the constant terms."""
@@ -265,8 +305,25 @@ class Discrete(Head):
         return self
 
 
+def _squashed_normal(distribution: Any) -> Any:
+    """Return the normal distribution under torch's own tanh, whose log-probability on a bound is NaN; or ``None``."""
+    transforms: list[Any] = []
+    while type(distribution) is not D.Normal:
+        kind: Any = D.Independent if isinstance(distribution, D.Independent) else D.TransformedDistribution
+        methods = ("log_prob", "sample", "rsample", "entropy")
+        if not all(getattr(type(distribution), name, None) is getattr(kind, name) for name in methods):
+            return None
+        transforms += getattr(distribution, "transforms", [])
+        distribution = distribution.base_dist
+    return distribution if len(transforms) == 1 and type(transforms[0]) is D.TanhTransform else None
+
+
 def wrap(distribution: Any) -> Head:
-    """Return the head of a torch distribution. The categorical ones get the form that is safe at -inf."""
-    head = Head(distribution)
+    """Return the head of a torch distribution, in the form that is safe at -inf or on a bound if it has one."""
+    normal = _squashed_normal(distribution)
+    if normal is not None:
+        return Gaussian(normal.loc, normal.scale, len(distribution.event_shape), (-1, 1))
     is_relaxed = getattr(distribution, "grad_method", None) is ReparamGradientStrategy.RelaxedOneHot
-    return head.closed_form() if type(distribution) in CATEGORICAL + ONE_HOT and not is_relaxed else head
+    if type(distribution) in CATEGORICAL + ONE_HOT and not (is_relaxed or getattr(distribution, "_sparse_mask", False)):
+        return Head(distribution).closed_form()
+    return Choice(distribution) if isinstance(distribution, D.Categorical) else Head(distribution)

@@ -9,6 +9,7 @@ from typing import Any
 from tensordict.nn import CompositeDistribution, ProbabilisticTensorDictModule
 from torch import Tensor, nn
 
+from rlcore.batch.errors import show
 from rlcore.batch.keys import Key, is_under, join, normalise, parts
 from rlcore.functional.shapes import InputError
 from rlcore.networks import distributions
@@ -38,7 +39,18 @@ def heads_of(distribution: Any) -> Heads:
 def build_heads(sampler: Any, store: nn.Module | None, scope: Scope, call: Call) -> Heads:
     """Return the heads that a probabilistic module makes of the parameters in ``scope``."""
     head = closed_forms.head_of(sampler, scope) if call.direct else None
+    if head is None and scope.step is not None and scope.step.mask is not None:
+        scope = _with_room(sampler, scope)
     return head or heads_of(call.ordinary(sampler, store, scope.tensordict(), method="get_dist"))
+
+
+def _with_room(sampler: Any, scope: Scope) -> Scope:
+    """Part the equal bounds of a blank step, which a distribution refuses."""
+    keys = dict(zip(sampler.dist_keys, sampler.in_keys, strict=False))
+    low, high = (scope.values.get(keys.get(name, "")) for name in ("low", "high"))
+    if not (isinstance(low, Tensor) and isinstance(high, Tensor)):
+        return scope
+    return scope.with_values({**scope.values, keys["high"]: high + (high == low)})
 
 
 def _by_key(sampler: Any, heads: Heads) -> dict[Key, Head]:
@@ -162,9 +174,22 @@ class Whole:
         return stored_heads(self.module, self.store, scope, call), {}
 
 
+def _refuse_overwritten(module: nn.Module, reads: list[Key]) -> None:
+    writers: list[Any] = [part for part in module.modules() if hasattr(part, "out_keys")]
+    innermost = [one.out_keys for one in writers if sum([hasattr(p, "out_keys") for p in one.modules()]) == 1]
+    for key in reads:
+        if reads.count(key) > 1 and sum([key in written for written in innermost]) > 1:
+            raise InputError(
+                f"two heads of the policy write their parameters to {show(key)}, so the first one's are lost. Give "
+                "each head keys of its own."
+            )
+
+
 def stored_heads(module: Any, store: nn.Module | None, scope: Scope, call: Call) -> Heads:
     """Return the heads whose parameters are in the scope."""
     found = [pair for pair in paired(module, store) if isinstance(pair[0], ProbabilisticTensorDictModule)]
+    if len(found) > 1:
+        _refuse_overwritten(module, [key for sampler in samplers(module) for key in sampler.in_keys])
     built = [build_heads(sampler, part, scope, call) for sampler, part in found]
     if len(built) == 1:
         return built[0]

@@ -21,6 +21,8 @@ def head_of(sampler: Any, scope: Scope) -> Head | None:
         return None
     given = dict(sampler.distribution_kwargs)
     for name, key in zip(sampler.dist_keys, sampler.in_keys, strict=True):
+        if parts(name)[-1] in ("low", "high"):  # Two such policies differ in their bounds, which the KL would miss.
+            return None
         given[parts(name)[-1]] = scope.values.get(key)
     return _from_parameters(sampler.distribution_class, given)
 
