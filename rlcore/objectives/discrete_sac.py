@@ -99,8 +99,10 @@ class DiscreteSACLoss(EntropyLoss):
 
     def _expected_value(self, frame: Frame, critic: Network) -> tuple[Tensor, Tensor]:
         """Return V(s) and the policy's entropy."""
-        head = self.actor.policy(frame).discrete
-        entropy, values = head.entropy(1), frame.step.finite(critic(frame).min(0).values, frame.is_next)
+        policy = self.actor.policy(frame)
+        # A critic that reads the actor's logits gets new ones for the next state, as in TorchRL.
+        head, values = policy.discrete, critic(policy.frame if frame.is_next else frame)
+        entropy, values = head.entropy(1), frame.step.finite(values.min(0).values, frame.is_next)
         frame.step.layout.observe(values)
         return torch.addcmul(head.expectation(values), entropy, self.alpha), entropy
 
