@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch.nn.parameter import UninitializedBuffer, UninitializedParameter, is_l
 from torchrl.modules import MultiAgentNetBase
 
 from rlcore.functional.shapes import InputError
-from rlcore.networks.direct.mirrors import Mirroring, is_mirror
+from rlcore.networks.direct.mirrors import Mirroring, is_mirror, mend_copy
 from rlcore.networks.direct.slots import KINDS, Slot, is_unbuilt, paired
 from rlcore.networks.direct.structure import Structure
 
@@ -57,6 +58,12 @@ class Members:
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_structure": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        with contextlib.suppress(AttributeError):  # A module that refers to its loss may not be restored yet.
+            for module in self.modules:
+                mend_copy(module)
 
     @property
     def modules(self) -> list[Any]:

@@ -14,6 +14,7 @@ from tensordict import TensorDict
 from tensordict.nn import TensorDictParams
 from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
+from torchrl.modules import MultiAgentNetBase
 
 from rlcore.networks.direct.slots import KINDS, children, standing_in
 
@@ -38,6 +39,16 @@ def is_mirror(module: nn.Module) -> bool:
     return isinstance(module.__dict__.get("forward"), _Redirect) or "_is_mirror" in module.__dict__
 
 
+def mend_copy(module: nn.Module) -> None:
+    """A copied team network with ``use_td_params=False`` computes with clones of its parameters: undo that."""
+    for layer in module.modules():
+        used, holder = layer.__dict__.get("params"), layer._modules.get("_empty_net")
+        if isinstance(layer, MultiAgentNetBase) and isinstance(used, TensorDict) and holder is not None:
+            own = TensorDict.from_module(holder)
+            own.batch_size = used.batch_size
+            layer.__dict__["params"] = own
+
+
 class Mirroring:
     """Makes mirrors that share among themselves whatever their originals share.
 
@@ -53,7 +64,9 @@ class Mirroring:
     def __call__(self, module: nn.Module, weights: nn.Module, old: nn.Module | None) -> nn.Module:
         """Return a mirror of ``module`` whose tensors come from ``weights``, the module itself or a mirror of it."""
         if id(weights) not in self._made:
-            old = old if old is not None and is_mirror(old) else None
+            # A deep copy of a ``TensorDictParams`` keeps no attribute, so only its place shows that it is a mirror.
+            was_mirror = old is not None and (is_mirror(old) or isinstance(old, TensorDictParams))
+            old = old if was_mirror and old is not module else None
             if self._is_tied(module):
                 self._made[id(weights)] = module
             elif isinstance(module, TensorDictParams):

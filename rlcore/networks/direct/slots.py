@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 import threading
 import types
 from collections.abc import Callable, Iterator
@@ -13,13 +14,19 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 from torch.nn.parameter import UninitializedBuffer, UninitializedParameter, is_lazy
+from torch.utils import checkpoint
 
 Kind = Literal["_parameters", "_buffers"]
 KINDS: tuple[Kind, Kind] = ("_parameters", "_buffers")
 Slot = tuple[nn.Module, Kind, str]  # unlike the tensor in it, a slot survives .to()
 Choice = Callable[[Tensor], Tensor]
 _LAZY = (UninitializedParameter, UninitializedBuffer)  # The compiler cannot trace is_lazy.
-_MACHINERY = frozenset(vars(nn.Module()))
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+_MACHINERY = frozenset(vars(nn.Module())) - frozenset(_HOOKS)
+_LEADS = (Tensor, list, dict, tuple, functools.partial, types.FunctionType, types.SimpleNamespace)
+_DEPTH = 4  # How far a reference is followed. It also ends cycles.
+_STOCK = ("torch.nn.modules.", "torchrl.", "tensordict.")
+_saving_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", lambda _: True)
 
 
 def children(module: nn.Module) -> dict[str, Any]:
@@ -71,17 +78,55 @@ def paired(module: nn.Module, store: nn.Module | None) -> list[tuple[nn.Module, 
     return pairs
 
 
+def _open_checkpoints() -> Iterator[tuple[Any, str]]:
+    """For each activation checkpoint that is running, yield the object and attribute with the function to repeat."""
+    frame: types.FrameType | None = sys._getframe()
+    while frame is not None:
+        if frame.f_globals is vars(checkpoint):
+            names = frame.f_locals
+            paused = [one.gi_frame for one in names.values() if isinstance(one, types.GeneratorType)]
+            for one in [*names.values(), *[x for inner in paused if inner for x in inner.f_locals.values()]]:
+                if not isinstance(one, nn.Module | TensorDictBase):
+                    yield from [(one, name) for name in ("run_function", "recompute_fn") if hasattr(one, name)]
+        frame = frame.f_back
+
+
+class _Repeats:
+    """A checkpoint calls its function again in the backward pass, which then needs the same stand-ins."""
+
+    def __init__(self, again: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
+        self.again = again
+        self.seen = [holder for holder, _ in _open_checkpoints()] if _saving_hooks(True) else []
+
+    def notice(self) -> None:
+        if torch.is_grad_enabled() and not _saving_hooks(True):  # Each kind of checkpoint changes one of these.
+            return
+        for holder, name in _open_checkpoints():
+            if not any(holder is other for other in self.seen):
+                self.seen.append(holder)
+                setattr(holder, name, functools.partial(_within, self.again, getattr(holder, name)))
+
+
+def _within(block: Callable[[], Any], function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with block():
+        return function(*args, **kwargs)
+
+
 class _ForOneThread(dict[str, Any]):
     """A module's tensors, in which only the thread that made it sees the stand-ins."""
 
-    def __init__(self, own: dict[str, Any]) -> None:
+    def __init__(self, own: dict[str, Any], repeats: _Repeats | None) -> None:
         super().__init__(own)
         self.own, self.thread = own, threading.get_ident()
+        self.repeats: list[_Repeats] = [*([repeats] if repeats else []), *getattr(own, "repeats", ())]
 
     def _seen(self) -> Any:
         return super() if threading.get_ident() == self.thread else self.own
 
     def __getitem__(self, name: str) -> Any:
+        if self.repeats and not torch.compiler.is_compiling() and threading.get_ident() == self.thread:
+            for one in self.repeats:
+                one.notice()
         return self._seen().__getitem__(name)
 
     def __setitem__(self, name: str, value: Any) -> None:
@@ -102,6 +147,7 @@ class _Swap:
         self.undo: list[tuple[Any, Any, Any]] = []
         self.shadows: list[tuple[dict[str, Any], str]] = []
         self.buffers: list[tuple[Any, nn.Module, str]] = []
+        self.repeats: _Repeats | None = None
 
     def set(self, holder: Any, name: Any, value: Any) -> None:
         self.undo.append((holder, name, holder[name]))
@@ -115,8 +161,8 @@ class _Swap:
 
     def fill(self, owner: nn.Module, store: nn.Module | None, kind: Kind, choose: Choice | None, isolate: bool) -> None:
         holder = getattr(owner, kind)
-        if isolate and len(holder):
-            holder = _ForOneThread(holder)
+        if (isolate or (self.repeats is not None and kind == "_parameters")) and len(holder):
+            holder = _ForOneThread(holder, self.repeats)
             self.set(owner.__dict__, kind, holder)
         source = holder if store is None else getattr(store, kind)
         for name, own in list(holder.items()):
@@ -132,9 +178,9 @@ class _Swap:
 
     def follow_references(self, owner: nn.Module) -> None:
         """Redirect what reaches the tensors by another way: an attribute, a container, a closure, a TensorDict."""
-        state = owner.__dict__
+        state, compiling = owner.__dict__, torch.compiler.is_compiling()
         for name, value in [*state.items(), *owner._modules.items()]:
-            if name in _MACHINERY or name == "_param_td":
+            if name in _MACHINERY or name == "_param_td" or (name in _HOOKS and (compiling or not value)):
                 continue
             if isinstance(value, TensorDictBase):
                 entries = {key: self.stand_in_for(leaf) for key, leaf in value.items(True, True)}
@@ -145,27 +191,49 @@ class _Swap:
                         self.shadows.append((state, name))
                     state[name] = TensorDict(entries, batch_size=value.batch_size)
             elif isinstance(value, Tensor):  # A hook may derive it from the stand-ins, so it is restored either way.
-                self.set(state, name, self.stand_in_for(value))
-            elif name != "_flat_weights" and not torch.compiler.is_compiling():  # An RNN renews that list itself.
-                self._follow(state, name, value)
+                self.set(state, name, self.stand_in_for(value) if compiling else self._followed(value, 0))
+            # An RNN renews its list of weights itself.
+            elif not compiling and name != "_flat_weights" and isinstance(value, _LEADS):
+                self._follow(state, name, value, _DEPTH)
 
-    def _follow(self, holder: Any, name: Any, value: Any) -> None:
+    def _follow(self, holder: Any, name: Any, value: Any, depth: int) -> None:
+        followed = self._followed(value, depth)
+        if followed is not value:
+            self.set(holder, name, followed)
+
+    def _followed(self, value: Any, depth: int) -> Any:
+        """Return what takes the place of a value. One that can be changed is changed, and stays the same object."""
         if isinstance(value, Tensor):
-            if self.stand_in_for(value) is not value:
-                self.set(holder, name, self.stand_in_for(value))
-        elif type(value) in (list, dict):
-            for key, item in list(value.items() if type(value) is dict else enumerate(value)):
-                if isinstance(item, Tensor):
-                    self._follow(value, key, item)
-        elif type(value) is tuple and any(isinstance(item, Tensor) for item in value):
-            self.set(holder, name, tuple(map(self.stand_in_for, value)))
-        elif type(value) is functools.partial:
-            self._follow(None, None, value.keywords)
-        elif type(value) is types.FunctionType:
+            stand_in, base = self.stand_in_for(value), None if isinstance(value, _LAZY) else value._base
+            if stand_in is not value or base is None or (whole := self.stand_in_for(base)) is base:
+                return stand_in
+            offset = value.storage_offset() - base.storage_offset() + whole.storage_offset()
+            return whole.as_strided(value.shape, value.stride(), offset)
+        if not depth or not isinstance(value, _LEADS):
+            return value
+        if isinstance(value, list | dict | types.SimpleNamespace):
+            holder: Any = vars(value) if isinstance(value, types.SimpleNamespace) else value
+            for key, item in list(holder.items() if isinstance(holder, dict) else enumerate(holder)):
+                if isinstance(item, _LEADS):
+                    self._follow(holder, key, item, depth - 1)
+        elif isinstance(value, tuple):
+            items = [self._followed(item, depth - 1) for item in value]
+            if any(new is not old for new, old in zip(items, value, strict=True)):
+                return getattr(value, "_make", type(value))(items)
+        elif isinstance(value, functools.partial):
+            self._followed(value.keywords, depth)
+            function, args = self._followed(value.func, depth - 1), self._followed(value.args, depth)
+            if args is not value.args:
+                return functools.partial(function, *args, **value.keywords)
+        elif isinstance(value, types.FunctionType):
+            self._follow(_Attributes(value), "__defaults__", value.__defaults__, depth)
+            self._followed(value.__kwdefaults__, depth)
             for cell in value.__closure__ or ():
                 with contextlib.suppress(ValueError):  # The cell is empty.
-                    if isinstance(cell.cell_contents, Tensor):
-                        self._follow(_Cell(cell), None, cell.cell_contents)
+                    # A list here may be a hook's record, which grows with every call.
+                    if isinstance(cell.cell_contents, Tensor | tuple | types.FunctionType):
+                        self._follow(_Attributes(cell), "cell_contents", cell.cell_contents, depth - 1)
+        return value
 
     def take_back(self) -> None:
         for holder, store, name in self.buffers:  # The call may have assigned a buffer anew.
@@ -177,17 +245,17 @@ class _Swap:
             del state[name]
 
 
-class _Cell:
-    """A closure's variable, with the interface of a container."""
+class _Attributes:
+    """An object's attributes, with the interface of a container."""
 
-    def __init__(self, cell: types.CellType) -> None:
-        self.cell = cell
+    def __init__(self, owner: Any) -> None:
+        self.owner = owner
 
-    def __getitem__(self, _: None) -> Any:
-        return self.cell.cell_contents
+    def __getitem__(self, name: str) -> Any:
+        return getattr(self.owner, name)
 
-    def __setitem__(self, _: None, value: Any) -> None:
-        self.cell.cell_contents = value
+    def __setitem__(self, name: str, value: Any) -> None:
+        setattr(self.owner, name, value)
 
 
 def _is_interpreted(module: nn.Module) -> bool:
@@ -207,6 +275,10 @@ def standing_in(
     # A collector's thread may be acting with this module. Compiled code cannot read tensors that differ by thread.
     isolate = store is not None and not torch.compiler.is_compiling() and threading.active_count() > 1
     isolate = isolate and all(_is_interpreted(owner) for owner, _ in pairs)
+    if not torch.compiler.is_compiling() and torch.is_grad_enabled():
+        is_stock = all(type(owner).__module__.startswith(_STOCK) for owner, _ in pairs)
+        if not is_stock and all(_is_interpreted(owner) for owner, _ in pairs):
+            swap.repeats = _Repeats(functools.partial(standing_in, module, store, parameter, buffer))
     try:
         done: list[nn.Module] = []
         for owner, part in pairs:
