@@ -82,7 +82,8 @@ class TargetNetUpdater(UpdaterType):
 class SoftUpdate(TargetNetUpdater):
     """Polyak averaging: ``target += tau (network - target)`` (Lillicrap et al., 2015). ``eps`` is ``1 - tau``.
 
-    Integer buffers are copied. Half-precision targets are averaged in float32, or small steps would round to nothing.
+    Integer and sparse buffers are copied. Half-precision targets are averaged in float32, or small steps would round
+    to nothing.
 
     >>> from rlcore import toy
     >>> from rlcore.objectives import DQNLoss
@@ -103,10 +104,12 @@ class SoftUpdate(TargetNetUpdater):
         sources, targets = self._tensors()
         tau, plain = 1 - self.eps, []
         for index, target in enumerate(targets):
-            if target.dtype in _HALF:
+            if target.layout is not torch.strided and self._slots[index][1][1] == "_buffers":
+                target.copy_(sources[index])
+            elif target.dtype in _HALF:
                 self._precise[index] = _averaged(self._before_rounding(index, target), sources[index].float(), tau)
                 target.copy_(self._precise[index])
-            elif not target.is_floating_point():
+            elif not (target.is_floating_point() or target.is_complex()):
                 target.copy_(sources[index])
             elif self._slots[index][1][1] == "_buffers":
                 target.copy_(_averaged(target, sources[index], tau))
