@@ -28,6 +28,7 @@ from rlcore.networks.heads import Walk, Whole
 from rlcore.networks.sequence_call import ACTING, RUNS_AND_STEPS, Arrangement, Run
 
 _STEPS = 8
+_REACH = 32  # The longest gap over which a second look finds a memory that skips the steps between.
 Use = Literal["call", "policy", "draws"]  # its outputs; its distribution; that with new samples for later heads
 Effects = frozenset[Literal["earlier", "later", "other runs"]]
 
@@ -71,6 +72,24 @@ def _pattern(like: Tensor, phase: float) -> Tensor:
     return (places * 1.7 + phase).sin().view(like.shape).to(like.dtype)
 
 
+def _nudged(x: Tensor, share: float, phase: float) -> Tensor:
+    """Move numbers towards zero, and zeros up, which keeps them in the domain of a root, a logarithm or an arc."""
+    amount = share * _pattern(x, phase).abs()
+    return torch.where(x == 0, amount, x * (1 - amount))
+
+
+def _is_continuous(x: Tensor) -> bool:
+    """Say whether runs of steps may change by a little. Floats that vary by whole numbers may be indices."""
+    if not x.is_floating_point():
+        return False
+    x = x.cpu()
+    return bool((x != x.round()).any() or (x == x[:, :1]).all())
+
+
+def _count_nan(entries: Entries) -> int:
+    return sum(int(value.cpu().isnan().sum()) for value in entries.values())
+
+
 def _awake(weight: Tensor) -> Tensor:
     """Replace zeros, which hide a path now and will not after training."""
     if not weight.is_floating_point():
@@ -99,23 +118,27 @@ def _is_close(first: Entries, second: Entries) -> bool:
 class _Probe:
     """A few steps made from a batch's, and a module to try on them."""
 
-    def __init__(self, module: Any, run: Run, step: Transitions, values: dict[Key, Any], size: torch.Size) -> None:
-        self.module, self.run, self.step = module, run, step
-        self.length = max(3, min(_STEPS, step.batch_size[step.time_dim]))
+    def __init__(
+        self, module: Any, run: Run, step: Transitions, values: dict[Key, Any], size: torch.Size, length: int
+    ) -> None:
+        self.module, self.run, self.step, self.length = module, run, step, length
         self.changed = (self.length - 1) // 2
         self.states, self.markers = state_keys(module), marker_keys(module)
         self.sample: Entries = {}
         self.state: Entries = {}
+        places, real = torch.arange(step.batch_size.numel(), device="cpu"), step.masks.real
+        if real is not None and (usable := real.cpu().flatten()).any():  # Padding may be no valid input.
+            places = places[usable]
+        rows = places[torch.arange(2 * length, device="cpu").view(2, -1) % len(places)] % size.numel()
         for key, value in values.items():
             if isinstance(value, Tensor):
-                rows = torch.arange(2 * self.length, device=value.device).view(2, -1) % size.numel()
-                x = value.detach().flatten(0, len(size) - 1)[rows]
+                x = value.detach().flatten(0, len(size) - 1)[rows.to(value.device)]
                 if key in self.states:
                     self.state[key] = torch.zeros_like(x[:, :1])
                 elif key in self.markers:
                     self.sample[key] = torch.zeros_like(x)
                 else:  # Steps that are all alike would hide their order.
-                    self.sample[key] = x.nan_to_num(0.0) + 0.05 * _pattern(x, 1.0) if x.is_floating_point() else x
+                    self.sample[key] = _nudged(x.nan_to_num(0.0), 0.05, 1.0) if _is_continuous(x) else x
         like = next(iter(self.sample.values()))
         for key in self.markers:
             self.sample.setdefault(key, like.new_zeros(2, self.length, 1, dtype=torch.bool))
@@ -144,25 +167,33 @@ class _Probe:
                 state = {key: pieces[-1][join("next", key)] for key in self.states}
         return {key: torch.cat([piece[key] for piece in pieces], 1) for key in pieces[0]}
 
-    def with_change(self, keys: Sequence[Key]) -> Entries:
-        """Return the sample with other entries at one step of its first run."""
+    def with_change(self, keys: Sequence[Key], gentle: bool) -> Entries:
+        """Return the sample with other entries at one step of its first run. A gentle change keeps their signs."""
         sample = dict(self.sample)
         for key in keys:
             x = sample[key] = sample[key].clone()
             own, other = x[0, self.changed], x[1, -1]
-            if x.is_floating_point():
+            if _is_continuous(x) and gentle:
+                x[0, self.changed] = _nudged(own, 0.7, 2.0)
+            elif _is_continuous(x):
                 x[0, self.changed] = own + 0.3 * _pattern(own, 2.0) * (own.abs().nan_to_num(0.0, 0.0).amax() + 0.3)
             elif x.dtype is torch.bool:  # Another step's mask is surely a valid one.
                 x[0, self.changed] = other if len(self.inputs) > 1 else ~own
             else:  # Zero and one are indices of any table.
-                x[0, self.changed] = torch.where(own == other, (own == 0).to(x.dtype), other)
+                x[0, self.changed] = torch.where(own == other, (own != 0 if gentle else own == 0).to(x.dtype), other)
+        if gentle and all(torch.equal(sample[key].cpu(), self.sample[key].cpu()) for key in keys):
+            raise ValueError("there is no other valid value to try")
         return sample
 
     def effects(self, arrangement: Arrangement, keys: Sequence[Key] | None = None, stepwise: bool = False) -> Effects:
         """Return where else the output changes when one step does."""
         evaluate = self.stepped if stepwise else self.outputs
-        base = evaluate(arrangement, self.sample)
-        gap, t = _distance(base, evaluate(arrangement, self.with_change(keys or self.inputs))), self.changed
+        base, moved = evaluate(arrangement, self.sample), None
+        with contextlib.suppress(Exception):
+            moved = evaluate(arrangement, self.with_change(keys or self.inputs, gentle=False))
+        if moved is None or _count_nan(moved) > _count_nan(base):  # The change left the module's domain.
+            moved = evaluate(arrangement, self.with_change(keys or self.inputs, gentle=True))
+        gap, t = _distance(base, moved), self.changed
         gap[0, t] = 0
         if gap.any():  # Some modules and devices never give the same numbers twice.
             gap = gap > 10 * _distance(base, evaluate(arrangement, self.sample)).max()
@@ -179,7 +210,9 @@ class _Probe:
     def remembered(self, arrangement: Arrangement, stepwise: bool = False) -> frozenset[Key]:
         def matters(key: Key) -> bool:
             is_untested = len(self.inputs) == 1 or self.sample[key].dtype is torch.bool
-            return is_untested or bool(self.effects(arrangement, [key], stepwise))
+            with contextlib.suppress(Exception):
+                return is_untested or bool(self.effects(arrangement, [key], stepwise))
+            return True
 
         return frozenset(filter(matters, self.inputs))
 
@@ -213,13 +246,17 @@ def _with_state(probe: _Probe, statistics: bool) -> Behaviour:
         return Behaviour("past", statistics, arrangement, one_step, probe.remembered(arrangement, one_step))
 
 
+def _is_in_sequences(step: Transitions) -> bool:
+    return step.ndim > 1 or step.lookup("is_init") is not None or step.timeline.ids is not None
+
+
 def _without_state(probe: _Probe, statistics: bool) -> Behaviour:
     step, module = probe.step, probe.module
     arrangement = Arrangement(step.ndim, step.time_dim)
     effects = as_it_is = probe.attempt(arrangement)
-    in_sequences = step.ndim > 1 or step.lookup("is_init") is not None or step.timeline.ids is not None
+    # On a flat batch such a layer may run along the features, so it is also tried on runs of steps.
     has_rnn = any(isinstance(layer, nn.RNNBase | nn.RNNCellBase) for layer in module.modules())
-    if effects is not None and not effects and not (has_rnn and in_sequences):
+    if effects is not None and not effects and not (has_rnn and _is_in_sequences(step)):
         return Behaviour(batch_statistics=statistics)
     with evaluating([module]):
         effects = probe.attempt(arrangement) if effects else effects
@@ -258,8 +295,15 @@ def probe_behaviour(
     if use != "call":
         walk = Walk(module, None, use == "draws")
         run = partial(walk.run if walk.heads else Whole("the policy", module, None).run, call)
-    probe = _Probe(module, run, step, values, size)
-    return _with_state(probe, statistics) if states else _without_state(probe, statistics)
+    steps = step.batch_size[step.time_dim]
+    probe = _Probe(module, run, step, values, size, max(3, min(_STEPS, steps)))
+    if states:
+        return _with_state(probe, statistics)
+    found = _without_state(probe, statistics)
+    if found.time != "none" or steps < 3 or not _is_in_sequences(step):
+        return found
+    further = _without_state(_Probe(module, run, step, values, size, 2 * min(_REACH, steps - 1) + 1), statistics)
+    return found if further.time == "none" else further
 
 
 def form_of(step: Transitions, values: dict[Key, Any]) -> tuple[Any, ...]:

@@ -6,6 +6,7 @@ and so does an action that was not the one taken: each is a branch off the histo
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
@@ -42,6 +43,14 @@ def _chain(pieces: list[Entries]) -> Entries:
 
 def _choose(where: Tensor, chosen: Entries, others: Entries) -> Entries:
     return {key: torch.where(over(where, value), value, others[key]) for key, value in chosen.items()}
+
+
+def _with_real_padding(runs: Segments) -> Segments:
+    """Repeat a real step as padding. Zeros may be no valid input: an empty sentence, or a logarithm's pole."""
+    if runs.valid.all():
+        return runs
+    real = runs.index.flatten()[runs.valid.flatten().to(torch.uint8).argmax()]
+    return replace(runs, index=torch.where(runs.valid, runs.index, real), whole=False)
 
 
 class _Unroller:
@@ -95,6 +104,7 @@ class _Unroller:
 
     def _unroll(self, runs: Segments) -> Entries:
         """Return the outputs at each step after the burn-in."""
+        runs = _with_real_padding(runs)
         history = History(self.frame, runs, self.inputs, self.states + self.markers, self.continues)
         happened, skip, self.group, self.branched = history.happened, runs.warm, history.group, False
         marks = self._marks(runs, _length(happened))

@@ -24,6 +24,7 @@ SAMPLERS = (td.ProbabilisticTensorDictModule, SafeProbabilisticModule)
 Q_HEADS = (rl.QValueModule, rl.DistributionalQValueModule)
 MEMORIES = (rl.LSTMModule, rl.GRUModule)
 BATCH_NORMS = (_BatchNorm, rl.BatchRenorm1d)
+_LIBRARIES = ("torch", "tensordict", "torchrl")
 # In eval mode each of these computes a step from that step alone.
 _STEP_BY_STEP = frozenset(
     (
@@ -51,9 +52,17 @@ def has_batch_norm(module: nn.Module) -> bool:
     return any(isinstance(layer, BATCH_NORMS) for layer in module.modules())
 
 
+def _has_foreign_code(layer: nn.Module) -> bool:
+    """Say whether a hook or a ``forward`` that the libraries did not write runs with the layer."""
+    hooks = [hook for name in ("_forward_hooks", "_forward_pre_hooks") for hook in getattr(layer, name, {}).values()]
+    code = (type(layer).forward, *hooks)
+    sources = [getattr(one, "__globals__", {}).get("__name__", type(one).__module__) for one in code]
+    return "forward" in vars(layer) or not all(str(source).partition(".")[0] in _LIBRARIES for source in sources)
+
+
 def _is_known(layer: Any, kinds: Any) -> bool:
     wraps_a_function = type(layer) in WRAPPERS and not isinstance(layer.module, nn.Module)
-    return type(layer) in kinds and "forward" not in vars(layer) and not wraps_a_function
+    return type(layer) in kinds and not _has_foreign_code(layer) and not wraps_a_function
 
 
 def works_step_by_step(module: nn.Module) -> bool:
