@@ -6,6 +6,7 @@ if it has been replaced since.
 
 from __future__ import annotations
 
+import itertools
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -38,13 +39,20 @@ _MODULES = (
 )
 _DISTRIBUTIONS = (rl.TanhNormal, rl.IndependentNormal, D.Normal, *CATEGORICAL, *ONE_HOT)
 _REPLACED: list[tuple[Any, str]] = [
-    *[(kind, "forward") for kind in _MODULES],
+    *[(kind, name) for kind in _MODULES for name in ("forward", "__call__", "_call_impl")],
     *[(kind, "get_dist") for kind in (*known.POLICIES, *known.SAMPLERS)],
     *[(kind, name) for kind in _DISTRIBUTIONS for name in ("__init__", "log_prob", "rsample", "entropy")],
-    *[(nn.Module, "__call__"), (nn.Module, "_call_impl"), (F, "relu"), (F, "linear")],
+    *[(F, "relu"), (F, "linear"), (F, "softplus"), (torch, "relu"), (torch, "tanh")],
 ]
+_GLOBAL_HOOKS = [f"_global_{way}_{kind}" for way in ("forward", "backward") for kind in ("hooks", "pre_hooks")]
 _OWNERS, _NAMES = (list(side) for side in zip(*_REPLACED, strict=True))
-_CODE = list(map(getattr, _OWNERS, _NAMES))
+
+
+def _code() -> list[Any]:
+    return list(map(getattr, _OWNERS, _NAMES, itertools.repeat(None)))
+
+
+_CODE = _code()
 
 
 def _examples() -> Iterator[Any]:
@@ -120,7 +128,7 @@ class set_direct_calls:
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _is_intact() -> bool:
-    return list(map(getattr, _OWNERS, _NAMES)) == _CODE
+    return _code() == _CODE
 
 
 def direct_calls() -> bool:
@@ -128,12 +136,7 @@ def direct_calls() -> bool:
     return bool(
         _switch.wanted
         and _switch.agrees
-        and not (
-            every_module._global_forward_hooks
-            or every_module._global_forward_pre_hooks
-            or every_module._global_backward_hooks
-            or every_module._global_backward_pre_hooks
-            or skip_existing()
-        )
+        and not any(getattr(every_module, name, True) for name in _GLOBAL_HOOKS)
+        and not skip_existing()
         and _is_intact()
     )
