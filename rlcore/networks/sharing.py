@@ -129,7 +129,18 @@ def _same(first: Any, second: Any) -> bool:
     alike = first.shape == second.shape and first.dtype is second.dtype and first.device == second.device
     alike = alike and first.layout is second.layout is torch.strided
     plain = is_readable(first) and is_readable(second) and not (first.requires_grad or second.requires_grad)
+    if alike and plain and _repeats(first) and first.stride() == second.stride():
+        once = tuple(slice(None) if stride else slice(1) for stride in first.stride())
+        first, second = first[once], second[once]
     return alike and plain and torch.equal(first, second)
+
+
+def _repeats(x: Tensor) -> bool:
+    return (
+        x.layout is torch.strided
+        and not x.is_nested
+        and any(n > 1 and not s for n, s in zip(x.shape, x.stride(), strict=True))
+    )
 
 
 @dataclass(eq=False)
@@ -190,7 +201,9 @@ class Sharing:
     def _hand_out(self, result: Any, trains: bool) -> Any:
         if not isinstance(result, Tensor):
             return result
-        copy = (result if trains else result.detach()).clone()  # A head may work in place.
+        copy = result if trains else result.detach()
+        # A head may work in place. On a state that is repeated along time torch refuses that anyway.
+        copy = copy.view_as(copy) if _repeats(copy) else copy.clone()
         self._handed[id(copy)] = (copy, _versions([copy]), result)
         return copy
 
