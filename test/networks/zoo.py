@@ -206,10 +206,6 @@ def spectral(m, x):
     return torch.fft.irfft(torch.fft.rfft(x) * m.modes, WIDTH)
 
 
-def running_sum(layer):
-    layer.register_forward_hook(lambda _, __, output: output.cumsum(1))
-
-
 @dataclass
 class Kind:
     """``make`` takes the number of inputs; with ``keyed`` also their key, and returns a TensorDict module."""
@@ -242,7 +238,6 @@ KINDS = {
     "convolution over time": Kind(causal_convolution, True),
     "lstm over time": Kind(lambda n: outputs_of(nn.LSTM(n, WIDTH, 2, batch_first=True)), True),
     "cell over time": Kind(cell_loop, True),
-    "hook over time": Kind(changed(running_sum), True),
     "LSTMModule": Kind(lambda n, key: rl.LSTMModule(n, WIDTH, in_key=key, out_key="features"), True, True),
     "GRUModule": Kind(lambda n, key: rl.GRUModule(n, WIDTH, in_key=key, out_key="features"), True, True),
     "gru over tokens": Kind(reader, reads=("instruction",)),

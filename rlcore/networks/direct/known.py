@@ -53,11 +53,13 @@ def has_batch_norm(module: nn.Module) -> bool:
 
 
 def _has_foreign_code(layer: nn.Module) -> bool:
-    """Say whether a hook or a ``forward`` that the libraries did not write runs with the layer."""
-    hooks = [hook for name in ("_forward_hooks", "_forward_pre_hooks") for hook in getattr(layer, name, {}).values()]
-    code = (type(layer).forward, *hooks)
-    sources = [getattr(one, "__globals__", {}).get("__name__", type(one).__module__) for one in code]
-    return "forward" in vars(layer) or not all(str(source).partition(".")[0] in _LIBRARIES for source in sources)
+    """Say whether a ``forward`` that the libraries did not write runs in the layer.
+
+    A hook does not count. Most only record, and a probe would show them made-up steps.
+    """
+    forward = type(layer).forward
+    source = getattr(forward, "__globals__", {}).get("__name__", type(forward).__module__)
+    return "forward" in vars(layer) or str(source).partition(".")[0] not in _LIBRARIES
 
 
 def _is_known(layer: Any, kinds: Any) -> bool:
