@@ -147,8 +147,10 @@ class Inputs:
         timeline = self.timeline
         absent = all_to(ahead.isnan(), self.ndim) & ~timeline.shuffled
         self.stand_ins[key] = unknown = absent & ~timeline.continues
-        if timeline.ids is not None and timeline.ids.ndim == self.ndim:  # Its writer took each new id for a cut.
-            skipped = absent & timeline.continues & (timeline.ids != timeline.following(timeline.ids))
+        if (
+            timeline.new_ids is not None and timeline.new_ids.ndim == self.ndim
+        ):  # Its writer took each new id for a cut.
+            skipped = absent & timeline.continues & timeline.new_ids
             ahead = torch.where(over(skipped, ahead), timeline.following(now), ahead)
         return torch.where(over(unknown, ahead), now, ahead)
 

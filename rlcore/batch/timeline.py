@@ -58,11 +58,16 @@ class Timeline:
         return None if ids is None else per_step(ids, self.ndim)
 
     @once
+    def new_ids(self) -> Tensor | None:
+        """The steps whose successor has another id, which need not mean another trajectory."""
+        return None if self.ids is None else self.ids != self.following(self.ids)
+
+    @once
     def id_changes(self) -> Tensor | None:
         """The steps whose successor belongs to another trajectory."""
-        if self.ids is None:
+        changes = self.new_ids
+        if self.ids is None or changes is None:
             return None
-        changes = self.ids != self.following(self.ids)
         if self.ids.ndim > self.ndim or self.flags.reset is None or self.flags.carried_over is None:
             return changes
         # torchrl's collector draws a new id whenever any agent is done, so after one death at every step. Where the
@@ -174,9 +179,9 @@ class Timeline:
     @once
     def ids_come_back(self) -> Tensor:
         """Whether single steps of other trajectories keep intruding, as in a shuffle of a few long ones."""
-        if self.ids is None or self.ids.ndim > self.ndim:
+        if self.ids is None or self.new_ids is None or self.ids.ndim > self.ndim:
             return self.entries.never().any()
-        changes = (self.ids != self.following(self.ids)) & self.pairs & ~self.flags.ends
+        changes = self.new_ids & self.pairs & ~self.flags.ends
         returns = changes & self.following(changes, 0) & (self.ids == self.following(self.following(self.ids)))
         return (self.pairs.sum() >= _SIZEABLE) & (returns.sum() * _SIZEABLE > self.pairs.sum())
 
