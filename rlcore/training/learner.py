@@ -11,6 +11,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
+from rlcore.networks.direct.adam import step_optimizer
 from rlcore.networks.direct.slots import Slot, paired, tensor_at
 from rlcore.networks.sharing import one_backward_pass
 from rlcore.objectives.common import LossModule
@@ -142,7 +143,7 @@ class Learner:
         grads = [p.grad for group in self.optimizer.param_groups for p in group["params"] if p.grad is not None]
         if not grads:
             raise ValueError("Learner: no parameter of the optimiser got a gradient. Build it from loss.parameters().")
-        norm = torch.stack(torch._foreach_norm(grads)).norm()
+        norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(grads)))
         size = float(norm)
         if not math.isfinite(size):
             largest = torch.stack([grad.abs().max().float() for grad in grads]).max()  # The squares may overflow.
@@ -152,7 +153,7 @@ class Learner:
             self._refuse(batch, noise, before)
         if self.max_grad_norm is not None and size > self.max_grad_norm:
             torch._foreach_mul_(grads, self.max_grad_norm / (size + 1e-6))
-        self.optimizer.step()
+        step_optimizer(self.optimizer)
         self.steps += 1
         if self.target_updater is not None and actor_is_due:
             self.target_updater.step()

@@ -98,3 +98,37 @@ def test_priorities_and_weights_with_the_real_prioritised_buffer(name):
         weighted = loss(sample)[term]
         loss.reduction, loss.use_prioritized_weights = "none", False
         torch.testing.assert_close(weighted, (loss(sample)[term] * weights).sum() / weights.sum())
+
+
+@pytest.mark.parametrize(
+    "kind, options",
+    [
+        (torch.optim.Adam, {}),
+        (torch.optim.Adam, {"weight_decay": 0.1, "betas": (0.5, 0.6), "eps": 1e-2, "maximize": True}),
+        (torch.optim.Adam, {"amsgrad": True}),
+        (torch.optim.AdamW, {"weight_decay": 0.3}),
+    ],
+)
+@pytest.mark.parametrize("watched", [None, "hook", "scheduler"])
+def test_a_fused_adam_moves_as_its_own_step_moves_it(kind, options, watched):
+    loss, batch = objectives.DDPGLoss(toy.deterministic_actor(), toy.action_critic(), delay_value=False), toy.batch()
+    twin, calls = copy.deepcopy(loss), []
+    ours, theirs = (
+        kind(
+            [{"params": one.actor_network.parameters(), "lr": 0.1}, {"params": one.value_network.parameters()}],
+            fused=True,
+            **options,
+        )
+        for one in (loss, twin)
+    )
+    schedulers = [torch.optim.lr_scheduler.ExponentialLR(one, 0.5) for one in (ours, theirs) if watched == "scheduler"]
+    if watched == "hook":
+        ours.register_step_post_hook(lambda *_: calls.append(1))
+    learner = rlcore.Learner(loss, ours)
+    for _ in range(4):
+        learner.step(batch)
+        theirs.zero_grad(), twin.total(twin(batch)).backward(), theirs.step()
+        [scheduler.step() for scheduler in schedulers]
+    assert_close(loss.state_dict(), twin.state_dict(), rtol=0, atol=0)
+    assert_close(ours.state_dict()["state"], theirs.state_dict()["state"], rtol=0, atol=0)
+    assert len(calls) == (4 if watched == "hook" else 0)

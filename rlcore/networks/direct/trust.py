@@ -131,6 +131,11 @@ def _is_intact() -> bool:
     return _code() == _CODE
 
 
+def is_wanted() -> bool:
+    """Say whether the user's switch allows short cuts."""
+    return _switch.wanted
+
+
 def direct_calls() -> bool:
     """Say whether modules may be called directly: the switch is on, and nothing would be missed."""
     return bool(

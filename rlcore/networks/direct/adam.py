@@ -1,0 +1,74 @@
+"""Calls the kernel of a fused Adam without ``step``'s wrappers, which cost a small network more than the kernel."""
+
+from __future__ import annotations
+
+import functools
+import sys
+
+import torch
+from torch import Tensor
+from torch.optim import Adam, AdamW, Optimizer
+
+from rlcore.networks.direct.trust import is_wanted
+
+_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
+_GLOBAL_HOOKS = ("_global_optimizer_pre_hooks", "_global_optimizer_post_hooks")
+_STATE = ("exp_avg", "exp_avg_sq", "step")
+_SETTINGS = ("lr", "weight_decay", "eps", "maximize")
+_ONE = torch.ones((), device="cpu", dtype=torch.float32)  # A number would be wrapped anew for each parameter.
+_EVERY_OPTIMIZER = vars(sys.modules[Optimizer.__module__])
+
+
+def _is_plain(optimizer: Optimizer) -> bool:
+    """Say whether ``step`` would do no more than call the kernel. A scheduler replaces it, to watch it."""
+    own = optimizer.__dict__
+    return (
+        type(optimizer) in (Adam, AdamW)
+        and not any(name in own for name in ("step", "grad_scale", "found_inf"))
+        and not any(own.get(name, True) for name in _HOOKS)
+        and not any(_EVERY_OPTIMIZER.get(name, True) for name in _GLOBAL_HOOKS)
+        and all(g["fused"] and not (g["amsgrad"] or isinstance(g["lr"], Tensor)) for g in optimizer.param_groups)
+    )
+
+
+def _step_directly(optimizer: Optimizer) -> bool:
+    """Step and return true; or change nothing, if some parameter has no state yet or differs from the others."""
+    calls = []
+    for group in optimizer.param_groups:
+        params = [p for p in group["params"] if p.grad is not None]
+        states = [optimizer.state.get(p, {}) for p in params]
+        if not all(states) or len({(type(p), p.dtype, p.device, p.grad.layout) for p in params}) > 1:
+            return False
+        calls += [(group, params, [[state[name] for state in states] for name in _STATE])] if params else []
+    for group, params, (means, squares, steps) in calls:
+        kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
+        (beta1, beta2), settings = map(float, group["betas"]), {name: group[name] for name in _SETTINGS}
+        grads = [p.grad for p in params]
+        with torch.no_grad():
+            torch._foreach_add_(steps, [_ONE] * len(steps)) if params[0].is_cpu else torch._foreach_add_(steps, 1)
+            kernel(params, grads, means, squares, [], steps, beta1=beta1, beta2=beta2, amsgrad=False, **settings)
+    return True
+
+
+@functools.cache
+def _agrees(ordinary_step: object) -> bool:
+    """Say whether this is torch's own ``step``, and the short cut gives its numbers on a small example."""
+    if getattr(ordinary_step, "__globals__", None) is not _EVERY_OPTIMIZER:
+        return False
+    weights = [torch.ones(3, device="cpu", requires_grad=True) for _ in range(2)]
+    optimizers = [AdamW([weight], lr=0.1, betas=(0.5, 0.7), fused=True) for weight in weights]
+    try:
+        for turn in range(3):
+            for weight in weights:
+                weight.grad = torch.arange(3.0, device="cpu") - turn
+            optimizers[0].step()
+            _step_directly(optimizers[1]) if turn else optimizers[1].step()
+    except (AttributeError, KeyError, TypeError, RuntimeError):
+        return False
+    return torch.equal(*weights)
+
+
+def step_optimizer(optimizer: Optimizer) -> None:
+    """Do what ``optimizer.step()`` does."""
+    if not (is_wanted() and _is_plain(optimizer) and _agrees(type(optimizer).step) and _step_directly(optimizer)):
+        optimizer.step()
