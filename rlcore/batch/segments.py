@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import torch
 from torch import Tensor
 
+from rlcore.batch.keys import Key
 from rlcore.batch.timeline import Timeline
 
 
@@ -22,6 +23,8 @@ class Segments:
         fresh: whether each run begins an episode, and so starts from a zero state.
         warm: how many leading steps are burn-in.
         whole: whether the runs are simply the rows of the batch.
+        in_rows: whether they are that apart from their padding.
+        first_states, marks: what was laid out for one network, and serves the next.
     """
 
     index: Tensor
@@ -29,6 +32,9 @@ class Segments:
     fresh: Tensor
     warm: int
     whole: bool = False
+    in_rows: bool = False
+    first_states: dict[Key, Tensor] = field(default_factory=dict)
+    marks: dict[tuple[Key, int], Tensor] = field(default_factory=dict)
 
 
 def split(
@@ -44,7 +50,7 @@ def split(
         live.ndim == 2 and timeline.dim == 1 and padding != "one run" and (padding == "some" or timeline.real is None)
     )
     if in_rows and not start[:, 1:].any():
-        yield Segments(place, live, fresh[:, 0], burn_in, whole=True)
+        yield Segments(place, live, fresh[:, 0], burn_in, whole=True, in_rows=True)
         return
     warming = timeline.burn_in(burn_in) & live if burn_in else torch.zeros_like(live)
     place, live, start, fresh, warming = (

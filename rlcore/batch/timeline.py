@@ -12,6 +12,7 @@ from rlcore.batch.episodes import names_time, time_dim_of
 from rlcore.batch.flags import Flags
 from rlcore.batch.keys import TRAJECTORY_IDS, Key, parts
 from rlcore.batch.once import once
+from rlcore.functional.host import is_readable
 from rlcore.functional.shapes import InputError, all_to, any_to, as_flag, per_step, shift_back, shift_on
 
 # With fewer neighbours than this, short unflagged trajectories cannot be told from a shuffle.
@@ -195,8 +196,16 @@ class Timeline:
             or any(x is not None for x in (self.ids, self.index_jumps, *markers))
         )
 
+    def _has_no_jumps(self) -> bool:
+        """Say whether a look at the values shows that nothing contradicts the order."""
+        flags = [self.jumps] if self.new_ids is None else [self.jumps, self.new_ids]
+        return all(is_readable(flag) and not flag.any() for flag in flags)
+
     def _is_by_chance(self, inputs: Sequence[Key], states: Sequence[Key]) -> Tensor:
         """Flag the steps of a sample whose successor is not shown to be their own."""
+        has_states = any(self.entries.has(key, ahead=True) for key in states)
+        if not has_states and self._has_no_jumps():
+            return self.jumps
         doubtful, chained = self.jumps | self.shuffled, self.chained(inputs)
         unproven = ~self.entries.never() if chained is None else ~chained
         if self.spans is not None:
@@ -214,8 +223,8 @@ class Timeline:
         """Flag the real steps that begin a run of consecutive ones, and those that begin an episode."""
         ends, real = self.ends, ~self.entries.never() if self.real is None else self.real
         markers = [self.entries.lookup(key) for key in ("is_init", *inputs) if parts(key)[-1] == "is_init"]
-        marked = [all_to(as_flag(marker), self.ndim) for marker in markers if marker is not None]
-        fresh = marked[0] if marked else self.preceding(ends, False)
+        marker = next((marker for marker in markers if marker is not None), None)
+        fresh = self.preceding(ends, False) if marker is None else all_to(as_flag(marker), self.ndim)
         breaks = ends | ~real | self._is_by_chance(inputs, states)
         if self.id_changes is not None:
             breaks = breaks | any_to(self.id_changes, self.ndim)

@@ -145,6 +145,8 @@ class Reducer:
         """Average each of the stacked tensors over its first dimension only."""
         if stack.ndim == 2 and stack.shape[1] <= _DOT_PRODUCT_UP_TO and not self.distributed:
             return torch.mv(self.keep_each(stack), self._shares_of(stack[0]))
+        if self.mask is None and not self.distributed:
+            return stack.mean(1)
         return self.mean(stack.movedim(0, -1), [0])[0].movedim(-1, 0)
 
     def variance(self, x: Tensor, dims: list[int], correction: int = 0) -> Tensor:

@@ -67,6 +67,7 @@ class Policy:
         self.heads = heads if isinstance(heads, dict) else {each(self.step.key("action"))[0]: heads}
         self._like = like
         self._ndim: int | None = None
+        self._scored: tuple[Reducer, Tensor] | None = None
 
     @property
     def head(self) -> Head:
@@ -143,7 +144,9 @@ class Policy:
                 results.append(head.pick(head.log_probs, action, step.mask))
             else:
                 results.append(head.log_prob(action, live))
-        return self._joint(results)
+        log_prob = self._joint(results)
+        self._scored = (steps, log_prob)
+        return log_prob
 
     def behaviour_log_prob(self, steps: Reducer | None = None) -> Tensor:
         """The stored log-probability of the stored action, under the policy that collected it."""
@@ -180,7 +183,9 @@ class Policy:
         if room is None:
             return stored
         if self._actor is None or not self._actor.has_stored_policy(step):
-            return torch.where(room <= ON_A_BOUND, self.log_prob(steps).detach(), stored)
+            known = self._scored
+            present = known[1] if known is not None and known[0] is (steps or step) else self.log_prob(steps)
+            return torch.where(room <= ON_A_BOUND, present.detach(), stored)
         anew = self._actor.stored_policy(step.now, self._like).log_prob(steps)
         is_rounding = (room <= NEAR_A_BOUND) & ((anew - stored).abs() < 0.2)
         return torch.where((room <= ON_A_BOUND) | is_rounding, anew, stored)

@@ -20,7 +20,7 @@ from rlcore.batch.inputs import over
 from rlcore.batch.keys import Key, is_under, join, parts
 from rlcore.batch.segments import Segments, split
 from rlcore.batch.timeline import equal
-from rlcore.functional.shapes import InputError, align, any_to
+from rlcore.functional.shapes import InputError, any_to
 from rlcore.networks.batch_stats import with_joint_statistics
 from rlcore.networks.calling import marker_keys, state_keys
 from rlcore.networks.probe import Behaviour
@@ -80,13 +80,13 @@ class _Unroller:
             start, fresh = timeline.runs([*observed, *self.markers], self.states)
             if behaviour.time == "set" and timeline.real is not None:  # It knows no order, so only padding cuts.
                 start = timeline.real & timeline.preceding(~timeline.real, True)
-            step.notes[name] = list(split(timeline, start, fresh, step.burn_in, padding))
+            step.notes[name] = list(map(_with_real_padding, split(timeline, start, fresh, step.burn_in, padding)))
         runs: list[Segments] = step.notes[name]
         return runs
 
     def __call__(self) -> Entries:
         step, groups = self.step, self._runs()
-        if groups[0].whole and not groups[0].warm:
+        if groups[0].in_rows and not groups[0].warm:
             return self._unroll(groups[0])
         source = torch.zeros(step.batch_size.numel(), dtype=torch.long)
         pieces, filled = [], 0
@@ -104,17 +104,10 @@ class _Unroller:
 
     def _unroll(self, runs: Segments) -> Entries:
         """Return the outputs at each step after the burn-in."""
-        runs = _with_real_padding(runs)
         history = History(self.frame, runs, self.inputs, self.states + self.markers, self.continues)
         happened, skip, self.group, self.branched = history.happened, runs.warm, history.group, False
-        marks = self._marks(runs, _length(happened))
+        marks, state = self._marks(runs, _length(happened)), self._first_state(history)
         happened = {**happened, **marks}
-        state = {}
-        for key in self.states:
-            stored = self.step.input(key)
-            if stored is not None:
-                first = history.gather(stored, runs.index[:, :1]).detach()
-                state[key] = first.masked_fill(align(runs.fresh, first.shape, "is_init"), 0)
         start = skip if self.states else 0
         if start:
             with torch.no_grad():
@@ -131,14 +124,28 @@ class _Unroller:
             return result
         return _choose(unseen[:, skip:], _cut(self._from_next_state(history, marks), skip), result)
 
+    def _first_state(self, history: History) -> Entries:
+        """Return the stored state at each run's first position, which is zero where that begins an episode."""
+        runs, state = history.runs, {}
+        for key in self.states:
+            stored = self.step.input(key)
+            if stored is not None:
+                if key not in runs.first_states:
+                    first = (stored[:, :1] if runs.whole else history.gather(stored, runs.index[:, :1])).detach()
+                    runs.first_states[key] = first.masked_fill(over(runs.fresh, first), 0)
+                state[key] = runs.first_states[key]
+        return state
+
     def _marks(self, runs: Segments, length: int) -> Entries:
         """Return the module's ``is_init`` entries: true at the first position of a run that begins an episode."""
         marks = {}
         for key in self.markers:
-            stored = self.step.lookup(key)
-            trailing = (1,) if stored is None else stored.shape[self.step.ndim :]
-            marks[key] = runs.valid.new_zeros(len(runs.fresh), length, *trailing)
-            marks[key][:, 0] = align(runs.fresh, marks[key][:, 0].shape, "is_init")
+            if (key, length) not in runs.marks:
+                stored = self.step.lookup(key)
+                trailing = (1,) if stored is None else stored.shape[self.step.ndim :]
+                mark = runs.marks[key, length] = runs.valid.new_zeros(len(runs.fresh), length, *trailing)
+                mark[:, 0] = over(runs.fresh, mark[:, 0])
+            marks[key] = runs.marks[key, length]
         return marks
 
     def _from_next_state(self, history: History, marks: Entries) -> Entries:

@@ -148,7 +148,8 @@ class _Result:
     key: Hashable
     inputs: Sequence[Any]
     versions: list[int]
-    outputs: Any
+    outputs: list[Any]
+    layout: pytree.TreeSpec
     has_graph: bool
     is_reusable: bool
 
@@ -203,7 +204,8 @@ class Sharing:
             return result
         copy = result if trains else result.detach()
         # A head may work in place. On a state that is repeated along time torch refuses that anyway.
-        copy = copy.view_as(copy) if _repeats(copy) else copy.clone()
+        layout = torch.contiguous_format if copy.ndim == 3 else torch.preserve_format  # An RNN's output is transposed.
+        copy = copy.view_as(copy) if _repeats(copy) else copy.clone(memory_format=layout)
         self._handed[id(copy)] = (copy, _versions([copy]), result)
         return copy
 
@@ -247,7 +249,7 @@ class Sharing:
             return run(inputs, False)
         result.has_graph = result.has_graph and (result.is_reusable or not trains)
         consumer.used.append(result)
-        return pytree.tree_map(lambda x: self._hand_out(x, trains), result.outputs)
+        return result.layout.unflatten([self._hand_out(x, trains) for x in result.outputs])
 
     @staticmethod
     def _serves(result: _Result, key: Hashable, inputs: Sequence[Any], trains: bool, consumer: Consumer) -> bool:
@@ -267,9 +269,10 @@ class Sharing:
             outputs, reusable = (
                 _reusable(run, given) if records and not _ONE_BACKWARD.get() else (run(given, True), True)
             )
-        if before != _versions(copies) or any(map(_may_hide_a_graph, pytree.tree_leaves(outputs))):
+        flat, layout = pytree.tree_flatten(outputs)
+        if before != _versions(copies) or any(map(_may_hide_a_graph, flat)):
             return None
-        self._results.append(_Result(key, originals, versions, outputs, records, reusable))
+        self._results.append(_Result(key, originals, versions, flat, layout, records, reusable))
         return self._results[-1]
 
     def _parts(self, module: nn.Module, inputs: Sequence[Any]) -> list[Sequence[Any]] | None:

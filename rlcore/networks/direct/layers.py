@@ -146,6 +146,11 @@ def run(module: Any, store: nn.Module | None, inputs: Sequence[Any], call: Call)
                 for name, child in module._modules.items():
                     x = run(child, child_of(store, name, child), (x,), call)
                 return x
+        elif kind is nn.Linear and is_untouched(module):
+            own = (module if store is None else store)._parameters
+            weight, bias = own.get("weight"), own.get("bias")
+            if weight is not None and bias is not None:
+                return F.linear(inputs[0], call.weight(weight), call.weight(bias))
         elif kind is NormalParamExtractor and _is_default_extractor(module):
             (loc, raw), mapping = inputs[0].chunk(2, -1), module._modules["scale_mapping"]
             return loc, F.softplus(raw + mapping.bias) + mapping.min_val
