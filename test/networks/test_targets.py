@@ -223,3 +223,22 @@ def test_a_targets_call_moves_its_own_buffers_only():
     assert_close(norm.running_mean, batch["observation"].mean((0, 1)))
     stored = loss.target_value_network_params["module", "0", "module", "0", "running_mean"]
     assert_close(stored, batch["next", "observation"].mean((0, 1)))
+
+
+@pytest.mark.parametrize("alias", [lambda w: w.data, lambda w: w.detach(), lambda w: w.detach()[:, :].t().t()])
+def test_a_target_sees_its_own_weights_through_an_alias_with_no_graph(alias):
+    class Aliased(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Linear(3, 4).double()
+            self.fixed = alias(self.layer.weight)
+
+        def forward(self, x):
+            return self.layer(x) + x @ self.fixed.t()
+
+    body, old = Aliased(), Aliased()
+    old.load_state_dict(body.state_dict())
+    loss = dqn(body)
+    HardUpdate(loss)
+    disturb(body)
+    assert_bootstraps_from(loss, body, old)

@@ -26,6 +26,7 @@ _MACHINERY = frozenset(vars(nn.Module())) - frozenset(_HOOKS)
 _LEADS = (Tensor, list, dict, tuple, functools.partial, types.FunctionType, types.SimpleNamespace)
 _DEPTH = 4  # How far a reference is followed. It also ends cycles.
 _STOCK = ("torch.nn.modules.", "torchrl.", "tensordict.")
+_is_alias = getattr(torch._C, "_is_alias_of", Tensor.is_set_to)
 _saving_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", lambda _: True)
 
 
@@ -139,6 +140,19 @@ class _ForOneThread(dict[str, Any]):
         return self._seen().values()
 
 
+def _is_dense(x: Tensor) -> bool:
+    return not isinstance(x, _LAZY) and x.layout is torch.strided and not x.is_nested
+
+
+def _lies_within(view: Tensor, own: Tensor) -> bool:
+    """Say whether a tensor uses only memory of another. An RNN's weights may lie side by side in one storage."""
+    if not (_is_alias(view, own) and view.numel()):
+        return False
+    first = view.storage_offset() - own.storage_offset()
+    last = first + sum((size - 1) * stride for size, stride in zip(view.shape, view.stride(), strict=True))
+    return first >= 0 and last < own.numel()
+
+
 class _Swap:
     """The changes of one ``standing_in``, and how to take them back."""
 
@@ -204,11 +218,8 @@ class _Swap:
     def _followed(self, value: Any, depth: int) -> Any:
         """Return what takes the place of a value. One that can be changed is changed, and stays the same object."""
         if isinstance(value, Tensor):
-            stand_in, base = self.stand_in_for(value), None if isinstance(value, _LAZY) else value._base
-            if stand_in is not value or base is None or (whole := self.stand_in_for(base)) is base:
-                return stand_in
-            offset = value.storage_offset() - base.storage_offset() + whole.storage_offset()
-            return whole.as_strided(value.shape, value.stride(), offset)
+            stand_in = self.stand_in_for(value)
+            return self._same_view(value) if stand_in is value and _is_dense(value) else stand_in
         if not depth or not isinstance(value, _LEADS):
             return value
         if isinstance(value, list | dict | types.SimpleNamespace):
@@ -233,6 +244,15 @@ class _Swap:
                     # A list here may be a hook's record, which grows with every call.
                     if isinstance(cell.cell_contents, Tensor | tuple | types.FunctionType):
                         self._follow(_Attributes(cell), "cell_contents", cell.cell_contents, depth - 1)
+        return value
+
+    def _same_view(self, value: Tensor) -> Tensor:
+        """Return the view of a stand-in that ``value`` is of its tensor, be it only by ``.data`` or ``.detach()``."""
+        for own, stand_in in self.stand_ins:
+            if own is value._base or (_is_dense(own) and own.dtype is value.dtype and _lies_within(value, own)):
+                whole = stand_in if value.requires_grad else stand_in.detach()
+                offset = value.storage_offset() - own.storage_offset() + whole.storage_offset()
+                return whole.as_strided(value.shape, value.stride(), offset)
         return value
 
     def take_back(self) -> None:
