@@ -412,3 +412,13 @@ def test_the_entropy_of_dependent_heads_is_that_of_the_joint_action():
     later = [rl.IndependentNormal(*actor[2].module(observation, torch.tensor([i]))).entropy() for i in range(3)]
     expected = one.entropy().sum() + (one.probs * torch.cat(later)).sum()
     assert_close(O.PPOLoss(actor, entropy_coeff=1.0)(batch)["entropy"], expected, atol=0.05, rtol=0)
+
+
+def test_masked_probabilities_have_the_slope_of_masked_logits():
+    actors = [actor_of(rl.MaskedCategorical, names, {}) for names in ("probs mask", "logits mask")]
+    actors[1].load_state_dict(actors[0].state_dict())
+    batch = collected(actors[0])
+    own = actors[1].get_dist(batch.select("observation"))
+    (-own.log_prob(batch["action"]).mean()).backward()
+    O.BCLoss(actors[0])(batch)["loss_bc"].backward()
+    assert_close(*[[p.grad for p in actor.parameters()] for actor in actors])

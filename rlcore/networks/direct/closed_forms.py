@@ -31,6 +31,8 @@ def _from_parameters(kind: Any, given: dict[str, Any]) -> Head | None:
     if kind in CATEGORICAL + ONE_HOT:
         logits, legal = given.get("logits"), given.get("mask")
         masks = kind in (rl.MaskedCategorical, rl.MaskedOneHotCategorical)
+        if masks and isinstance(probs := given.get("probs"), Tensor):  # torchrl's logarithm has a NaN slope at zero.
+            logits = probs.masked_fill(probs == 0, 1).log().masked_fill(probs == 0, -torch.inf)
         if not isinstance(logits, Tensor) or len(given) != 1 + masks:
             return None
         if masks and not (isinstance(legal, Tensor) and legal.dtype is torch.bool and legal.shape == logits.shape):
