@@ -12,6 +12,7 @@ from tensordict import TensorDictBase
 from tensordict.nn import InteractionType, set_interaction_type
 from torch import Tensor, nn
 
+from rlcore.batch.frame import Frame
 from rlcore.networks.direct.slots import intercepting, paired, standing_in
 from rlcore.networks.sharing import Consumer, Sharing
 
@@ -47,13 +48,13 @@ class Call:
         detached: Collection[int] = (),
         noisy: bool = False,
         sharing: Sharing | None = None,
-        is_next: bool = False,
+        frame: Frame | None = None,
     ) -> None:
         self.direct, self.frozen, self.detached, self.noisy, self.sharing = direct, frozen, detached, noisy, sharing
         self.holds, self.in_runs = frozen or bool(detached), False
         if sharing is not None:
             self._originals: dict[int, tuple[Tensor, Tensor]] = {}
-            self._is_next, self._used = is_next, []  # type: ignore[var-annotated]
+            self._frame, self._used = frame, []  # type: ignore[var-annotated]
 
     def weight(self, parameter: Tensor) -> Tensor:
         """Return a parameter as this call may use it."""
@@ -72,14 +73,14 @@ class Call:
         form: Hashable = None,
     ) -> Any:
         """Return what ``run`` gives for a shared module, or what it gave another network in a call of this form."""
-        assert self.sharing is not None
+        assert self.sharing is not None and self._frame is not None
 
         def alone(given: Sequence[Any], opened: bool) -> Any:
             call = Call(self.direct, *((False, ()) if opened else (self.frozen, self.detached)), self.noisy)
             call.in_runs = self.in_runs
             return run(given, call)
 
-        consumer = Consumer(lambda p: not (self.frozen or id(p) in self.detached), self._is_next, self._used)
+        consumer = Consumer(lambda p: not (self.frozen or id(p) in self.detached), self._frame, self._used)
         return self.sharing.run(module, store, inputs, alone, consumer, form)
 
     def ordinary(self, module: Any, store: nn.Module | None, *args: Any, method: str | None = None) -> Any:

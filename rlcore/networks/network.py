@@ -30,7 +30,7 @@ from rlcore.networks.members import Member, Members
 from rlcore.networks.policy import Policy
 from rlcore.networks.probe import Behaviour, Use, form_of, known_behaviour, probe_behaviour, time_and_statistics_in_form
 from rlcore.networks.scope import Scope
-from rlcore.networks.sharing import Sharing
+from rlcore.networks.sharing import sharing_of
 
 T = TypeVar("T")
 Work = Callable[[Call, Scope], Any]
@@ -44,6 +44,7 @@ class _Facts:
         known: the behaviour of the modules, where it needs no probe.
         probed: the behaviour that a probe found, for each module, use and layout of the batch.
         samplers: the first module's probabilistic modules.
+        layers: the ids of all their parts.
         detached: the ids of the parameters that this network must not train.
         shared: the modules that networks of the loss share.
         supplier: the network that writes what this one reads, for a batch that lacks it.
@@ -56,6 +57,7 @@ class _Facts:
         self.probed: dict[Any, Behaviour] = {}
         self.noisy = any(map(has_noisy_weights, members.modules))
         self.samplers = samplers(members.first)
+        self.layers = frozenset([id(layer) for module in members.modules for layer in module.modules()])
         self.detached: Collection[int] = ()
         self.shared: Sequence[nn.Module] = ()
         self.supplier: Network | None = None
@@ -233,14 +235,13 @@ class Network:
         self.renew()
 
     def _call(self, frame: Frame) -> Call:
-        facts, step, sharing = self._facts[0], frame.step, None
-        if facts.shared and not torch.compiler.is_compiling():
-            sharing = step.notes.get("sharing") or step.notes.setdefault(
-                "sharing", Sharing(facts.shared, step.joined, step.records)
-            )
+        facts, step = self._facts[0], frame.step
+        sharing = None if torch.compiler.is_compiling() else sharing_of(step, facts.shared)
+        if sharing is not None and facts.layers.isdisjoint(sharing.modules):
+            sharing = None
         holds = self._view != "target" and torch.is_grad_enabled()
         frozen, detached = holds and self._view == "frozen", facts.detached if holds else ()
-        return Call(_is_direct(step), frozen, detached, facts.noisy, sharing, frame.is_next)
+        return Call(_is_direct(step), frozen, detached, facts.noisy, sharing, frame)
 
     def _with_outputs(self, frame: Frame, written: dict[Key, Any], acted: tuple[Key, ...] = ()) -> Frame:
         result = frame.with_entries(written, acted)

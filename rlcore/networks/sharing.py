@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import contextvars
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,10 +16,13 @@ from tensordict.nn import ProbabilisticTensorDictModule, TensorDictSequential
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
+from rlcore.batch.frame import Frame
+from rlcore.batch.transitions import Transitions
 from rlcore.functional.host import is_readable
 from rlcore.networks.direct.known import has_batch_norm
 
 _ONE_BACKWARD = contextvars.ContextVar("rlcore_one_backward", default=False)
+_SURROUNDING: contextvars.ContextVar[Sharing | None] = contextvars.ContextVar("rlcore_sharing", default=None)
 # Runs the shared module on some inputs: with its weights open to gradients, or as the caller has them.
 Run = Callable[[Sequence[Any], bool], Any]
 
@@ -33,14 +37,34 @@ def one_backward_pass() -> Iterator[None]:
         _ONE_BACKWARD.reset(token)
 
 
-def shared_modules(networks: Sequence[nn.Module]) -> list[nn.Module]:
-    """Return the largest callable parts that are in more than one of the networks."""
+@contextlib.contextmanager
+def sharing_between_losses(modules: Sequence[nn.Module]) -> Iterator[None]:
+    """Let the losses that are called within the block take these modules' results from each other."""
+    token = _SURROUNDING.set(_SURROUNDING.get() or (Sharing(modules) if modules else None))
+    try:
+        yield
+    finally:
+        _SURROUNDING.reset(token)
+
+
+def sharing_of(step: Transitions, modules: Sequence[nn.Module]) -> Sharing | None:
+    """Return the results so far on a batch, if these modules or any others are shared."""
+    sharing: Sharing | None = step.notes.get("sharing") or _SURROUNDING.get()
+    if modules:
+        sharing = step.notes["sharing"] = sharing or Sharing(())
+        sharing.modules.update({id(module): module for module in modules})
+    return sharing
+
+
+def shared_modules(networks: Sequence[nn.Module], finer: Collection[nn.Module] = ()) -> list[nn.Module]:
+    """Return the largest callable parts that are in more than one of the networks, and hold none of ``finer``."""
     counts = Counter(id(part) for network in networks for part in network.modules())
     found: dict[int, nn.Module] = {}
 
     def descend(module: nn.Module) -> None:
         holds_others = isinstance(module, TensorDictSequential | nn.ModuleList | nn.ModuleDict | TensorDictBase)
         draws = any(isinstance(part, ProbabilisticTensorDictModule) for part in module.modules())
+        holds_others = holds_others or any(part in finer for part in module.modules() if part is not module)
         if counts[id(module)] > 1 and not holds_others and not draws:
             found.update({} if _is_plain_function(module) else {id(module): module})
         else:
@@ -164,12 +188,12 @@ class Consumer:
 
     Attributes:
         trains: says whether this call's gradient may reach a parameter.
-        is_next: whether it is on next states, where a later call seldom needs a graph.
+        frame: what it is called on. On next states a later call seldom needs a graph.
         used: the results that it has had. A network that runs its encoder twice means to.
     """
 
     trains: Callable[[Tensor], bool]
-    is_next: bool
+    frame: Frame
     used: list[_Result]
 
 
@@ -178,17 +202,10 @@ class Sharing:
 
     Attributes:
         trains_on_next: whether a later call will need the graph of a result on next states.
-
-    Args:
-        joined: for each tensor that was concatenated from frames, by id, that tensor and its parts.
-        records: whether the loss was called with gradients on.
     """
 
-    def __init__(
-        self, modules: Sequence[nn.Module], joined: dict[int, tuple[Tensor, list[Tensor]]], records: bool
-    ) -> None:
+    def __init__(self, modules: Sequence[nn.Module]) -> None:
         self.modules = {id(module): module for module in modules}
-        self._joined, self._records = joined, records
         self.trains_on_next = False
         self._results: list[_Result] = []
         self._unshared: set[int] = set()
@@ -219,14 +236,14 @@ class Sharing:
         form: Hashable = None,
     ) -> Any:
         """Return ``run``'s result for these inputs, computing it only if no network has before."""
-        parts = None if id(module) in self._unshared else self._parts(module, inputs)
+        parts = None if id(module) in self._unshared else self._parts(module, inputs, consumer.frame.step)
         if parts is not None:
             results = [
-                self.run(module, store, part, run, Consumer(consumer.trains, consumer.is_next, []), form)
+                self.run(module, store, part, run, Consumer(consumer.trains, consumer.frame, []), form)
                 for part in parts
             ]
             if id(module) not in self._unshared:
-                return pytree.tree_map(self._join, *results)
+                return pytree.tree_map(partial(self._join, consumer.frame.step), *results)
         if id(module) in self._unshared:
             return run(inputs, False)
         weights = [p for p in module.parameters() if p.requires_grad] if store is None else []
@@ -239,10 +256,17 @@ class Sharing:
         if torch.is_grad_enabled() and (is_private or (trains and not all(opened))):
             return run(inputs, False)  # This network's gradient differs from the others'.
         has_tensors = store is not None and any(True for _ in (*module.parameters(), *module.buffers()))
-        key = (id(module), id(store) if has_tensors else 0, module.training, form, _precision(inputs))
+        key: tuple[Hashable, ...] = (
+            id(module),
+            id(store) if has_tensors else 0,
+            module.training,
+            form,
+            _precision(inputs),
+        )
+        key += tuple(map(id, weights))  # A loss's own code may have put others in.
         result = next((one for one in self._results if self._serves(one, key, originals, trains, consumer)), None)
         if result is None:
-            foreseen = self._records and (self.trains_on_next or not consumer.is_next)
+            foreseen = consumer.frame.step.records and (self.trains_on_next or not consumer.frame.is_next)
             result = self._compute(key, inputs, originals, run, trains or foreseen)
         if result is None:
             self._unshared.add(id(module))
@@ -275,17 +299,19 @@ class Sharing:
         self._results.append(_Result(key, originals, versions, flat, layout, records, reusable))
         return self._results[-1]
 
-    def _parts(self, module: nn.Module, inputs: Sequence[Any]) -> list[Sequence[Any]] | None:
+    @staticmethod
+    def _parts(module: nn.Module, inputs: Sequence[Any], step: Transitions) -> list[Sequence[Any]] | None:
         """Split inputs that were concatenated from frames, unless the module takes statistics across them."""
-        found = [self._joined.get(id(x), (x, []))[1] for x in inputs]
+        found = [step.joined.get(id(x), (x, []))[1] for x in inputs]
         if not found or not all(found):
             return None
         repeats = all(part is parts[0] for parts in found for part in parts)
         return list(zip(*found, strict=True)) if repeats or not has_batch_norm(module) else None
 
-    def _join(self, *parts: Any) -> Any:
+    @staticmethod
+    def _join(step: Transitions, *parts: Any) -> Any:
         if not isinstance(parts[0], Tensor):
             return parts[0]
         joined = torch.cat(parts)
-        self._joined[id(joined)] = (joined, list(parts))
+        step.joined[id(joined)] = (joined, list(parts))
         return joined

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import operator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from rlcore.batch.errors import UnknownNameError, nearest
 from rlcore.batch.keys import Key, Setting, is_under, join, parts
 from rlcore.functional.shapes import InputError
 from rlcore.networks.declared import NetworkDeclarations
+from rlcore.networks.network import Network
+from rlcore.networks.sharing import shared_modules, sharing_between_losses
 from rlcore.objectives.common import SHARED_SETTINGS, LossModule, Outputs
 
 __all__ = ["CombinedLoss"]
@@ -83,6 +86,7 @@ class CombinedLoss(LossModule):
                     "unreserved names."
                 )
         self.losses = nn.ModuleDict(losses)
+        self._shared: tuple[Sequence[object], list[nn.Module]] = ([], [])
         self.add_coefficients(**{f"weight_{name}": 1.0 for name in losses})
         self._follow_the_networks()
         self.weights = weights or {}
@@ -123,9 +127,29 @@ class CombinedLoss(LossModule):
             return self._as_tuple(
                 self.forward(self._from_keywords(() if tensordict is None else (tensordict, *args), tensors))
             )
+        if torch.compiler.is_compiling():
+            return self._call_each(tensordict)
+        self._follow_the_networks()
+        with sharing_between_losses(self._shared_modules()):
+            return self._call_each(tensordict)
+
+    def _shared_modules(self) -> list[nn.Module]:
+        networks = self._all_networks()
+        facts = [network.facts for network in networks]
+        if len(facts) != len(self._shared[0]) or not all(map(operator.is_, facts, self._shared[0])):
+            modules = [module for network in networks for module in network.members.modules]
+            self._shared = (facts, shared_modules(modules, [module for one in facts for module in one.shared]))
+        return self._shared[1]
+
+    def _all_networks(self) -> list[Network]:
+        held = [
+            one._all_networks() if isinstance(one, CombinedLoss) else one._networks.values()
+            for one in self._parts().values()
+        ]
+        return [network for networks in held for network in networks]
+
+    def _call_each(self, tensordict: TensorDictBase) -> TensorDictBase:
         results, priorities = [], {}  # type: ignore[var-annotated]
-        if not torch.compiler.is_compiling():
-            self._follow_the_networks()
         source = self._without_stale_graphs(tensordict)
         for name, loss in self._parts().items():
             # Each loss writes into a copy, and so cannot see or overwrite what another wrote.

@@ -14,7 +14,7 @@ from rlcore.batch.frame import Frame
 from rlcore.batch.keys import Key
 from rlcore.batch.transitions import Transitions
 from rlcore.networks.policy import policy_keys
-from rlcore.networks.sharing import Sharing
+from rlcore.networks.sharing import sharing_of
 from rlcore.objectives.common import Outputs, Term, term
 from rlcore.objectives.off_policy import TransitionKeys
 from rlcore.objectives.owner import Trainers
@@ -103,8 +103,9 @@ class CrossQLoss(EntropyLoss):
     def qvalue_loss(self, step: Transitions) -> Term:
         """Return the critics' loss, and ``td_error``."""
         behaviour, shared = self.critic.behaviour(step.now), self.critic.facts.shared
-        if shared and not torch.compiler.is_compiling():  # The joint pass reuses what the actor made of next states.
-            step.notes.setdefault("sharing", Sharing(shared, step.joined, step.records)).trains_on_next = True
+        sharing = None if torch.compiler.is_compiling() else sharing_of(step, shared)
+        if sharing is not None:  # The joint pass reuses what the actor made of next states.
+            sharing.trains_on_next = True
         with torch.no_grad():  # A terminal state would reach the other steps through the batch statistics.
             ahead, log_prob = self._explore(step.next_or_now() if behaviour.batch_statistics else step.next)
         if behaviour.time != "none":
