@@ -6,9 +6,9 @@ The losses are in ``rlcore.objectives``, and the estimators in ``rlcore.objectiv
 from rlcore.batch.episodes import pad_episodes
 from rlcore.batch.spans import join_turns, n_step
 from rlcore.batch.transitions import Transitions
+from rlcore.check.symptoms import Finding
 from rlcore.networks.direct.trust import set_direct_calls
 from rlcore.objectives import CombinedLoss, LossModule
-from rlcore.objectives.symptoms import Finding
 from rlcore.training.checkpoint import CheckpointError
 from rlcore.training.distributed import distribute
 from rlcore.training.export import export_policy, load_policy

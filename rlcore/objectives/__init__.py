@@ -16,7 +16,7 @@ from rlcore.objectives.dreamer import DreamerActorLoss, DreamerModelLoss, Dreame
 from rlcore.objectives.iql import DiscreteIQLLoss, IQLLoss
 from rlcore.objectives.mpo import MPOLoss
 from rlcore.objectives.multiagent import IPPOLoss, MAPPOLoss, QMixerLoss
-from rlcore.objectives.off_policy import TransitionKeys
+from rlcore.objectives.parts.bellman import TransitionKeys
 from rlcore.objectives.ppo import ClipPPOLoss, KLPENPPOLoss, PPOLoss
 from rlcore.objectives.redq import REDQLoss
 from rlcore.objectives.reinforce import ReinforceLoss

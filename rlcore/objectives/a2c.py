@@ -8,10 +8,10 @@ from torch import Tensor
 
 from rlcore.batch.keys import Key
 from rlcore.batch.transitions import Transitions
+from rlcore.core.network_set import Trainers
 from rlcore.functional.shapes import pair
 from rlcore.objectives.common import Outputs, term
-from rlcore.objectives.on_policy import OnPolicyLoss
-from rlcore.objectives.owner import Trainers
+from rlcore.objectives.parts.advantages import OnPolicyLoss
 
 __all__ = ["A2CLoss"]
 

@@ -15,19 +15,19 @@ from rlcore.batch.errors import check_choice
 from rlcore.batch.keys import Key, Setting, each, join
 from rlcore.batch.masks import AUTO_LOSS_MASK_KEYS
 from rlcore.batch.transitions import Transitions
+from rlcore.check.diagnosis import diagnose
 from rlcore.compat.types import register_loss
+from rlcore.core.arguments import OLDER_SPELLINGS
+from rlcore.core.network_set import NetworkOwner
 from rlcore.functional.reduction import Reducer
 from rlcore.functional.shapes import InputError
 from rlcore.networks.network import Network
 from rlcore.networks.policy import policy_keys
-from rlcore.objectives.arguments import OLDER_SPELLINGS
-from rlcore.objectives.diagnosis import diagnose
-from rlcore.objectives.owner import NetworkOwner
 from rlcore.objectives.value import registry
 from rlcore.objectives.value.base import ValueEstimatorBase
 
 if TYPE_CHECKING:
-    from rlcore.objectives.symptoms import Finding
+    from rlcore.check.symptoms import Finding
 
 __all__ = ["AUTO_LOSS_MASK_KEYS", "LossModule"]
 

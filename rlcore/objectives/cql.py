@@ -10,15 +10,15 @@ from torch import Tensor, nn
 
 from rlcore.batch.keys import Key, each
 from rlcore.batch.transitions import Transitions
+from rlcore.core.network_set import Trainers
 from rlcore.functional.shapes import sum_to
 from rlcore.networks.distributions import Gaussian
 from rlcore.networks.policy import Policy, policy_keys
 from rlcore.networks.specs import action_bounds, fit_bound
 from rlcore.objectives.common import Outputs, Term, term
 from rlcore.objectives.discrete_cql import DiscreteCQLLoss
-from rlcore.objectives.off_policy import TransitionKeys
-from rlcore.objectives.owner import Trainers
-from rlcore.objectives.temperature import EntropyLoss
+from rlcore.objectives.parts.bellman import TransitionKeys
+from rlcore.objectives.parts.temperature import EntropyLoss
 
 __all__ = ["CQLLoss", "DiscreteCQLLoss"]
 

@@ -10,10 +10,10 @@ from tensordict.nn import TensorDictSequential
 
 from rlcore.batch.keys import Key, join
 from rlcore.batch.transitions import Transitions
+from rlcore.core.network_set import Trainers
 from rlcore.functional.value import distance_loss
 from rlcore.objectives.common import Outputs, Term, term
-from rlcore.objectives.off_policy import OffPolicyLoss, TransitionKeys
-from rlcore.objectives.owner import Trainers
+from rlcore.objectives.parts.bellman import OffPolicyLoss, TransitionKeys
 
 __all__ = ["DDPGLoss"]
 

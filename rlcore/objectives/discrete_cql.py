@@ -12,8 +12,8 @@ from rlcore.batch.keys import Key
 from rlcore.batch.transitions import Transitions
 from rlcore.functional.value import distance_loss
 from rlcore.objectives.common import Outputs, Term, term
-from rlcore.objectives.off_policy import TransitionKeys
-from rlcore.objectives.q_learning import GreedyLoss
+from rlcore.objectives.parts.bellman import TransitionKeys
+from rlcore.objectives.parts.greedy import GreedyLoss
 
 __all__ = ["DiscreteCQLLoss"]
 

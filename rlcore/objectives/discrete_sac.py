@@ -12,15 +12,15 @@ from torch import Tensor
 from rlcore.batch.frame import Frame
 from rlcore.batch.keys import Key
 from rlcore.batch.transitions import Transitions
+from rlcore.core.network_set import Trainers
 from rlcore.functional.reduction import Reducer
 from rlcore.functional.shapes import InputError
 from rlcore.networks.actions import ActionSpace
 from rlcore.networks.network import Network
 from rlcore.networks.policy import policy_keys
 from rlcore.objectives.common import Outputs, Term, term
-from rlcore.objectives.off_policy import TransitionKeys
-from rlcore.objectives.owner import Trainers
-from rlcore.objectives.temperature import EntropyLoss
+from rlcore.objectives.parts.bellman import TransitionKeys
+from rlcore.objectives.parts.temperature import EntropyLoss
 
 __all__ = ["DiscreteSACLoss"]
 

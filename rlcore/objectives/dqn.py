@@ -15,8 +15,8 @@ from rlcore.functional.shapes import InputError, expand, widen
 from rlcore.functional.value import distance_loss
 from rlcore.networks.actions import ActionSpace, action_index
 from rlcore.objectives.common import LossModule, Outputs
-from rlcore.objectives.off_policy import TransitionKeys
-from rlcore.objectives.q_learning import GreedyLoss
+from rlcore.objectives.parts.bellman import TransitionKeys
+from rlcore.objectives.parts.greedy import GreedyLoss
 from rlcore.objectives.value import TD0Estimator, registry
 
 __all__ = ["DQNLoss", "DistributionalDQNLoss"]

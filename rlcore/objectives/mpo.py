@@ -14,6 +14,8 @@ from torch import Tensor, nn
 from rlcore.batch.frame import Frame
 from rlcore.batch.keys import Key
 from rlcore.batch.transitions import Transitions
+from rlcore.core.network_set import Trainers
+from rlcore.core.reader import default_log_prob_key
 from rlcore.functional.policy import mpo_weights, noise_like, normal_kl, normal_log_prob
 from rlcore.functional.reduction import Reducer
 from rlcore.functional.shapes import InputError, sum_to
@@ -22,9 +24,7 @@ from rlcore.networks.distributions import Discrete, Gaussian
 from rlcore.networks.network import Network
 from rlcore.networks.policy import policy_keys
 from rlcore.objectives.common import Outputs
-from rlcore.objectives.keyed import default_log_prob_key
-from rlcore.objectives.off_policy import OffPolicyLoss, TransitionKeys
-from rlcore.objectives.owner import Trainers
+from rlcore.objectives.parts.bellman import OffPolicyLoss, TransitionKeys
 
 __all__ = ["MPOLoss"]
 

@@ -11,13 +11,13 @@ from torch import Tensor
 from rlcore.batch.frame import Frame
 from rlcore.batch.keys import Key, each
 from rlcore.batch.transitions import Transitions
+from rlcore.core.network_set import Trainers
 from rlcore.functional.policy import clipped_surrogate, ratio_of
 from rlcore.functional.shapes import InputError, expand, pair
 from rlcore.networks.calling import find_sampler
 from rlcore.networks.policy import Policy
 from rlcore.objectives.common import Outputs, term
-from rlcore.objectives.on_policy import OnPolicyLoss
-from rlcore.objectives.owner import Trainers
+from rlcore.objectives.parts.advantages import OnPolicyLoss
 
 __all__ = ["ClipPPOLoss", "KLPENPPOLoss", "PPOLoss"]
 

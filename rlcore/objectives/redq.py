@@ -9,14 +9,14 @@ import torch
 
 from rlcore.batch.keys import Key, each
 from rlcore.batch.transitions import Transitions
+from rlcore.core.network_set import Trainers
+from rlcore.core.reader import default_log_prob_key
 from rlcore.functional.shapes import all_to, expand
 from rlcore.functional.value import ensemble_distance
 from rlcore.networks.policy import policy_keys
 from rlcore.objectives.common import Outputs
-from rlcore.objectives.keyed import default_log_prob_key
-from rlcore.objectives.off_policy import TransitionKeys
-from rlcore.objectives.owner import Trainers
-from rlcore.objectives.temperature import EntropyLoss
+from rlcore.objectives.parts.bellman import TransitionKeys
+from rlcore.objectives.parts.temperature import EntropyLoss
 
 __all__ = ["REDQLoss"]
 

@@ -10,16 +10,16 @@ import torch
 from rlcore.batch.frame import Frame
 from rlcore.batch.keys import Key
 from rlcore.batch.transitions import Transitions
+from rlcore.core.network_set import Trainers
+from rlcore.core.reader import default_log_prob_key
 from rlcore.functional.shapes import align, any_to
 from rlcore.functional.value import distance_loss
 from rlcore.networks.network import Network
 from rlcore.networks.policy import policy_keys
 from rlcore.objectives.common import Outputs, Term, term
 from rlcore.objectives.discrete_sac import DiscreteSACLoss
-from rlcore.objectives.keyed import default_log_prob_key
-from rlcore.objectives.off_policy import TransitionKeys
-from rlcore.objectives.owner import Trainers
-from rlcore.objectives.temperature import EntropyLoss
+from rlcore.objectives.parts.bellman import TransitionKeys
+from rlcore.objectives.parts.temperature import EntropyLoss
 
 __all__ = ["DiscreteSACLoss", "SACLoss"]
 

@@ -8,7 +8,7 @@ from tensordict import TensorDict, TensorDictBase
 
 from rlcore.batch.errors import check_choice
 from rlcore.objectives.common import Outputs
-from rlcore.objectives.off_policy import OffPolicyLoss
+from rlcore.objectives.parts.bellman import OffPolicyLoss
 
 _SUMMARIES = ("alpha", "entropy")
 

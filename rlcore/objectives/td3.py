@@ -10,13 +10,13 @@ from torch import Tensor
 
 from rlcore.batch.keys import Key
 from rlcore.batch.transitions import Transitions
+from rlcore.core.network_set import Trainers
 from rlcore.functional.policy import noise_like
 from rlcore.functional.shapes import InputError, widen
 from rlcore.functional.value import distance_loss
 from rlcore.networks.specs import action_bounds, as_bounds, fit_bound
 from rlcore.objectives.common import Outputs, Term, term
-from rlcore.objectives.off_policy import OffPolicyLoss, TransitionKeys
-from rlcore.objectives.owner import Trainers
+from rlcore.objectives.parts.bellman import OffPolicyLoss, TransitionKeys
 
 __all__ = ["TD3BCLoss", "TD3Loss"]
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import torch
 
+from rlcore.core.updaters import HardUpdate, SoftUpdate, TargetNetUpdater
 from rlcore.functional.value import distance_loss
-from rlcore.objectives.updaters import HardUpdate, SoftUpdate, TargetNetUpdater
 from rlcore.objectives.value.registry import ValueEstimators, default_value_kwargs, register_value_estimator
 
 __all__ = [

@@ -11,11 +11,11 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
+from rlcore.core.updaters import SoftUpdate, TargetNetUpdater, UpdaterGroup
 from rlcore.networks.direct.adam import step_optimizer
 from rlcore.networks.direct.slots import Slot, paired, tensor_at
 from rlcore.networks.sharing import one_backward_pass
 from rlcore.objectives.common import LossModule
-from rlcore.objectives.updaters import SoftUpdate, TargetNetUpdater, UpdaterGroup
 from rlcore.training import checkpoint
 from rlcore.training.distributed import DistributedLoss
 from rlcore.training.files import StrPath

@@ -18,8 +18,8 @@ from rlcore.functional.shapes import InputError, align, as_flag, sum_to
 from rlcore.functional.value import distance_loss
 from rlcore.networks.network import Network
 from rlcore.objectives.common import Outputs
-from rlcore.objectives.off_policy import TransitionKeys
-from rlcore.objectives.q_learning import GreedyLoss
+from rlcore.objectives.parts.bellman import TransitionKeys
+from rlcore.objectives.parts.greedy import GreedyLoss
 
 __all__ = ["QMixerLoss"]
 

@@ -15,12 +15,12 @@ from torch import Tensor
 
 from rlcore.batch.keys import BatchKeys, Key, each, join
 from rlcore.batch.transitions import Transitions
+from rlcore.core.reader import KeyedModule, default_log_prob_key
 from rlcore.functional.reduction import Reducer
 from rlcore.functional.shapes import InputError, align, per_step, widen
 from rlcore.networks.direct.slots import holding
 from rlcore.networks.members import Members
 from rlcore.networks.network import Network
-from rlcore.objectives.keyed import KeyedModule, default_log_prob_key
 from rlcore.objectives.value.critic import in_chunks, next_values
 from rlcore.objectives.value.trace import Trace
 

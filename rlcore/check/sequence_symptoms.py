@@ -13,8 +13,8 @@ from rlcore.batch.errors import show
 from rlcore.batch.keys import join, parts
 from rlcore.batch.timeline import equal
 from rlcore.batch.transitions import Transitions
+from rlcore.check.symptoms import Finding, follows_time
 from rlcore.functional.shapes import all_to, any_to, both, fit_flag
-from rlcore.objectives.symptoms import Finding, follows_time
 
 
 def _bootstraps(reads: list[Read]) -> bool:

@@ -11,7 +11,7 @@ from torchrl.modules import QValueActor, QValueModule
 from rlcore.batch.transitions import Transitions
 from rlcore.functional.shapes import InputError
 from rlcore.networks.actions import ActionSpace
-from rlcore.objectives.off_policy import OffPolicyLoss
+from rlcore.objectives.parts.bellman import OffPolicyLoss
 
 
 class GreedyLoss(OffPolicyLoss):

@@ -12,12 +12,12 @@ from torch import Tensor, nn
 from rlcore.batch.errors import check_choice
 from rlcore.batch.keys import parts
 from rlcore.compat import state_dict as torchrl_state
+from rlcore.core.reader import KeyedModule
 from rlcore.functional.shapes import InputError
 from rlcore.networks.calling import samplers
 from rlcore.networks.members import Members
 from rlcore.networks.network import Network
 from rlcore.networks.sharing import shared_modules
-from rlcore.objectives.keyed import KeyedModule
 
 Trainers = Literal["actor", "critics", "both"]
 STATE_FORMAT = 1

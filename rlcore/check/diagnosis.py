@@ -12,11 +12,11 @@ from tensordict import TensorDictBase
 
 from rlcore.batch.entries import Read
 from rlcore.batch.errors import show
+from rlcore.check import sequence_symptoms, symptoms
+from rlcore.check.symptoms import Finding
+from rlcore.core.network_set import NetworkOwner
 from rlcore.functional.host import waiting_for_devices
 from rlcore.networks.direct.slots import is_unbuilt, standing_in, untraced
-from rlcore.objectives import sequence_symptoms, symptoms
-from rlcore.objectives.owner import NetworkOwner
-from rlcore.objectives.symptoms import Finding
 
 _SYMPTOMS = (*symptoms.IN_THE_DATA, *sequence_symptoms.IN_THE_DATA)
 _REFUSALS = (KeyError, ValueError, TypeError, RuntimeError, IndexError)

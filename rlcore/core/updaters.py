@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from rlcore.compat.types import UpdaterType
+from rlcore.core.network_set import NetworkOwner
 from rlcore.networks.direct.slots import Slot, tensor_at
-from rlcore.objectives.owner import NetworkOwner
 
 _HALF = (torch.float16, torch.bfloat16)
 

@@ -14,14 +14,14 @@ from rlcore.batch.errors import MissingEntryError, check_choice, show
 from rlcore.batch.frame import Frame
 from rlcore.batch.keys import BatchKeys, Key, join, normalise, parts
 from rlcore.batch.transitions import Transitions
+from rlcore.core.network_set import Trainers
+from rlcore.core.reader import default_log_prob_key
 from rlcore.functional.shapes import expand
 from rlcore.functional.value import DISTANCES, clipped_value_loss, distance_loss
 from rlcore.networks.network import Network
 from rlcore.networks.normalizers import in_columns, update_normalizer
 from rlcore.networks.policy import Policy, policy_keys
 from rlcore.objectives.common import LossModule, Outputs
-from rlcore.objectives.keyed import default_log_prob_key
-from rlcore.objectives.owner import Trainers
 from rlcore.objectives.value.critic import next_values
 from rlcore.objectives.value.registry import ValueEstimators
 

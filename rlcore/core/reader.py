@@ -18,11 +18,11 @@ from rlcore.batch.keys import OPTIONAL_ROLES, BatchKeys, Key, KeyMap, Setting, e
 from rlcore.batch.keywords import batch_from_keywords
 from rlcore.batch.masks import AUTO_LOSS_MASK_KEYS
 from rlcore.batch.transitions import Transitions
+from rlcore.core.arguments import checked_constructor
+from rlcore.core.coefficients import Coefficients
 from rlcore.functional.shapes import InputError
 from rlcore.networks.call import interaction
 from rlcore.networks.declared import NetworkDeclarations
-from rlcore.objectives.arguments import checked_constructor
-from rlcore.objectives.coefficients import Coefficients
 
 T = TypeVar("T")
 _CRITIC_ROLES = ("value", "state_action_value", "global_value")

@@ -1,0 +1,1 @@
+"""What ``loss.check`` looks for."""

@@ -1,0 +1,1 @@
+"""What every loss and estimator is made of: keys, coefficients, networks, outputs, and the updaters of targets."""
