@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from rlcore.batch.frame import Frame
 from rlcore.batch.inputs import over
 from rlcore.batch.keys import Key, is_under, join, parts
 from rlcore.batch.segments import Segments
 from rlcore.batch.timeline import equal
+from rlcore.batch.transitions import Frame
 from rlcore.functional.shapes import all_to, as_flag, per_step
 
 Entries = dict[Key, Tensor]  # each [runs, positions, ...]

@@ -201,7 +201,7 @@ class Reducer:
         place = (before + live.flatten().cumsum(0) - 1).clamp_min(0).view(live.shape)
         return place * parts // counts.sum().clamp_min(1)
 
-    def agreed(self, drawn: Tensor) -> Tensor:
+    def from_first_rank(self, drawn: Tensor) -> Tensor:
         """Return the first rank's random draw, so that all ranks compute one loss."""
         if self.distributed:
             drawn = drawn.contiguous()

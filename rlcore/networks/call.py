@@ -12,7 +12,7 @@ from tensordict import TensorDictBase
 from tensordict.nn import InteractionType, set_interaction_type
 from torch import Tensor, nn
 
-from rlcore.batch.frame import Frame
+from rlcore.batch.transitions import Frame
 from rlcore.networks.direct.slots import intercepting, paired, standing_in
 from rlcore.networks.sharing import Consumer, Sharing
 

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from rlcore.batch.episodes import ragged_error
 from rlcore.batch.errors import MissingEntryError, show
-from rlcore.batch.frame import Frame
 from rlcore.batch.keys import is_under, join, parts
+from rlcore.batch.transitions import Frame
 from rlcore.functional.shapes import InputError
 from rlcore.networks import calling
 from rlcore.networks.scope import Scope

@@ -21,7 +21,7 @@ Member = tuple[Any, nn.Module | None]
 _GATES: dict[type, int] = {nn.LSTM: 4, nn.LSTMCell: 4, nn.GRU: 3, nn.GRUCell: 3}
 
 
-class Hidden(nn.ModuleList):
+class UnlistedModules(nn.ModuleList):
     """Modules that are saved, moved and put in train mode with their owner, but are not among its parameters."""
 
     def named_modules(
@@ -48,7 +48,7 @@ class Members:
     def __init__(self, given: Sequence[nn.Module], count: int, target: bool, earlier: Sequence[Members] = ()) -> None:
         self.first, self.count, self.earlier = given[0], count, list(earlier)
         self.others = nn.ModuleList(given[1:])
-        self.targets = Hidden() if target else None
+        self.targets = UnlistedModules() if target else None
         self.trained: list[Member] = []
         self.followed: list[Member] = []
         self.mode, self.unbuilt = self.first.training, False

@@ -14,9 +14,8 @@ from torch import Tensor, nn
 
 from rlcore.batch.entries import is_nested, leaves
 from rlcore.batch.errors import MissingEntryError, show
-from rlcore.batch.frame import Frame
 from rlcore.batch.keys import Key, is_under, join
-from rlcore.batch.transitions import Transitions
+from rlcore.batch.transitions import Frame, Transitions
 from rlcore.functional.shapes import widen
 from rlcore.networks import heads, recurrent
 from rlcore.networks.batch_stats import evaluating, on_real_rows
@@ -391,13 +390,13 @@ class Network:
         if any(is_under(key, action) for action in step.entries.declared.actions()):
             return frame.get(key)
         name = f"supplied {frame.is_next}"
-        if name not in step.notes:
+        if name not in step.cache:
             whole = step.next if frame.is_next else step.now
             with torch.no_grad():
-                step.notes[name] = (
+                step.cache[name] = (
                     actor.policy(whole, draws=True).frame if actor.facts.samplers else actor.run(whole)
                 ).written
-        return step.notes[name].get(key) if frame.batch_size == step.batch_size else frame.get(key)
+        return step.cache[name].get(key) if frame.batch_size == step.batch_size else frame.get(key)
 
     def _guarded(self, member: Member, work: Callable[[Call, Scope], T], call: Call, frame: Frame, scope: Scope) -> T:
         """Run the module, and turn a failure that the batch caused into an error that names the entry."""
@@ -415,7 +414,7 @@ def _run(member: Member, wanted: Key | None, call: Call, scope: Scope) -> None:
 
 
 def _is_direct(step: Transitions) -> bool:
-    direct = step.notes.get("direct")
+    direct = step.cache.get("direct")
     if direct is None:
-        direct = step.notes["direct"] = direct_calls()
+        direct = step.cache["direct"] = direct_calls()
     return bool(direct)

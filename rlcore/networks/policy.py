@@ -9,9 +9,8 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from rlcore.batch.errors import show
-from rlcore.batch.frame import Frame
 from rlcore.batch.keys import Key, each, join, parts
-from rlcore.batch.transitions import Transitions
+from rlcore.batch.transitions import Frame, Transitions
 from rlcore.functional.reduction import Reducer
 from rlcore.functional.shapes import InputError, any_to, sum_to, widen
 from rlcore.networks.calling import samplers

@@ -14,12 +14,12 @@ import torch
 from torch import Tensor
 
 from rlcore.batch.errors import show
-from rlcore.batch.frame import Frame
 from rlcore.batch.history import RESPAWN, Entries, History
 from rlcore.batch.inputs import over
 from rlcore.batch.keys import Key, is_under, join, parts
 from rlcore.batch.segments import Segments, split
 from rlcore.batch.timeline import equal
+from rlcore.batch.transitions import Frame
 from rlcore.functional.shapes import InputError, any_to
 from rlcore.networks.batch_stats import with_joint_statistics
 from rlcore.networks.calling import marker_keys, state_keys
@@ -76,12 +76,12 @@ class _Unroller:
         padding = "one run" if behaviour.arrangement.is_single else padding
         observed = tuple(key for key in self.inputs if key not in self.frame.written)
         name = f"runs {observed, self.markers, self.states, padding, behaviour.time == 'set'}"
-        if name not in step.notes:
+        if name not in step.cache:
             start, fresh = timeline.runs([*observed, *self.markers], self.states)
             if behaviour.time == "set" and timeline.real is not None:  # It knows no order, so only padding cuts.
                 start = timeline.real & timeline.preceding(~timeline.real, True)
-            step.notes[name] = list(map(_with_real_padding, split(timeline, start, fresh, step.burn_in, padding)))
-        runs: list[Segments] = step.notes[name]
+            step.cache[name] = list(map(_with_real_padding, split(timeline, start, fresh, step.burn_in, padding)))
+        runs: list[Segments] = step.cache[name]
         return runs
 
     def __call__(self) -> Entries:

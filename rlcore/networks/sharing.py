@@ -16,8 +16,7 @@ from tensordict.nn import ProbabilisticTensorDictModule, TensorDictSequential
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from rlcore.batch.frame import Frame
-from rlcore.batch.transitions import Transitions
+from rlcore.batch.transitions import Frame, Transitions
 from rlcore.functional.host import is_readable
 from rlcore.networks.direct.known import has_batch_norm
 
@@ -49,9 +48,9 @@ def sharing_between_losses(modules: Sequence[nn.Module]) -> Iterator[None]:
 
 def sharing_of(step: Transitions, modules: Sequence[nn.Module]) -> Sharing | None:
     """Return the results so far on a batch, if these modules or any others are shared."""
-    sharing: Sharing | None = step.notes.get("sharing") or _SURROUNDING.get()
+    sharing: Sharing | None = step.cache.get("sharing") or _SURROUNDING.get()
     if modules:
-        sharing = step.notes["sharing"] = sharing or Sharing(())
+        sharing = step.cache["sharing"] = sharing or Sharing(())
         sharing.modules.update({id(module): module for module in modules})
     return sharing
 

@@ -10,9 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlcore.batch.frame import Frame
 from rlcore.batch.keys import Key
-from rlcore.batch.transitions import Transitions
+from rlcore.batch.transitions import Frame, Transitions
 from rlcore.core.network_set import Trainers
 from rlcore.networks.policy import policy_keys
 from rlcore.networks.sharing import sharing_of

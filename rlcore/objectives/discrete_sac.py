@@ -9,9 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlcore.batch.frame import Frame
 from rlcore.batch.keys import Key
-from rlcore.batch.transitions import Transitions
+from rlcore.batch.transitions import Frame, Transitions
 from rlcore.core.network_set import Trainers
 from rlcore.functional.reduction import Reducer
 from rlcore.functional.shapes import InputError

@@ -21,7 +21,7 @@ from rlcore.functional.reduction import Reducer
 from rlcore.functional.shapes import any_to, as_flag, expand, per_step, sum_to, widen
 from rlcore.functional.value import DISTANCES, distance_loss
 from rlcore.networks.call import frozen, interaction
-from rlcore.networks.members import Hidden
+from rlcore.networks.members import UnlistedModules
 from rlcore.objectives.common import LossModule, Outputs
 from rlcore.objectives.value.registry import ValueEstimators
 
@@ -195,7 +195,7 @@ class DreamerActorLoss(_DreamerLoss):
     ) -> None:
         super().__init__()
         self.actor = self.add_network("actor_model", actor_model)
-        self._others = Hidden([value_model, model_based_env])
+        self._others = UnlistedModules([value_model, model_based_env])
         self.imagination_horizon, self.discount_loss = imagination_horizon, discount_loss
         self.make_value_estimator()
 

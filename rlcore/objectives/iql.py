@@ -86,7 +86,7 @@ class IQLLoss(SummarisingLoss):
         loss_value, _ = self.value_loss(step)
         self.write_priority(step, errors["td_error"].amax(0))
         out = {"loss_actor": loss_actor, "loss_qvalue": loss_qvalue, "loss_value": loss_value}
-        return {**out, "entropy": -step.mean(step.notes["log_prob"])} if "log_prob" in step.notes else out
+        return {**out, "entropy": -step.mean(step.cache["log_prob"])} if "log_prob" in step.cache else out
 
     def _taken(self, step: Transitions, critic: Network, steps: Reducer) -> Tensor:
         """Return each critic's Q(s, a) of the stored action, which is needed on ``steps``."""
@@ -107,7 +107,7 @@ class IQLLoss(SummarisingLoss):
         """Return the actor's loss."""
         weight = (self._advantage(step).detach() * self.temperature).exp().clamp_max(_MAX_WEIGHT)
         log_prob, weight = pair(self.actor.policy(step.now, like=weight).log_prob(), weight, "the advantage")
-        step.notes["log_prob"] = log_prob.detach()
+        step.cache["log_prob"] = log_prob.detach()
         return step.reduce(log_prob * -weight), {}
 
     @term

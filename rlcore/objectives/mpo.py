@@ -11,9 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from rlcore.batch.frame import Frame
 from rlcore.batch.keys import Key
-from rlcore.batch.transitions import Transitions
+from rlcore.batch.transitions import Frame, Transitions
 from rlcore.core.network_set import Trainers
 from rlcore.core.reader import default_log_prob_key
 from rlcore.functional.policy import mpo_weights, noise_like, normal_kl, normal_log_prob

@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlcore.batch.frame import Frame
 from rlcore.batch.keys import Key, each
-from rlcore.batch.transitions import Transitions
+from rlcore.batch.transitions import Frame, Transitions
 from rlcore.core.network_set import Trainers
 from rlcore.functional.policy import clipped_surrogate, ratio_of
 from rlcore.functional.shapes import InputError, expand, pair

@@ -84,7 +84,7 @@ class REDQLoss(EntropyLoss):
 
     def compute(self, step: Transitions) -> Outputs:
         alpha = self.alpha
-        subset = step.agreed(torch.randperm(self.num_qvalue_nets, device=alpha.device)[: self.sub_sample_len])
+        subset = step.from_first_rank(torch.randperm(self.num_qvalue_nets, device=alpha.device)[: self.sub_sample_len])
         noise: dict[Key, Any] = {"_eps_gSDE": alpha.new_zeros(step.batch_size)} if self.gSDE else {}
         now = step.now.with_entries(noise)
         actor_values, log_prob = self._drawn_value(now, self.actor, self.critic.frozen.value, lead=1)

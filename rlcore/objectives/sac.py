@@ -7,9 +7,8 @@ from typing import Any
 
 import torch
 
-from rlcore.batch.frame import Frame
 from rlcore.batch.keys import Key
-from rlcore.batch.transitions import Transitions
+from rlcore.batch.transitions import Frame, Transitions
 from rlcore.core.network_set import Trainers
 from rlcore.core.reader import default_log_prob_key
 from rlcore.functional.shapes import align, any_to

@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlcore.batch.frame import Frame
-from rlcore.batch.transitions import Transitions
+from rlcore.batch.transitions import Frame, Transitions
 from rlcore.functional.distributional import quantile_huber
 from rlcore.functional.shapes import InputError
 from rlcore.objectives.common import Term, term

@@ -11,9 +11,8 @@ from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import Tensor, nn
 
 from rlcore.batch.errors import check_choice, show
-from rlcore.batch.frame import Frame
 from rlcore.batch.keys import Key, join, parts
-from rlcore.batch.transitions import Transitions
+from rlcore.batch.transitions import Frame, Transitions
 from rlcore.functional.shapes import InputError, align, as_flag, sum_to
 from rlcore.functional.value import distance_loss
 from rlcore.networks.network import Network

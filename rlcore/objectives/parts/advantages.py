@@ -11,9 +11,8 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from rlcore.batch.errors import MissingEntryError, check_choice, show
-from rlcore.batch.frame import Frame
 from rlcore.batch.keys import BatchKeys, Key, join, normalise, parts
-from rlcore.batch.transitions import Transitions
+from rlcore.batch.transitions import Frame, Transitions
 from rlcore.core.network_set import Trainers
 from rlcore.core.reader import default_log_prob_key
 from rlcore.functional.shapes import expand
@@ -90,7 +89,7 @@ class OnPolicyLoss(LossModule):
         if self.advantage_norm is None:
             return advantage
         if stored is None and self._adapts():
-            update_normalizer(self.advantage_norm, step.notes["value_target"], step.states)
+            update_normalizer(self.advantage_norm, step.cache["value_target"], step.states)
         return in_columns(lambda x: x / self.advantage_norm.scale(), advantage, self.advantage_norm)
 
     def _adapts(self) -> bool:
@@ -112,11 +111,11 @@ class OnPolicyLoss(LossModule):
         step.layout.check_advantage(self.tensor_keys.value, value)
         value, ahead = (step.layout.numbers(self.tensor_keys.value, x) for x in (value, ahead))
         advantage, target = estimator.advantage(step, value, ahead)
-        step.notes.update(value=value.detach(), value_target=target)
+        step.cache.update(value=value.detach(), value_target=target)
         return advantage
 
     def _estimated(self, step: Transitions, role: str) -> Tensor:
-        known: Tensor | None = step.notes.get(role)
+        known: Tensor | None = step.cache.get(role)
         return step.states.keep(step.scalar(role) if known is None else known)
 
     def _critic_error(self, step: Transitions, frame: Frame) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:

@@ -9,8 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rlcore.batch.frame import Frame
-from rlcore.batch.transitions import Transitions
+from rlcore.batch.transitions import Frame, Transitions
 from rlcore.functional.reduction import Reducer
 from rlcore.functional.shapes import InputError, sum_to
 from rlcore.networks.network import Network
@@ -92,7 +91,7 @@ class EntropyLoss(SummarisingLoss):
     def _act(self, policy: Policy) -> tuple[Frame, Tensor]:
         action, log_prob = policy.rsample()
         parts = action.values() if isinstance(action, dict) else [action]
-        policy.step.notes["action_numel"] = sum([part.numel() for part in parts])
+        policy.step.cache["action_numel"] = sum([part.numel() for part in parts])
         return policy.frame.with_action(action), log_prob
 
     def _soft_value(self, frame: Frame, actor: Network, critic: Network) -> tuple[Tensor, Tensor]:
@@ -141,9 +140,9 @@ class EntropyLoss(SummarisingLoss):
 
     def _entropy_gap(self, step: Transitions, log_prob: Tensor, actors: Reducer | None = None) -> Tensor:
         """Return the sampled entropy's shortfall. The automatic target is taken from the sampled action."""
-        if self._target_entropy is not None or "action_numel" not in step.notes:
+        if self._target_entropy is not None or "action_numel" not in step.cache:
             return log_prob + self.target_entropy
-        size, acting = step.notes["action_numel"] // log_prob.numel(), (actors or step.acted).mask
+        size, acting = step.cache["action_numel"] // log_prob.numel(), (actors or step.acted).mask
         if acting is not None and acting.ndim > log_prob.ndim:  # A joint action is that of the agents who act.
             size = size * acting.flatten(log_prob.ndim).to(log_prob.dtype).mean(-1)
         return torch.sub(log_prob, size)

@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rlcore.batch.frame import Frame
 from rlcore.batch.keys import Key
-from rlcore.batch.transitions import Transitions
+from rlcore.batch.transitions import Frame, Transitions
 from rlcore.functional.shapes import InputError, any_to, resolve_dim
 from rlcore.networks.network import Network
 
