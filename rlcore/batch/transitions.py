@@ -18,7 +18,7 @@ from rlcore.batch.layout import Layout
 from rlcore.batch.masks import Masks, meet, read_masks
 from rlcore.batch.timeline import Timeline
 from rlcore.functional.host import is_known_finite
-from rlcore.functional.reduction import Reducer
+from rlcore.functional.reduction import Reducer, Reduction
 from rlcore.functional.shapes import align, all_to, either, fit_flag, per_step, widen
 
 TIME_ROLE = "traj_ids"  # Read only by estimates that follow the steps through time.
@@ -52,7 +52,7 @@ class Transitions(Reducer):
         valid_key: Key | None = None,
         *,
         declared: Declarations | None = None,
-        reduction: str = "mean",
+        reduction: Reduction = "mean",
         distributed: bool = False,
         time_dim: int | None = None,
         burn_in: int = 0,

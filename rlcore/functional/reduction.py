@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Literal, TypeAlias
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
+from rlcore.functional import ranks
 from rlcore.functional.shapes import align, fit_flag, resolve_dim, sum_to
 
+Reduction: TypeAlias = Literal["mean", "sum", "none"]
 # Beyond this many elements, torch's pairwise sum is more accurate than a dot product.
 _DOT_PRODUCT_UP_TO = 1 << 14
 
@@ -29,7 +31,7 @@ class Reducer:
         self,
         mask: Tensor | None = None,
         weights: Tensor | None = None,
-        reduction: str = "mean",
+        reduction: Reduction = "mean",
         distributed: bool = False,
         loss_weights: Tensor | None = None,
     ) -> None:
@@ -91,7 +93,7 @@ class Reducer:
             weights = sum_to(self.keep(weights), ndim) / sum_to(self.live(weights), ndim).clamp_min(1)
         return align(weights, x.shape, "loss_weight").to(x.dtype).expand_as(x)
 
-    def reduce(self, x: Tensor, reduction: str | None = None, prioritised: bool = True) -> Tensor:
+    def reduce(self, x: Tensor, reduction: Reduction | None = None, prioritised: bool = True) -> Tensor:
         """Turn a loss for each step into the output: masked, weighted, and reduced as the user asked.
 
         Without ``prioritised`` the importance weights are left out.
@@ -162,8 +164,7 @@ class Reducer:
     def max(self, x: Tensor) -> Tensor:
         """The largest value on a live step, detached; zero when there is none."""
         largest = self.keep(x.detach(), -torch.inf).max()
-        if self.distributed:
-            dist.all_reduce(largest, dist.ReduceOp.MAX)
+        largest = ranks.largest(largest) if self.distributed else largest
         return largest if self.mask is None else largest.nan_to_num(torch.nan, torch.inf, 0.0)
 
     def standardize(self, x: Tensor, eps: float, exclude_dims: Sequence[int] = ()) -> Tensor:
@@ -196,36 +197,18 @@ class Reducer:
 
     def shares(self, live: Tensor, parts: int) -> Tensor:
         """Deal the live steps of all ranks into equal consecutive parts, and return each step's part."""
-        counts = self.gather(live.sum()[None])
-        before = counts[: dist.get_rank() if self.distributed else 0].sum()
-        place = (before + live.flatten().cumsum(0) - 1).clamp_min(0).view(live.shape)
-        return place * parts // counts.sum().clamp_min(1)
+        count = live.sum()
+        before, count = ranks.before_and_in_all(count) if self.distributed else (0, count)
+        place = (live.flatten().cumsum(0) + before - 1).clamp_min(0).view(live.shape)
+        return place * parts // count.clamp_min(1)
 
     def from_first_rank(self, drawn: Tensor) -> Tensor:
         """Return the first rank's random draw, so that all ranks compute one loss."""
-        if self.distributed:
-            drawn = drawn.contiguous()
-            dist.broadcast(drawn, 0)
-        return drawn
+        return ranks.first(drawn) if self.distributed else drawn
 
     def gather(self, rows: Tensor) -> Tensor:
         """Return the rows of every rank, joined along the first dimension."""
-        if not self.distributed:
-            return rows
-        sizes = rows.new_zeros(dist.get_world_size(), dtype=torch.long)
-        sizes[dist.get_rank()] = len(rows)
-        dist.all_reduce(sizes)
-        joined = rows.new_zeros(int(sizes.sum()), *rows.shape[1:])
-        joined.narrow(0, int(sizes[: dist.get_rank()].sum()), len(rows)).copy_(rows)
-        dist.all_reduce(joined)
-        return joined
+        return ranks.joined(rows) if self.distributed else rows
 
     def _across_ranks(self, partial: Tensor) -> Tensor:
-        if not self.distributed:
-            return partial
-        total = partial.detach().clone()
-        dist.all_reduce(total)
-        if not partial.requires_grad:
-            return total
-        # The value is global. The gradient is this rank's share, scaled because DDP averages the ranks.
-        return total + (partial - partial.detach()) * dist.get_world_size()
+        return ranks.total(partial) if self.distributed else partial
