@@ -6,12 +6,14 @@ by name, and under "priority" what the loss writes into the batch.
 
 import copy
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
 import torch
 import torch.distributions as D
+from cases import CASES
 from tensordict import TensorDict
 from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
@@ -114,10 +116,12 @@ class Model:
     def __init__(self, loss, assigned=(), trainer="both", shared=None):
         self.loss, self.assigned, self.trainer = loss, assigned, trainer
         self.state = copy.deepcopy(loss.state_dict(keep_vars=True))
+        self.unread = {".".join(name.split(".")[:2]) for name in self.state if re.match(r"target_\w+\.", name)}
         self.shared = set() if shared is None else set(shared.parameters())
 
     def module(self, name, home=None, frozen=False):
         module, memo = getattr(self.loss, name), {}
+        self.unread.discard(home)
         trains_shared = self.trainer in ("both", "actor" if name == "actor_network" else "critics")
         for key, own in module.state_dict(keep_vars=True).items():
             tensor = self.state[f"{home or name}.{key}"]
@@ -201,6 +205,10 @@ def assert_agree(found, expected, what):
             assert_close(x, y, **TOLERANCE, msg=lambda text, name=name: f"{what}, {name}: {text}")
 
 
+def assert_equal(found, expected):
+    assert_agree({"value": found}, {"value": torch.as_tensor(expected)}, "the result")
+
+
 def assert_follows(loss, model, out, expected):
     """Compare the outputs, each term's gradient for every parameter, and the state that the call left behind."""
     out = dict(out.items())
@@ -213,6 +221,10 @@ def assert_follows(loss, model, out, expected):
             assert_agree(gradients(value, trained), gradients(expected[name], copies), f"the gradient of {name}")
         else:
             assert not value.requires_grad, f"{name} is not detached"
+
+
+def rows(*names):
+    return [case for case in CASES if case.name in names]
 
 
 def log_bounds(low, high):

@@ -24,8 +24,8 @@ def duals(m, temperature_init=1.0, alpha_mean_init=1.0, alpha_std_init=10.0):
     return F.softplus(raw) + 1e-8
 
 
-@formula("MPOLoss", *MPO, {"num_samples": 7}, when=lambda case: not case.discrete)
-def gaussian_mpo(m, b, num_samples, epsilon=0.1, epsilon_mean=0.01, epsilon_std=1e-4, loss_function="l2", **options):
+@formula("MPOLoss", *MPO, {"without": ("num_samples",)}, when=lambda case: not case.discrete)
+def gaussian_mpo(m, b, num_samples=20, epsilon=0.1, epsilon_mean=0.01, epsilon_std=1e-4, loss_function="l2", **options):
     actor, Q, (eta, alpha_mean, alpha_std) = m.net("actor_network"), m.net("qvalue_network"), duals(m, **options)
     old_actor, target = actor.target(), Q.target()
 

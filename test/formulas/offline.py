@@ -67,15 +67,17 @@ LAGRANGE = {"with_lagrange": True, "lagrange_thresh": 1.5, "min_q_weight": 2.0, 
     {"shared": True, "encoder_trained_by": "both"},
     *warm({"deterministic_backup": False}, {"deterministic_backup": False, "max_q_backup": True, "num_random": 6}),
     {"action_spec": Bounded(torch.tensor([-0.5, 0.0]), torch.tensor([1.0, 0.25]))},
-    {"with_lagrange": True},
+    {"with_lagrange": True, "without": ("num_random",)},
+    {"delay_actor": True},
     *({**LAGRANGE, "reduction": reduction} for reduction in ("mean", "sum", "none")),
 )
 def cql(
     m,
     b,
-    num_random,
+    num_random=10,
     loss_function="smooth_l1",
     action_spec=None,
+    delay_actor=False,
     delay_qvalue=True,
     temperature=1.0,
     min_q_weight=1.0,
@@ -85,6 +87,7 @@ def cql(
     lagrange_thresh=0.0,
     **options,
 ):
+    """Every action is the trained actor's, also with ``delay_actor``."""
     actor, Q, T = m.net("actor_network"), m.net("qvalue_network", 2), Temperature(m, **options)
     target = Q.target(delay_qvalue)
 
@@ -97,7 +100,7 @@ def cql(
         next_value, _ = soft_value(actor, target, b.next_s, 0 if deterministic_backup else T.alpha)
     q, y = Q(b.s, b.a), b.returns(next_value, target(b.s, b.a).amin(0))
 
-    # The paper's appendix F estimates the log-sum-exp by importance sampling from three proposals.
+    # The paper estimates the log-sum-exp by importance sampling from three proposals.
     low, high = (-torch.ones(2), torch.ones(2)) if action_spec is None else (action_spec.low, action_spec.high)
     uniform = low + (high - low) * torch.rand(num_random, *b.a.shape), -(high - low).double().log().sum()
     proposals = uniform, draw(actor.frozen(b.s), num_random), draw(actor.frozen(b.next_or_now()), num_random)

@@ -15,6 +15,11 @@ def estimated_earlier(data, now):
         now[name] = spread * torch.randn(*now.shape, 1)
 
 
+def nearly_equal(data, now):
+    estimated_earlier(data, now)
+    now["advantage"] *= 1e-7
+
+
 def used_norm():
     norm = RunningValueNorm().double()
     norm.update(torch.tensor([[-2.0], [1.0], [5.0]]).double())
@@ -75,7 +80,7 @@ def proximal(
     A, G, old = estimates(m, b, advantage_norm)
     if normalize_advantage:
         dims = [dim for dim in range(A.ndim) if dim - A.ndim - 1 not in normalize_advantage_exclude_dims]
-        A = (A - A.mean(dims, keepdim=True)) / A.std(dims, keepdim=True)
+        A = (A - A.mean(dims, keepdim=True)) / A.std(dims, keepdim=True).clamp(min=1e-6)
     actor = m.net("actor_network")
     pi = actor(b.s)
     log_pi = pi.log_prob(b.a)
@@ -127,7 +132,7 @@ PPO = (
 )
 
 
-@formula("PPOLoss", *PPO, CATEGORICAL)
+@formula("PPOLoss", *PPO, CATEGORICAL, {"edit": nearly_equal, "normalize_advantage": True})
 def ppo(m, b, **options):
     return proximal(m, b, lambda r, A, w, pi: {"loss_objective": b.reduce(-r * A)}, **options)
 

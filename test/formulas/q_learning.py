@@ -1,8 +1,11 @@
 """The losses of greedy Q-networks."""
 
 import torch
+import torch.nn.functional as F
 from formulas.harness import distance, formula, lift, pick
 from formulas.settings import BESIDES_L2, ONE_HOT, ONE_STEP, REPLAY
+
+from rlcore import toy
 
 
 def best(Q, target, s, double):
@@ -33,14 +36,19 @@ def discrete_cql(m, b, action_space, loss_function="l2", delay_value=True):
     }
 
 
-@formula("DistributionalDQNLoss", *ONE_STEP, {"gamma": 0.5})
+def uneven_atoms(group):
+    return toy.q_network(support=torch.tensor([-2.0, -0.5, 0.0, 0.25, 1.0, 3.0]))
+
+
+@formula("DistributionalDQNLoss", *ONE_STEP, {"gamma": 0.5, "networks": (uneven_atoms,)})
 def c51(m, b, gamma, delay_value=True):
-    Z, z = m.net("value_network"), torch.linspace(-4, 4, 9)
+    Z, z = m.net("value_network"), m.state["value_network.support"]
     greedy = (Z(b.next_s).exp() * z[:, None]).sum(-2).argmax(-1)
     p = pick(Z.target(delay_value)(b.next_s), greedy[..., None]).exp()
     moved = b.returns(z.expand_as(p), gamma=gamma).clamp(z[0], z[-1])
-    # Equation 7 of the paper.
-    projected = ((1 - (moved[..., None, :] - z[:, None]).abs() / (z[1] - z[0])).clamp(0, 1) * p[..., None, :]).sum(-1)
+    # The paper's projection, with an atom's own distance to its neighbour on that side.
+    offset, gaps = moved[..., None] - z, F.pad(z.diff(), (1, 1), value=1)
+    projected = ((1 - offset.abs() / torch.where(offset < 0, gaps[:-1], gaps[1:])).clamp(0, 1) * p[..., None]).sum(-2)
     cross_entropy = -(projected * pick(Z(b.s), b.a[..., None])).sum(-1)
     return {"loss": b.reduce(cross_entropy), "priority": cross_entropy}
 

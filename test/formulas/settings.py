@@ -5,6 +5,7 @@ A setting holds options for the constructor, and any of these:
     edit        a function that changes the batch
     networks    what makes the modules, in place of the row's
     estimator   the arguments of ``make_value_estimator``
+    without     options of the row to leave at their defaults
     state       values for entries of the state dict
     shared      whether all networks have a layer in common
     size, group the batch's

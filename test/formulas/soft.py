@@ -43,6 +43,7 @@ TEMPERATURE = (
 SOFT = warm(*REPLAY, *TEMPERATURE)
 CRITICS = warm(*SEPARATE, {"num_qvalue_nets": 3})
 DELAY = warm({"delay_qvalue": False})
+DEFAULT_COUNT = {"without": ("num_qvalue_nets",)}
 SAC = (*SOFT, *CRITICS, *DELAY, *warm({"skip_done_states": True}))
 
 
@@ -52,8 +53,18 @@ def soft_value(actor, Q, s, alpha):
     return Q(s, a).amin(0) - alpha * log_pi, log_pi
 
 
-@formula("SACLoss", *SAC, *BESIDES_SMOOTH_L1, when=lambda case: len(case.networks) == 2)
-def sac(m, b, num_qvalue_nets=2, loss_function="smooth_l1", delay_qvalue=True, skip_done_states=False, **options):
+@formula("SACLoss", *SAC, *BESIDES_SMOOTH_L1, {"delay_actor": True}, when=lambda case: len(case.networks) == 2)
+def sac(
+    m,
+    b,
+    num_qvalue_nets=2,
+    loss_function="smooth_l1",
+    delay_actor=False,
+    delay_qvalue=True,
+    skip_done_states=False,
+    **options,
+):
+    """The next action is the trained actor's, also with ``delay_actor``."""
     actor, Q, T = m.net("actor_network"), m.net("qvalue_network", num_qvalue_nets), Temperature(m, **options)
     target = Q.target(delay_qvalue)
     q, y = Q(b.s, b.a), b.returns(soft_value(actor, target, b.next_s, T.alpha)[0], target(b.s, b.a).amin(0))
@@ -127,11 +138,20 @@ def discrete_sac(
     }
 
 
-@formula("REDQLoss", *SOFT, *CRITICS, *DELAY, *BESIDES_SMOOTH_L1, {"alpha_init": 0.01}, {"alpha_init": 30.0})
+@formula(
+    "REDQLoss",
+    *SOFT,
+    *CRITICS,
+    *DELAY,
+    *BESIDES_SMOOTH_L1,
+    {"alpha_init": 0.01, **DEFAULT_COUNT},
+    {"alpha_init": 30.0, "num_qvalue_nets": 2},
+    {"sub_sample_len": 3, "num_qvalue_nets": 3},
+)
 def redq(
     m,
     b,
-    num_qvalue_nets,
+    num_qvalue_nets=10,
     sub_sample_len=2,
     loss_function="smooth_l1",
     delay_qvalue=True,
@@ -141,7 +161,7 @@ def redq(
 ):
     actor, Q = m.net("actor_network"), m.net("qvalue_network", num_qvalue_nets)
     target, T = Q.target(delay_qvalue), Temperature(m, min_alpha=min_alpha, max_alpha=max_alpha, **options)
-    subset = torch.randperm(num_qvalue_nets)[:sub_sample_len]
+    subset = torch.randperm(num_qvalue_nets)[: min(sub_sample_len, num_qvalue_nets - 1)]  # Never all of them.
     (a, log_pi), (next_a, next_log_pi) = draw(actor(b.s)), draw(actor.frozen(b.next_s))
     next_value = target(b.next_s, next_a)[subset].amin(0) - T.alpha * next_log_pi
     q, y = Q(b.s, b.a), b.returns(next_value, target(b.s, b.a).amin(0))
@@ -195,8 +215,8 @@ def crossq(m, b, num_qvalue_nets=2, loss_function="smooth_l1", **options):
     }
 
 
-@formula("TQCLoss", *SAC, *warm({"top_quantiles_to_drop_per_net": 1}))
-def tqc(m, b, num_qvalue_nets, top_quantiles_to_drop_per_net=2, delay_qvalue=True, skip_done_states=False, **options):
+@formula("TQCLoss", *SAC, *warm({"top_quantiles_to_drop_per_net": 1, **DEFAULT_COUNT}))
+def tqc(m, b, num_qvalue_nets=5, top_quantiles_to_drop_per_net=2, delay_qvalue=True, skip_done_states=False, **options):
     actor, Z, T = m.net("actor_network"), m.net("qvalue_network", num_qvalue_nets), Temperature(m, **options)
     z, target = Z(b.s, b.a), Z.target(delay_qvalue)
     M = z.shape[-1]

@@ -153,3 +153,21 @@ def test_the_critic(parts, options):
     imagined["lambda_target"] = torch.randn(*imagined.shape, 1)
     model = Model(loss)
     assert_follows(loss, model, loss(imagined)[0], state_values(model, imagined, **options))
+
+
+def test_the_critic_weighs_and_masks_its_starts(parts):
+    loss, imagined = DreamerValueLoss(parts.critic), toy.dreamer_batch((4, 5))
+    imagined["lambda_target"], weights = torch.randn(4, 5, 1), torch.tensor([0.5, 2.0, 3.0, 1.0])
+    imagined["collector", "mask"] = torch.tensor([True, True, True, False])[:, None].expand(4, 5)
+    loss.set_keys(loss_weight="weight")
+    imagined["weight"] = weights[:, None].expand(4, 5)
+    model = Model(loss)
+    each = torch.stack([state_values(model, imagined[i : i + 1])["loss_value"] for i in range(3)])
+    assert_follows(loss, model, loss(imagined)[0], {"loss_value": each @ weights[:3] / weights[:3].sum()})
+
+
+def test_padding_alone_costs_no_free_nats(parts):
+    loss, data = DreamerModelLoss(parts.world_model, delayed_clamp=True), toy.dreamer_batch()
+    loss.set_keys(pixels="observation", reco_pixels="reco_observation")
+    data["collector", "mask"] = torch.zeros(data.shape, dtype=torch.bool)
+    assert loss(data)[0]["loss_model_kl"] == 0

@@ -5,24 +5,14 @@ import math
 import pytest
 import torch
 import torch.distributions as D
-from cases import CASES
-from formulas.harness import Batch, Model, RepeatedNoise, assert_agree, call, normal
+from formulas.harness import Batch, Model, RepeatedNoise, assert_equal, call, normal, rows
 from formulas.on_policy import estimated_earlier
 from tensordict.nn import CompositeDistribution, NormalParamExtractor, TensorDictModule
 from torch import nn
 from torchrl.data import Bounded, MultiOneHot
-from torchrl.modules import MLP, ProbabilisticActor
+from torchrl.modules import MLP, IndependentNormal, ProbabilisticActor, TanhNormal
 
 from rlcore import Learner, NonFiniteGradientError, objectives, toy
-
-
-def rows(*names):
-    return [case for case in CASES if case.name in names]
-
-
-def assert_equal(found, expected):
-    assert_agree({"value": found}, {"value": torch.as_tensor(expected)}, "the result")
-
 
 (KLPEN,) = rows("KLPENPPOLoss")
 
@@ -107,6 +97,7 @@ def test_each_head_of_a_composite_action_has_its_entropy_bonus(name, coefficient
     move, speak = (D.Categorical(logits=logits).entropy().mean() for logits in layer(data["observation"]).chunk(2, -1))
     assert_equal(out["loss_entropy"], -each[0] * move - each[1] * speak)
     assert_equal(out["entropy"], move + speak)
+    assert not out["entropy"].requires_grad
 
 
 @pytest.mark.parametrize("skip", [None, True])
@@ -124,6 +115,10 @@ def test_skip_done_states_hides_terminal_states_and_not_time_limits(case, skip):
 @pytest.mark.parametrize("case", rows("SACLoss", "REDQLoss", "CrossQLoss", "TQCLoss", "CQLLoss"), ids=repr)
 def test_the_automatic_target_entropy_is_minus_the_size_of_the_action_spec(case):
     assert_equal(case.build(target_entropy="auto", action_spec=Bounded(-1, 1, (5,))).target_entropy, -5.0)
+    actor, *critics = case.modules()
+    spec = Bounded(-1, 1, (2,))
+    actor = ProbabilisticActor(actor.module[0], ["loc", "scale"], spec=spec, distribution_class=TanhNormal)
+    assert_equal(case.build(modules=[actor, *critics], target_entropy="auto").target_entropy, -2.0)
 
 
 def test_redq_draws_state_dependent_noise_anew():
@@ -197,3 +192,42 @@ def test_cloning_leaves_out_the_padded_part_of_an_action_chunk():
     loss.set_keys(pad_mask="padded")
     error = (call(actor, data["observation"]) - data["action"]) ** 2
     assert_equal(loss(data)["loss_bc"], error[~data["padded"]].mean())
+
+
+@pytest.mark.parametrize(("bounds", "low", "high"), [(None, -1, 1), ({"low": -3.0, "high": 2.0}, -3, 2)])
+def test_without_a_spec_cql_draws_within_the_policys_bounds(bounds, low, high):
+    (case,), layer, seen = rows("CQLLoss"), nn.Linear(3, 2), []
+    trunk = TensorDictModule(lambda s: (0 * layer(s), 0 * layer(s) + 1e-3), ["observation"], ["loc", "scale"])
+    kind = IndependentNormal if bounds is None else TanhNormal
+    actor = ProbabilisticActor(trunk, ["loc", "scale"], distribution_class=kind, distribution_kwargs=bounds)
+    loss, data = case.build(modules=[actor, toy.action_critic()], num_random=50), case.batch()
+    loss.qvalue_network.module[0].register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][..., 3:].flatten()))
+    loss(data)
+    seen.clear()
+    loss(data.set("action", torch.zeros(8, 2)))
+    assert low <= torch.cat(seen).min() < low + 0.1 and high - 0.1 < torch.cat(seen).max() <= high
+
+
+@pytest.mark.parametrize(
+    "case", rows("SACLoss", "DiscreteSACLoss", "REDQLoss", "CrossQLoss", "TQCLoss", "IQLLoss", "CQLLoss"), ids=repr
+)
+def test_an_unreduced_output_can_keep_the_mean_entropy(case):
+    modules, data = case.modules(), case.batch()
+    with RepeatedNoise():
+        kept = case.build(modules=modules, reduction="none", scalar_output_mode="non_tensor")(data)
+        assert_equal(kept.get_non_tensor("entropy"), case.build(modules=modules)(data)["entropy"])
+
+
+@pytest.mark.parametrize("case", rows("PPOLoss", "A2CLoss", "ReinforceLoss"), ids=repr)
+def test_the_networks_have_older_names(case):
+    actor, critic = case.modules()
+    loss = getattr(objectives, case.name)(actor=actor, critic=critic)
+    assert loss.actor_network is actor and loss.critic_network is critic
+
+
+def test_log_alpha_is_put_back_within_its_bounds_only_with_gradients_on():
+    case = rows("SACLoss")[0]
+    loss = case.build(alpha_init=3.0, max_alpha=2.0)
+    with torch.no_grad():
+        assert_equal(loss(case.batch())["alpha"], 2.0)
+    assert_equal(loss.log_alpha.exp(), 3.0)

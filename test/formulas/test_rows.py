@@ -48,6 +48,7 @@ def check(
     edit=None,
     networks=None,
     estimator=None,
+    without=(),
     state=None,
     shared=False,
     size=(24,),
@@ -58,6 +59,7 @@ def check(
     (formula,) = formulas_of(case)
     if networks:
         case = replace(case, networks=networks, discrete=case.discrete or networks[0] is toy.categorical_actor)
+    case = replace(case, options={name: x for name, x in case.options.items() if name not in without})
     group, state = group or case.group, state or {}
     modules = case.modules(group)
     layer = tie(modules) if shared else None
@@ -82,6 +84,9 @@ def check(
     assert_agree(dict(enumerate(written)), dict(enumerate(priority)), "the priority")
     assert not any(x.requires_grad for x in written)
     assert_follows(loss, model, out, expected)
+    assert options.get("delay_actor") or not model.unread, "the loss keeps a target that it has no use for"
+    if "action_space" in options:
+        assert loss.action_space == options["action_space"]
 
 
 @pytest.mark.parametrize(
@@ -117,8 +122,7 @@ ELSEWHERE = {
     "CrossQLoss": {"action_spec"},
     "TQCLoss": {"action_spec"},
 }
-# TQC refuses these. CQL bootstraps from the trained actor whatever it is told, as TorchRL's does.
-NO_MEANING = {"TQCLoss": {"loss_function", "delay_actor", "delay_value"}, "CQLLoss": {"delay_actor"}}
+REFUSED = {"TQCLoss": {"loss_function", "delay_actor", "delay_value"}}
 
 
 @pytest.mark.parametrize("name", sorted({case.name for case in CASES}))
@@ -128,4 +132,4 @@ def test_every_option_is_tried(name):
         tried.update(case.options, case.own_options, *settings_of(case).values())
     parameters = inspect.signature(getattr(objectives, name).__init__).parameters.values()
     options = {p.name for p in parameters if p.kind is p.KEYWORD_ONLY}
-    assert not options - tried - NO_NUMBER - ELSEWHERE.get(name, set()) - NO_MEANING.get(name, set())
+    assert not options - tried - NO_NUMBER - ELSEWHERE.get(name, set()) - REFUSED.get(name, set())
