@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable
-from typing import Any, TypeGuard
+from typing import Any, TypeGuard, cast
 
 import torch
 from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase, is_tensor_collection
@@ -51,6 +52,17 @@ def leaves(key: Key, value: TensorDictBase) -> list[tuple[tuple[str, ...], Any]]
         full, item = (*parts(key), name), value.get(name)
         found += leaves(full, item) if is_nested(item) else [(full, item)]
     return found
+
+
+def tensors_of(data: TensorDictBase) -> dict[Key, Tensor]:
+    """Return every tensor in a TensorDict, with its full key."""
+    return cast("dict[Key, Tensor]", dict(data.items(True, True)))
+
+
+def replace_entry(batch: TensorDictBase, key: Key, value: Tensor) -> None:
+    """Put a value in the place of an entry, also in a locked batch."""
+    with batch.unlock_() if batch.is_locked else contextlib.nullcontext():
+        batch.set(key, value)
 
 
 def _is_uneven(node: Any) -> bool:

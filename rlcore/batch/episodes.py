@@ -85,6 +85,6 @@ def pad_episodes(episodes: Sequence[TensorDictBase] | TensorDictBase) -> TensorD
             # A TensorDict need not name the device that its entries are on.
             device = next((x.device for x in row.values(True, True) if isinstance(x, torch.Tensor)), row.device)
             row.set(PADDING_MASK, torch.ones(len(row), dtype=torch.bool, device=device))
-        padded.append(torch.cat([row, row.new_zeros(longest - len(row))]))
+        padded.append(torch.cat([row, row.new_zeros(torch.Size([longest - len(row)]))]))
     batch: TensorDict = TensorDict.maybe_dense_stack(padded)
     return batch.refine_names(None, "time")

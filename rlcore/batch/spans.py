@@ -124,7 +124,8 @@ class _Steps:
                     ahead.set(holder, self.batch[holder].empty())
                 ahead.set(key, torch.where(over(self.continues, now), self.step.timeline.following(now), now))
         places = torch.arange(times.numel(), device=times.device).view(times.shape)
-        return ahead.reshape(-1)[self.at(places, times).flatten()].reshape(times.shape)
+        found: TensorDictBase = ahead.reshape(-1)[self.at(places, times).flatten()].reshape(times.shape)
+        return found
 
     def with_next(self, ahead: TensorDictBase) -> TensorDictBase:
         """Return a shallow copy of the batch with other "next" entries, and one id for each trajectory."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,7 +20,7 @@ from rlcore.batch.masks import Masks, meet, read_masks
 from rlcore.batch.timeline import Timeline
 from rlcore.functional.host import is_known_finite
 from rlcore.functional.reduction import Reducer, Reduction
-from rlcore.functional.shapes import align, all_to, either, fit_flag, per_step, widen
+from rlcore.functional.shapes import action_index, align, all_to, either, fit_flag, per_step, widen
 
 TIME_ROLE = "traj_ids"  # Read only by estimates that follow the steps through time.
 
@@ -69,7 +70,9 @@ class Transitions(Reducer):
         self.timeline = timeline = Timeline(entries, flags, stored.real, time_dim)
         self.masks = masks = Masks(stored, entries, flags, timeline, burn_in)
         self.inputs = Inputs(entries, layout, flags, timeline, masks, in_sequence)
-        self.cache: dict[str, Any] = {}  # What one term of a loss leaves for the next.
+        self.cache: dict[str, Any] = {}  # Only what would be the same if it were computed again.
+        self._results: dict[str, Tensor] = {}
+        self._now: Frame | None = None
         self.joined: dict[int, tuple[Tensor, list[Tensor]]] = {}  # By id, each concatenated entry and its parts.
         self.records = torch.is_grad_enabled()
         self._reducers: dict[str, Reducer] = {}
@@ -79,7 +82,7 @@ class Transitions(Reducer):
     @property
     def now(self) -> Frame:
         """The networks' inputs before the step."""
-        return Frame(self, False)
+        return self._now or Frame(self, False)
 
     @property
     def next(self) -> Frame:
@@ -100,6 +103,24 @@ class Transitions(Reducer):
             return torch.where(ended, current, ahead)
 
         return Frame(self, True, source=source)
+
+    def with_results(self, now: Frame | None = None, **numbers: Tensor) -> Transitions:
+        """Return these steps as if the batch held more: the entries of a frame, and a ``scalar`` for each role."""
+        steps = copy.copy(self)
+        steps._now, steps._results = now or self._now, {**self._results, **numbers}
+        return steps
+
+    def as_tensordict(self) -> TensorDictBase:
+        """Return the batch; after ``with_results``, a shallow copy that holds them."""
+        if self._now is None and not self._results:
+            return self.batch
+        data, now = self.batch.copy(), self.now
+        for key, value in now.written.items():
+            if isinstance(value, Tensor) and key not in now.revised:
+                data.set(key, value)
+        for role, value in self._results.items():
+            data.set(self.key(role), value if self.layout.streams else value.unsqueeze(-1))
+        return data
 
     def _covering(self, name: str, mask: Tensor | None) -> Reducer:
         if mask is self.mask:
@@ -193,7 +214,7 @@ class Transitions(Reducer):
 
     def scalar(self, role: str, ahead: bool = False) -> Tensor:
         """Return a stored number for each step, or for each step and agent."""
-        return self.numbers(*self.find(role, ahead))
+        return self._results[role] if role in self._results and not ahead else self.numbers(*self.find(role, ahead))
 
     def numbers(self, key: Key, stored: Tensor) -> Tensor:
         """Give a stored entry the form of ``scalar``."""
@@ -212,6 +233,17 @@ class Transitions(Reducer):
     def action(self) -> Any:
         """The stored action, blank where it does not count: a tensor, or a TensorDict when the key holds several."""
         return self.action_at(self.key("action"), self)
+
+    def action_index(self, like: Tensor) -> Tensor:
+        """Return the stored discrete action as an index for each step, however it is stored.
+
+        ``like`` has a number for each action along its last dimension, as probabilities and action values do.
+        """
+        return action_index(self.action, like.shape, one_hot=True).squeeze(-1)
+
+    def chosen(self, values: Tensor) -> Tensor:
+        """Return the stored action's entry, of a number for each action along the last dimension."""
+        return self.keep(values.gather(-1, self.action_index(values).unsqueeze(-1)).squeeze(-1))
 
     def action_at(self, key: Key, steps: Reducer) -> Any:
         """Return a stored action, blank outside ``steps``, where it may be anything."""

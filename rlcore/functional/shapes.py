@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -128,3 +130,23 @@ def pair(first: Tensor, second: Tensor, name: str) -> tuple[Tensor, Tensor]:
     if second.ndim == first.ndim + 1 > 2 and second.shape[-2] == 1:  # A team's streams.
         second = second.expand(*second.shape[:-2], first.shape[-1], -1)
     return expand(first, second.shape, name), second
+
+
+def action_index(action: Tensor, shape: Sequence[int], one_hot: bool, counted: Tensor | None = None) -> Tensor:
+    """Return the index of a stored action among ``shape[-1]`` choices, with a last dimension of size 1.
+
+    The action's rank tells an index from a one-hot vector. Of several ones, the first counts. Outside ``counted``
+    an index may be out of range.
+    """
+    steps = tuple(shape[:-1])
+    if action.shape == steps:
+        action = action.unsqueeze(-1)
+    elif one_hot and action.shape == tuple(shape):
+        return (action.byte() if action.dtype is torch.bool else action).argmax(-1, keepdim=True)
+    elif action.shape != (*steps, 1):
+        raise InputError(
+            f"the action has shape {list(action.shape)} and the network's output has shape {list(shape)}. Store "
+            f"indices of shape {list(steps)}, or one-hot vectors with action_space='one_hot'."
+        )
+    index = action if action.dtype is torch.long else action.long()
+    return index if counted is None else torch.where(fit_flag(counted, index), index, index.clamp(0, shape[-1] - 1))

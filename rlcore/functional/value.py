@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Literal, TypeAlias, get_args
 
 import torch
 from torch import Tensor
@@ -11,7 +12,8 @@ from rlcore.functional.shapes import InputError
 
 # The wrappers in torch.nn.functional cost twice these operations at a minibatch's size.
 _UNREDUCED: dict[str, Callable[..., Tensor]] = {"l2": torch._C._nn.mse_loss, "smooth_l1": torch._C._nn.smooth_l1_loss}
-DISTANCES = ("l1", "l2", "smooth_l1")
+Distance: TypeAlias = Literal["l1", "l2", "smooth_l1"]
+DISTANCES = get_args(Distance)
 
 
 def distance_loss(v1: Tensor, v2: Tensor, loss_function: str, strict_shape: bool = True) -> Tensor:

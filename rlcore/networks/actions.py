@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal, Protocol, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -14,8 +14,19 @@ from rlcore.batch.errors import nearest
 from rlcore.batch.keys import parts
 from rlcore.batch.transitions import Transitions
 from rlcore.functional.reduction import Reducer
-from rlcore.functional.shapes import InputError, fit_flag
+from rlcore.functional.shapes import InputError, action_index
 
+
+class Spec(Protocol):
+    """A torchrl ``TensorSpec``. That class has no type information, and would let anything pass."""
+
+    def is_in(self, value: Any, /) -> object: ...
+
+
+SpaceName: TypeAlias = Literal[
+    "categorical", "one_hot", "one-hot", "mult_one_hot", "mult-one-hot", "multi_one_hot", "multi-one-hot", "binary"
+]
+SpaceChoice: TypeAlias = SpaceName | Spec | None
 _NAMES = {
     "one_hot": "one_hot",
     "mult_one_hot": "mult_one_hot",
@@ -31,26 +42,6 @@ _SPECS = {
 }
 
 
-def action_index(action: Tensor, shape: Sequence[int], one_hot: bool, counted: Tensor | None = None) -> Tensor:
-    """Return the index of a stored action among ``shape[-1]`` choices, with a last dimension of size 1.
-
-    The action's rank tells an index from a one-hot vector. Of several ones, the first counts. Outside ``counted``
-    an index may be out of range.
-    """
-    steps = tuple(shape[:-1])
-    if action.shape == steps:
-        action = action.unsqueeze(-1)
-    elif one_hot and action.shape == tuple(shape):
-        return (action.byte() if action.dtype is torch.bool else action).argmax(-1, keepdim=True)
-    elif action.shape != (*steps, 1):
-        raise InputError(
-            f"the action has shape {list(action.shape)} and the network's output has shape {list(shape)}. Store "
-            f"indices of shape {list(steps)}, or one-hot vectors with action_space='one_hot'."
-        )
-    index = action if action.dtype is torch.long else action.long()
-    return index if counted is None else torch.where(fit_flag(counted, index), index, index.clamp(0, shape[-1] - 1))
-
-
 def action_leaf(spec: Any) -> Any:
     """Return the spec named "action" in a composite spec, or ``None``; any other spec as it is."""
     if not isinstance(spec, specs.Composite):
@@ -63,9 +54,10 @@ class ActionSpace:
 
     Attributes:
         name: "categorical", "one_hot", "mult_one_hot" or "binary".
+        sizes: of a multi-one-hot space, how many choices each part has.
     """
 
-    def __init__(self, space: Any, network: nn.Module) -> None:
+    def __init__(self, space: SpaceChoice, network: nn.Module) -> None:
         heads = [module for module in network.modules() if isinstance(module, QValueModule)]
         space = action_leaf(space)
         spec = space if isinstance(space, specs.TensorSpec) else action_leaf(getattr(network, "spec", None))
@@ -77,9 +69,18 @@ class ActionSpace:
             raise InputError(f"action_space is {given!r}. {nearest(given, _NAMES)}")
         self.name = name
         sizes = heads[-1].var_nums if heads and heads[-1].var_nums is not None else getattr(spec, "nvec", None)
-        self._sizes = [int(size) for size in sizes] if name == "mult_one_hot" and sizes is not None else []
-        if name == "mult_one_hot" and not self._sizes:
+        self.sizes = [int(size) for size in sizes] if name == "mult_one_hot" and sizes is not None else []
+        if name == "mult_one_hot" and not self.sizes:
             raise InputError("a multi-one-hot space needs its sizes. Pass the MultiOneHot spec as action_space.")
+
+    def branches(self, x: Tensor) -> Sequence[Tensor]:
+        """Split a multi-one-hot action, or a number for each of its choices, into its parts. Any other has one."""
+        if self.sizes and x.shape[-1] != sum(self.sizes):
+            raise InputError(
+                f"an action or its values have shape {list(x.shape)}, and the multi-one-hot space has the sizes "
+                f"{self.sizes}. Store a 0 or a 1 for each choice."
+            )
+        return torch.split(x, self.sizes, -1) if self.sizes else [x]
 
     def chosen(self, values: Tensor, step: Transitions, steps: Reducer, members: bool = False) -> Tensor:
         """Return the value of the stored action on ``steps``, and zero elsewhere.
@@ -109,7 +110,7 @@ class ActionSpace:
             return values.masked_fill((values if ranking is None else ranking) <= 0, 0).sum(-1)
         if self.name == "mult_one_hot":
             pairs = zip(
-                *[x.split(self._sizes, -1) for x in (values, values if ranking is None else ranking)],
+                *[x.split(self.sizes, -1) for x in (values, values if ranking is None else ranking)],
                 strict=True,
             )
             return torch.cat([part.gather(-1, rank.argmax(-1, keepdim=True)) for part, rank in pairs], -1).sum(-1)
@@ -119,5 +120,5 @@ class ActionSpace:
         """Return the log-sum-exp of the values of all actions."""
         if self.name == "binary":
             return torch.logaddexp(values, torch.zeros_like(values)).sum(-1)
-        segments = values.split(self._sizes or values.shape[-1], -1)
+        segments = values.split(self.sizes or values.shape[-1], -1)
         return torch.stack([part.logsumexp(-1) for part in segments]).sum(0)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from tensordict.nn import ProbabilisticTensorDictModule
 from torch import Tensor, nn
@@ -54,6 +54,16 @@ def _run_shared(module: Any, store: nn.Module | None, scope: Scope, call: Call) 
         scope.fragments[key] = ragged.fragments[key]
         scope.rows.pop(key, None)
     return True
+
+
+def reads(*modules: nn.Module) -> list[Key]:
+    """Return the keys that TensorDict modules read."""
+    return [key for module in modules for key in cast("Sequence[Key]", module.in_keys)]
+
+
+def writes(*modules: nn.Module) -> list[Key]:
+    """Return the keys that TensorDict modules write."""
+    return [key for module in modules for key in cast("Sequence[Key]", module.out_keys)]
 
 
 def samplers(module: nn.Module) -> list[Any]:

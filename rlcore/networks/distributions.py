@@ -14,8 +14,7 @@ from torchrl.modules.distributions.discrete import LLMMaskedCategorical, Reparam
 
 from rlcore.functional.host import is_readable
 from rlcore.functional.policy import noise_like, normal_kl, normal_log_prob
-from rlcore.functional.shapes import InputError, fit_flag, sum_to, widen
-from rlcore.networks.actions import action_index
+from rlcore.functional.shapes import InputError, action_index, fit_flag, sum_to, widen
 
 _HALF_LOG_TAU = 0.5 * math.log(2 * math.pi)
 # A stand-in for a logit of -inf: its probability is exactly zero, and products with it cannot overflow.

@@ -82,7 +82,7 @@ class Walk:
         for index, (sampler, _) in enumerate(self.steps[:-1] if len(self.heads) > 1 else ()):
             if isinstance(sampler, ProbabilisticTensorDictModule):
                 reads = [key for later, _ in self.steps[index + 1 :] for key in later.in_keys]
-                keys = sampler.dist_sample_keys
+                keys = [normalise(key, "an action") for key in sampler.dist_sample_keys]
                 self.read_samples += [a for a in keys if any(is_under(a, b) or is_under(b, a) for b in reads)]
 
     def run(self, call: Call, scope: Scope) -> None:

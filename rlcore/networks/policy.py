@@ -7,7 +7,9 @@ from typing import Any, Protocol
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
+from torch.distributions import Distribution
 
+from rlcore.batch.entries import tensors_of
 from rlcore.batch.errors import show
 from rlcore.batch.keys import Key, each, join, parts
 from rlcore.batch.transitions import Frame, Transitions
@@ -15,10 +17,14 @@ from rlcore.functional.reduction import Reducer
 from rlcore.functional.shapes import InputError, any_to, sum_to, widen
 from rlcore.networks.calling import samplers
 from rlcore.networks.distributions import NEAR_A_BOUND, ON_A_BOUND, Discrete, Head
+from rlcore.networks.scope import Scope
 
 
 class Actor(Protocol):
     """What a policy asks of the network that made it."""
+
+    @property
+    def module(self) -> nn.Module: ...
 
     def has_stored_policy(self, step: Transitions) -> bool: ...
 
@@ -82,6 +88,32 @@ class Policy:
         if not isinstance(head, Discrete):
             raise InputError("the policy is not categorical. Use Categorical, OneHotCategorical or a masked one.")
         return head
+
+    @property
+    def log_probs(self) -> Tensor:
+        """Of a categorical policy, the log-probability of every action. An illegal one has a large negative number."""
+        return self.discrete.log_probs
+
+    @property
+    def probs(self) -> Tensor:
+        """Of a categorical policy, the probability of every action."""
+        return self.log_probs.exp()
+
+    @property
+    def distribution(self) -> Distribution:
+        """The torch distribution that the actor makes of its parameters in this frame."""
+        found = [] if self._actor is None else samplers(self._actor.module)
+        if len(found) != 1:
+            own: Distribution | None = getattr(self.head, "distribution", None)
+            if own is None:
+                raise InputError("the policy has no torch distribution. Build it with ProbabilisticActor.")
+            return own
+        frame = self.frame
+        values = {key: frame.get(key) for key in found[0].in_keys if isinstance(frame.get(key), Tensor)}
+        made: Distribution = found[0].get_dist(
+            Scope({**values, **frame.written}, frame.batch_size, self.step).tensordict()
+        )
+        return made
 
     @property
     def ndim(self) -> int:
@@ -157,7 +189,7 @@ class Policy:
             if value is None:
                 raise step.missing(key, role)
             step.entries.note(role, key, value)
-            stored += list(value.values(True, True)) if isinstance(value, TensorDictBase) else [value]
+            stored += list(tensors_of(value).values()) if isinstance(value, TensorDictBase) else [value]
         total = self._joint([widen(value.detach() if value.requires_grad else value) for value in stored])
         shape = next(iter(self.heads.values())).shape[: self.ndim]
         if total.shape != shape and (*total.shape, 1) != shape:

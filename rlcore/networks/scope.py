@@ -88,7 +88,7 @@ class Scope:
         assert self.step is not None
         for name, group in data.items() if type(data) is TensorDict else ():
             original = stored.get(name, None) if type(group) is TensorDict else None
-            if is_nested(original):
+            if is_nested(original) and isinstance(group, TensorDict):
                 if original.ndim > self.step.ndim:
                     group.batch_size = self.batch_size + original.batch_size[self.step.ndim :]
                 self._restore_groups(group, original)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -11,6 +12,8 @@ from torchrl.data import Bounded, Composite
 from rlcore.batch.keys import Key, each, is_under, parts
 from rlcore.functional.shapes import InputError
 from rlcore.networks.actions import action_leaf
+
+Bound: TypeAlias = float | Sequence[float] | Tensor
 
 
 def _leaves(spec: Any, keys: Key | list[Key]) -> list[tuple[Any, int]]:
@@ -57,9 +60,9 @@ def fit_bound(bound: Tensor, action: Tensor, batch_ndim: int) -> Tensor:
     return bound if bound.dtype is action.dtype else bound.to(action.dtype)
 
 
-def as_bounds(low: Any, high: Any) -> tuple[Tensor, Tensor]:
+def as_bounds(lowest: Bound, highest: Bound) -> tuple[Tensor, Tensor]:
     """Return a pair of bounds as floating-point tensors, or refuse one that is upside down."""
-    low, high = (torch.as_tensor(bound) * 1.0 for bound in (low, high))
+    low, high = (torch.as_tensor(bound) * 1.0 for bound in (lowest, highest))
     if (low.cpu() > high.cpu()).any():
         raise InputError(f"the bounds are {low.tolist()} and {high.tolist()}. Pass (low, high).")
     return low, high

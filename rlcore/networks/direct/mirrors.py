@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torchrl.modules import MultiAgentNetBase
 
+from rlcore.batch.entries import tensors_of
 from rlcore.networks.direct.slots import KINDS, children, standing_in
 
 # Given a tensor to mirror and what an earlier mirror held in its place, returns the new mirror's tensor.
@@ -82,7 +83,7 @@ class Mirroring:
         return None if tensor is None else self._made[id(tensor)]
 
     def _collection(self, module: Any, weights: Any, old: Any) -> nn.Module:
-        kept = dict(old.items(True, True)) if isinstance(old, TensorDictParams) else {}
+        kept = tensors_of(old) if isinstance(old, TensorDictParams) else {}
         leaves = {key: self._tensor(leaf, kept.get(key)) for key, leaf in weights.items(True, True)}
         mirror: nn.Module = TensorDictParams(TensorDict(leaves, batch_size=module.batch_size), no_convert="skip")
         mirror.__dict__["_is_mirror"] = True

@@ -8,7 +8,7 @@ import sys
 import threading
 import types
 from collections.abc import Callable, Iterator
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 from tensordict import TensorDict, TensorDictBase
@@ -33,6 +33,21 @@ _saving_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", 
 def children(module: nn.Module) -> dict[str, Any]:
     """Return a module's children by name. Unlike ``named_children``, it lists a repeated one each time."""
     return module._modules
+
+
+def buffers_of(module: nn.Module) -> dict[str, Tensor | None]:
+    """Return the dict in which a module keeps its own buffers."""
+    return module._buffers
+
+
+def parameters_of(module: nn.Module) -> dict[str, Tensor | None]:
+    """Return the dict in which a module keeps its own parameters."""
+    return cast("dict[str, Tensor | None]", module._parameters)
+
+
+def convert_tensors(module: nn.Module, function: Choice, recurse: bool = True, as_overridden: bool = False) -> None:
+    """Do to a module's tensors what ``.to()`` does: by torch's own code, or ``as_overridden`` by its class's."""
+    (type(module) if as_overridden else nn.Module)._apply(module, function, recurse)
 
 
 def slots(module: nn.Module) -> list[Slot]:
@@ -328,9 +343,9 @@ def holding(module: nn.Module, params: TensorDictBase) -> contextlib.AbstractCon
 
 
 @contextlib.contextmanager
-def untraced(module: nn.Module) -> Iterator[None]:
-    """Take back whatever a call within the block assigns to the modules' attributes, such as a counter."""
-    saved = [(owner.__dict__, dict(owner.__dict__)) for owner in module.modules()]
+def untraced(module: nn.Module, *parts: object) -> Iterator[None]:
+    """Take back what the block assigns to the attributes of the modules, such as a counter, and of ``parts``."""
+    saved = [(owner.__dict__, dict(owner.__dict__)) for owner in (*module.modules(), *parts)]
     try:
         yield
     finally:

@@ -17,6 +17,7 @@ import torch.nn.functional as F
 from tensordict import TensorDict
 from tensordict.nn import NormalParamExtractor, TensorDictModule, TensorDictSequential, skip_existing
 from tensordict.nn.utils import biased_softplus
+from tensordict.utils import NestedKey
 from torch import Tensor, nn
 from torch.nn.modules import module as every_module
 from torchrl import modules as rl
@@ -56,7 +57,8 @@ _CODE = _code()
 
 
 def _examples() -> Iterator[Any]:
-    x, y = ["x"], ["y"]
+    x: list[NestedKey] = ["x"]
+    y: list[NestedKey] = ["y"]
     yield rl.ValueOperator(rl.MLP(6, 2, num_cells=[3], activation_class=nn.ReLU), ["x", "x"], y)
     yield TensorDictModule(nn.Sequential(rl.MLP(3, 4, num_cells=[3]), NormalParamExtractor()), x, ["y", "z"])
     for central, shared in ((False, True), (True, True), (False, False), (True, False)):
@@ -75,7 +77,9 @@ def _differences(entries: dict[Any, Tensor]) -> Iterator[Tensor]:
         run_module(module, None, scope, call, "y")
         yield scope.written["y"] - module(TensorDict(entries, size))["y"]
     for kind in _DISTRIBUTIONS:
-        reads = {"logits": "x"} if kind in CATEGORICAL + ONE_HOT else {"loc": "x", "scale": "spread"}
+        reads: dict[str, NestedKey] = (
+            {"logits": "x"} if kind in CATEGORICAL + ONE_HOT else {"loc": "x", "scale": "spread"}
+        )
         reads.update({"mask": "legal"} if "Masked" in kind.__name__ else {})
         sampler = known.SAMPLERS[0](reads, ["action"], distribution_class=kind)
         distribution, head = (
