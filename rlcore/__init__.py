@@ -6,7 +6,9 @@ The losses are in ``rlcore.objectives``, and the estimators in ``rlcore.objectiv
 from rlcore.batch.episodes import pad_episodes
 from rlcore.batch.spans import join_turns, n_step
 from rlcore.batch.transitions import Transitions
-from rlcore.check.symptoms import Finding
+from rlcore.check.findings import Finding
+from rlcore.core.coefficients import Coefficient
+from rlcore.core.terms import term
 from rlcore.networks.direct.trust import set_direct_calls
 from rlcore.objectives import CombinedLoss, LossModule
 from rlcore.training.checkpoint import CheckpointError
@@ -17,6 +19,7 @@ from rlcore.training.learner import Learner, NonFiniteGradientError
 __version__ = "0.1.0"
 __all__ = [
     "CheckpointError",
+    "Coefficient",
     "CombinedLoss",
     "Finding",
     "Learner",
@@ -30,4 +33,5 @@ __all__ = [
     "n_step",
     "pad_episodes",
     "set_direct_calls",
+    "term",
 ]

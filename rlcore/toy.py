@@ -6,6 +6,7 @@ lie under that key and have a dimension of 2 agents.
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -36,6 +37,10 @@ def _keys(group: str | None, *names: str) -> list[Key]:
     return [join(group or (), name) for name in names]
 
 
+def _module(inner: Callable[..., object], reads: Sequence[Key], writes: Sequence[Key]) -> TensorDictModule:
+    return TensorDictModule(inner, [*reads], [*writes])
+
+
 def _mlp(inputs: int, outputs: Any) -> Any:
     return rl.MLP(inputs, outputs, num_cells=[16])
 
@@ -43,30 +48,30 @@ def _mlp(inputs: int, outputs: Any) -> Any:
 def gaussian_actor(group: str | None = None) -> Any:
     """A ``TanhNormal`` policy."""
     observation, loc, scale, action = _keys(group, "observation", "loc", "scale", "action")
-    trunk = TensorDictModule(nn.Sequential(_mlp(3, 4), NormalParamExtractor()), [observation], [loc, scale])
+    trunk = _module(nn.Sequential(_mlp(3, 4), NormalParamExtractor()), [observation], [loc, scale])
     return rl.ProbabilisticActor(trunk, [loc, scale], [action], distribution_class=rl.TanhNormal, return_log_prob=True)
 
 
 def categorical_actor(group: str | None = None) -> Any:
     """A categorical policy whose actions are indices."""
     observation, logits, action = _keys(group, "observation", "logits", "action")
-    trunk, kind = TensorDictModule(_mlp(3, 4), [observation], [logits]), torch.distributions.Categorical
+    trunk, kind = _module(_mlp(3, 4), [observation], [logits]), torch.distributions.Categorical
     return rl.ProbabilisticActor(trunk, [logits], [action], distribution_class=kind, return_log_prob=True)
 
 
-def deterministic_actor(group: str | None = None) -> Any:
+def deterministic_actor(group: str | None = None) -> TensorDictModule:
     """A policy with actions in [-1, 1]."""
-    return TensorDictModule(nn.Sequential(_mlp(3, 2), nn.Tanh()), _keys(group, "observation"), _keys(group, "action"))
+    return _module(nn.Sequential(_mlp(3, 2), nn.Tanh()), _keys(group, "observation"), _keys(group, "action"))
 
 
-def state_critic(group: str | None = None) -> Any:
+def state_critic(group: str | None = None) -> TensorDictModule:
     """V(s)."""
-    return TensorDictModule(_mlp(3, 1), _keys(group, "observation"), _keys(group, "state_value"))
+    return _module(_mlp(3, 1), _keys(group, "observation"), _keys(group, "state_value"))
 
 
-def action_critic(group: str | None = None, outputs: int = 1) -> Any:
+def action_critic(group: str | None = None, outputs: int = 1) -> TensorDictModule:
     """Q(s, a) of a continuous action, or ``outputs`` quantiles of it."""
-    return TensorDictModule(_mlp(5, outputs), _keys(group, "observation", "action"), _keys(group, "state_action_value"))
+    return _module(_mlp(5, outputs), _keys(group, "observation", "action"), _keys(group, "state_action_value"))
 
 
 def q_network(group: str | None = None, support: Tensor | None = None) -> Any:
@@ -75,7 +80,7 @@ def q_network(group: str | None = None, support: Tensor | None = None) -> Any:
         return rl.DistributionalQValueActor(_mlp(3, (len(support), 4)), support, action_space="categorical")
     observation, *outputs = _keys(group, "observation", "action", "action_value", "chosen_action_value")
     head = rl.QValueModule("categorical", outputs[1], out_keys=outputs)
-    return TensorDictSequential(TensorDictModule(_mlp(3, 4), [observation], [outputs[1]]), head)
+    return TensorDictSequential(_module(_mlp(3, 4), [observation], [outputs[1]]), head)
 
 
 def batch(group: str | None = None, discrete: bool = False, size: tuple[int, ...] = (8,)) -> TensorDict:
@@ -102,10 +107,8 @@ def batch(group: str | None = None, discrete: bool = False, size: tuple[int, ...
 def dreamer(observations: int = 3, actions: int = 2, width: int = 8, latent: int = 4) -> SimpleNamespace:
     """Dreamer's ``world_model``, imagined ``env``, ``actor`` and ``critic`` for vector observations."""
 
-    def net(inputs: int, outputs: int, reads: list[Key], writes: Key) -> Any:
-        return TensorDictModule(
-            rl.MLP(inputs, outputs, num_cells=[width] * 2, activation_class=nn.ELU), reads, [writes]
-        )
+    def net(inputs: int, outputs: int, reads: list[Key], writes: Key) -> TensorDictModule:
+        return _module(rl.MLP(inputs, outputs, num_cells=[width] * 2, activation_class=nn.ELU), reads, [writes])
 
     action_spec, features = Bounded(-1.0, 1.0, (actions,)), latent + width
     now: list[Key] = ["state", "belief"]
@@ -113,8 +116,8 @@ def dreamer(observations: int = 3, actions: int = 2, width: int = 8, latent: int
     prior = rl.RSSMPrior(action_spec, width, width, latent, action_dim=actions)
     posterior = rl.RSSMPosterior(hidden_dim=width, state_dim=latent, rnn_hidden_dim=width, obs_embed_dim=width)
     rollout = rl.RSSMRollout(
-        TensorDictModule(prior, [*now, "action"], [("next", "prior_mean"), ("next", "prior_std"), "_", ahead[1]]),
-        TensorDictModule(
+        _module(prior, [*now, "action"], [("next", "prior_mean"), ("next", "prior_std"), "_", ahead[1]]),
+        _module(
             posterior,
             [ahead[1], ("next", "encoded")],
             [("next", "posterior_mean"), ("next", "posterior_std"), ahead[0]],
@@ -126,15 +129,15 @@ def dreamer(observations: int = 3, actions: int = 2, width: int = 8, latent: int
         net(features, 1, ahead, ("next", "reward")),
     )
     imagination = rl.WorldModelWrapper(
-        TensorDictModule(prior, [*now, "action"], ["_", "_", *now]),
-        TensorDictModule(reward.module, now, ["reward"]),
+        _module(prior, [*now, "action"], ["_", "_", *now]),
+        _module(reward.module, now, ["reward"]),
     )
     env = DreamerEnv(imagination, torch.Size([latent]), torch.Size([width]))
     env.observation_spec = Composite(state=Unbounded(latent), belief=Unbounded(width))
     env.state_spec, env.action_spec, env.reward_spec = env.observation_spec.clone(), action_spec, Unbounded(1)
     trunk = TensorDictSequential(
         net(features, 2 * actions, now, "moments"),
-        TensorDictModule(NormalParamExtractor(), ["moments"], ["loc", "scale"]),
+        _module(NormalParamExtractor(), ["moments"], ["loc", "scale"]),
     )
     return SimpleNamespace(
         world_model=rl.WorldModelWrapper(TensorDictSequential(encoder, rollout, decoder), reward),

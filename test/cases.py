@@ -9,6 +9,7 @@ from tensordict.nn import TensorDictModule
 from torchrl.modules import MLP, QMixer
 
 from rlcore import objectives, toy
+from rlcore.core.network_set import target_networks
 
 
 def key(group, name):
@@ -63,7 +64,7 @@ class Case:
         )
         if group is not None:
             loss.set_group(group)
-        if loss._target_networks():
+        if target_networks(loss):
             objectives.SoftUpdate(loss, tau=0.1)
         for name, tensor in loss.state_dict().items():
             if (

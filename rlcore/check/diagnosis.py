@@ -4,63 +4,75 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import torch
 from tensordict import TensorDictBase
+from torch import Tensor
 
 from rlcore.batch.entries import Read
 from rlcore.batch.errors import show
+from rlcore.batch.transitions import Transitions
 from rlcore.check import sequence_symptoms, symptoms
-from rlcore.check.symptoms import Finding
-from rlcore.core.network_set import NetworkOwner
+from rlcore.check.findings import Finding
+from rlcore.core.network_set import target_networks
+from rlcore.core.protocol import Loss, as_module
 from rlcore.functional.host import waiting_for_devices
 from rlcore.networks.direct.slots import is_unbuilt, standing_in, untraced
 
+Symptom = Callable[[Loss, Transitions, list[Read]], Iterator[Finding]]
 _SYMPTOMS = (*symptoms.IN_THE_DATA, *sequence_symptoms.IN_THE_DATA)
 _REFUSALS = (KeyError, ValueError, TypeError, RuntimeError, IndexError)
 
 
 @contextlib.contextmanager
-def _without_a_trace(loss: Any) -> Iterator[Any]:
+def _without_a_trace(loss: Loss) -> Iterator[Loss]:
     """Yield the loss, and take back what calling it changes. Not every network could be copied instead."""
-    loss = copy.deepcopy(loss) if is_unbuilt(loss) else loss
-    loss._keep_up()
-    own = [p for owner in loss.modules() if isinstance(owner, NetworkOwner) for p in owner.parameters(recurse=False)]
+    loss = copy.deepcopy(loss) if is_unbuilt(as_module(loss)) else loss
+    loss.sync_networks()
+    module = as_module(loss)
+    owners = [owner for owner in module.modules() if hasattr(owner, "batch_reader")]
+    held = [vars(owner).get(name) for owner in owners for name in ("batch_reader", "key_lists", "network_set")]
+    own = [p for owner in owners for p in owner.parameters(recurse=False)]
     before = [p.detach().clone() for p in own]
     kind = getattr(torch.accelerator.current_accelerator(), "type", None)
-    devices = sorted({p.device.index or 0 for p in loss.parameters() if p.device.type == kind})
+    devices = sorted({p.device.index or 0 for p in module.parameters() if p.device.type == kind})
     same_noise = torch.random.fork_rng(devices, device_type=str(kind) if devices else "cpu")
     try:
-        with same_noise, untraced(loss), standing_in(loss, None, buffer=torch.clone):
+        with same_noise, untraced(module, *filter(None, held)), standing_in(module, None, buffer=torch.clone):
             yield loss
     finally:
         for parameter, value in zip(own, before, strict=True):
             parameter.data.copy_(value)
 
 
-def diagnose(loss: Any, batch: TensorDictBase, verbose: bool) -> list[Finding]:
+def diagnose(loss: Loss, batch: TensorDictBase, verbose: bool) -> list[Finding]:
     """Return the findings, and print them under a table of the entries read if ``verbose``."""
     with _without_a_trace(loss) as twin, torch.enable_grad(), waiting_for_devices():
-        twin._distributed = False  # One rank may check alone.
+        twin.batch_reader.distributed = False  # One rank may check alone.
         findings: list[Finding] = []
-        totals = []
-        for name, part in _leaves(twin, ""):
+        totals: list[Tensor] = []
+
+        def examine(name: str, part: Loss, data: TensorDictBase) -> TensorDictBase | None:
             reads: list[Read] = []
-            found = list(_without_updater(part))
+            found, handed_on = list(_without_updater(part)), None
             # On a device an index out of range is an assertion, which nothing can catch.
-            fatal = part._place[0].type != "cpu" and _inspect(part, batch, reads, [symptoms.illegal_actions])
+            fatal = part.placement.device.type != "cpu" and _inspect(part, data, reads, [symptoms.illegal_actions])
             try:
-                totals += [] if fatal else [_run(part, batch, reads)]
+                if not fatal:
+                    total, handed_on = _run(part, data, reads)
+                    totals.append(total)
             except _REFUSALS as error:
                 kind = "shuffled" if "is shuffled" in str(error) else "error"
                 found.append(Finding(kind, None, str(error), "Training would stop with this error."))
-            explained = _inspect(part, batch, reads, _SYMPTOMS)
-            found = explained + [one for one in found if one.kind not in {other.kind for other in explained}]
-            findings += found
+            explained = _inspect(part, data, reads, _SYMPTOMS)
+            findings.extend(explained + [one for one in found if one.kind not in {other.kind for other in explained}])
             if verbose:
-                print(f"{name}{type(part).__name__} reads:\n{_table(reads)}")
+                print(f"{name}{name and ': '}{type(part).__name__} reads:\n{_table(reads)}")
+            return handed_on
+
+        twin.visit_losses(examine, batch)
         if totals and not any(
             finding.kind in ("error", "shuffled", "non_finite", "all_masked") for finding in findings
         ):
@@ -71,17 +83,9 @@ def diagnose(loss: Any, batch: TensorDictBase, verbose: bool) -> list[Finding]:
     return findings
 
 
-def _leaves(loss: Any, prefix: str) -> Iterator[tuple[str, Any]]:
-    if not hasattr(loss, "_parts"):
-        yield prefix, loss
-        return
-    for name, part in loss._parts().items():
-        yield from _leaves(part, f"{prefix}{name}: ")
-
-
-def _without_updater(loss: Any) -> Iterator[Finding]:
-    loss._needs_updater = False  # The finding stands in for the warning.
-    if loss._updater is None and loss._target_networks():
+def _without_updater(loss: Loss) -> Iterator[Finding]:
+    loss.network_set.awaits_updater = False  # The finding stands in for the warning.
+    if loss.network_set.updater is None and target_networks(as_module(loss)):
         yield Finding(
             "no_updater",
             None,
@@ -90,22 +94,25 @@ def _without_updater(loss: Any) -> Iterator[Finding]:
         )
 
 
-def _run(loss: Any, batch: TensorDictBase, reads: list[Read]) -> torch.Tensor:
-    loss.reset_out_keys()
-    loss._log = reads
+def _run(loss: Loss, batch: TensorDictBase, reads: list[Read]) -> tuple[Tensor, TensorDictBase | None]:
+    """Return the loss's total, and the data that it hands on."""
+    loss.key_lists.selected, loss.batch_reader.log = None, reads
     try:
-        total: torch.Tensor = loss.total(loss(batch.copy() if isinstance(batch, TensorDictBase) else batch))
+        out = loss(batch.copy() if isinstance(batch, TensorDictBase) else batch)
     finally:
-        loss._log = None
-    return total
+        loss.batch_reader.log = None
+    return loss.total(out), out[1] if isinstance(out, tuple) else None
 
 
-def _inspect(loss: Any, batch: TensorDictBase, reads: list[Read], looks: Sequence[Any]) -> list[Finding]:
+def _inspect(loss: Loss, batch: TensorDictBase, reads: list[Read], looks: Sequence[Symptom]) -> list[Finding]:
+    def look_for(symptom: Symptom) -> list[Finding]:
+        return list(symptom(loss, loss.read_batch(batch), reads))
+
     findings: list[Finding] = []
     for symptom in looks:
         try:
             with torch.no_grad():
-                findings += loss._evaluate(lambda look=symptom: list(look(loss, loss._read(batch), reads)))
+                findings += loss.run_in_loss_modes(partial(look_for, symptom))
         except _REFUSALS:
             continue  # The batch lacks what this symptom is about, or the run has reported why it cannot be read.
     return findings

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +12,9 @@ from rlcore.batch.errors import show
 from rlcore.batch.keys import join, parts
 from rlcore.batch.timeline import equal
 from rlcore.batch.transitions import Transitions
-from rlcore.check.symptoms import Finding, follows_time
+from rlcore.check.findings import Finding
+from rlcore.check.symptoms import follows_time
+from rlcore.core.protocol import Loss
 from rlcore.functional.shapes import all_to, any_to, both, fit_flag
 
 
@@ -21,7 +22,7 @@ def _bootstraps(reads: list[Read]) -> bool:
     return any(role == "terminated" for role, _, _, _ in reads)
 
 
-def unmoved_flags(loss: Any, step: Transitions, reads: list[Read]) -> Iterator[Finding]:
+def unmoved_flags(loss: Loss, step: Transitions, reads: list[Read]) -> Iterator[Finding]:
     spans = step.timeline.spans
     if spans is None or not _bootstraps(reads):
         return
@@ -45,7 +46,7 @@ def unmoved_flags(loss: Any, step: Transitions, reads: list[Read]) -> Iterator[F
         )
 
 
-def overlapping_steps(loss: Any, step: Transitions, reads: list[Read]) -> Iterator[Finding]:
+def overlapping_steps(loss: Loss, step: Transitions, reads: list[Read]) -> Iterator[Finding]:
     timeline = step.timeline
     chained = timeline.chained(step.entries.declared.inputs())
     if timeline.spans is None or chained is None or not follows_time(reads):
@@ -60,13 +61,13 @@ def overlapping_steps(loss: Any, step: Transitions, reads: list[Read]) -> Iterat
         )
 
 
-def unjoined_turns(loss: Any, step: Transitions, reads: list[Read]) -> Iterator[Finding]:
+def unjoined_turns(loss: Loss, step: Transitions, reads: list[Read]) -> Iterator[Finding]:
     acting, ahead = step.masks.acted, step.masks.acting_next
     if (
         step.masks.acting is None
         or acting is None
         or ahead is None
-        or loss._learns != "action"
+        or loss.learns != "action"
         or not _bootstraps(reads)
     ):
         return
@@ -88,7 +89,7 @@ def unjoined_turns(loss: Any, step: Transitions, reads: list[Read]) -> Iterator[
         )
 
 
-def unflagged_cuts(loss: Any, step: Transitions, reads: list[Read]) -> Iterator[Finding]:
+def unflagged_cuts(loss: Loss, step: Transitions, reads: list[Read]) -> Iterator[Finding]:
     timeline = step.timeline
     if not follows_time(reads):
         return
@@ -112,7 +113,7 @@ def unflagged_cuts(loss: Any, step: Transitions, reads: list[Read]) -> Iterator[
         )
 
 
-def stand_ins(loss: Any, step: Transitions, reads: list[Read]) -> Iterator[Finding]:
+def stand_ins(loss: Loss, step: Transitions, reads: list[Read]) -> Iterator[Finding]:
     ahead = [key for role, key, _, _ in reads if key and role == "next input"]
     ahead += [join(parts(key)[1:]) for role, key, _, _ in reads if key and role == "input" and parts(key)[0] == "next"]
     if not ahead:
@@ -135,8 +136,8 @@ def stand_ins(loss: Any, step: Transitions, reads: list[Read]) -> Iterator[Findi
             return
 
 
-def unread_mask(loss: Any, step: Transitions, reads: list[Read]) -> Iterator[Finding]:
-    if step.flow_keys.group is not None or loss.loss_mask_key is None:
+def unread_mask(loss: Loss, step: Transitions, reads: list[Read]) -> Iterator[Finding]:
+    if step.flow_keys.group is not None or loss.batch_reader.loss_mask_key is None:
         return
     read = [key for role, key, _, _ in reads if role == "mask"] + step.entries.declared.action_masks()
     for group in dict.fromkeys(parts(key)[:-1] for key in step.entries.declared.actions()):

@@ -2,57 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor
 
 from rlcore.batch.entries import Read
 from rlcore.batch.errors import show
-from rlcore.batch.keys import Key, each, join, parts
+from rlcore.batch.keys import Key, join, parts
 from rlcore.batch.transitions import TIME_ROLE, Transitions
-from rlcore.functional.shapes import all_to, any_to, shift_back
-from rlcore.networks.actions import action_index
+from rlcore.check.findings import Finding
+from rlcore.core.protocol import Loss, as_module
+from rlcore.functional.shapes import action_index, all_to, any_to, shift_back
+from rlcore.networks import calling
 from rlcore.networks.calling import find_sampler, state_keys
-from rlcore.networks.distributions import Discrete, Gaussian
+from rlcore.networks.distributions import Discrete, Gaussian, Head
 from rlcore.networks.specs import action_bounds, fit_bound
-
-
-@dataclass(frozen=True)
-class Finding:
-    """One thing that ``loss.check`` found.
-
-    Attributes:
-        kind: "error", "all_masked", "non_finite", "illegal_action", "log_prob_mismatch", "shuffled",
-            "time_limit_as_termination", "reset_observation", "unmoved_flags", "overlapping_steps", "unjoined_turns",
-            "unflagged_cut", "stand_in", "unread_mask", "no_updater" or "no_gradient".
-        key: the entry concerned, if there is one.
-        problem: what is wrong.
-        fix: what to do.
-    """
-
-    kind: str
-    key: Key | None
-    problem: str
-    fix: str
-
-    def __str__(self) -> str:
-        return f"[{self.kind}] {self.problem} {self.fix}"
 
 
 def _live(step: Transitions, like: Tensor) -> Tensor:
     return step.flowing.live(torch.empty(step.batch_size, device=like.device))
 
 
-def _observations(loss: Any, step: Transitions) -> tuple[Key, Tensor, Tensor]:
+def _observations(loss: Loss, step: Transitions) -> tuple[Key, Tensor, Tensor]:
     """Return the first observation's key, and all observations as a row for each step, now and next."""
-    modules = loss._modules_in_use()
-    skipped = [key for module in modules for key in state_keys(module)] + each(
-        getattr(loss.tensor_keys, "action", None)
-    )
-    keys = [key for key in modules[0].in_keys if key not in skipped and parts(key)[-1] != "is_init"]
+    modules = loss.network_modules()
+    skipped = [key for module in modules for key in state_keys(module)] + loss.batch_reader.named("action")
+    keys = [key for key in calling.reads(modules[0]) if key not in skipped and parts(key)[-1] != "is_init"]
     pairs = [(step.now[key], step.next[key]) for key in keys if step.entries.dense(key) is not None]
     now, ahead = (
         torch.cat([x.reshape(*step.batch_size, -1).float() for x in side], -1) for side in zip(*pairs, strict=True)
@@ -65,7 +41,7 @@ def follows_time(reads: list[Read]) -> bool:
     return any(role == TIME_ROLE for role, _, _, _ in reads)
 
 
-def all_masked(loss: Any, step: Transitions, reads: list[Read]) -> Iterator[Finding]:
+def all_masked(loss: Loss, step: Transitions, reads: list[Read]) -> Iterator[Finding]:
     if step.mask is not None and not step.mask.any():
         yield Finding(
             "all_masked",
@@ -75,11 +51,11 @@ def all_masked(loss: Any, step: Transitions, reads: list[Read]) -> Iterator[Find
         )
 
 
-def non_finite(loss: Any, step: Transitions, reads: list[Read]) -> Iterator[Finding]:
+def non_finite(loss: Loss, step: Transitions, reads: list[Read]) -> Iterator[Finding]:
     reward_keys = (
         [join("next", key) for key in step.flow_keys.candidates("reward")] if "reward" in step.flow_keys else []
     )
-    for key in dict.fromkeys([*[key for _, key, _, _ in reads if key is not None], *loss.in_keys]):
+    for key in dict.fromkeys([*[key for _, key, _, _ in reads if key is not None], *loss.key_lists.in_keys]):
         is_state = parts(key)[0] == "next" and key not in reward_keys and "done" in step.flow_keys
         value = step.input(join(parts(key)[1:]), True) if is_state else step.input(key)
         if parts(key)[0] == "next" and not is_state and isinstance(value, Tensor):
@@ -95,19 +71,21 @@ def non_finite(loss: Any, step: Transitions, reads: list[Read]) -> Iterator[Find
                 yield Finding("non_finite", key, problem, "Fix their source, or mask those steps.")
 
 
-def illegal_actions(loss: Any, step: Transitions, reads: list[Read]) -> Iterator[Finding]:
-    actor, space = getattr(loss, "actor", None), getattr(loss, "_space", None)
-    heads: dict[Key, Any] = {}
+def illegal_actions(loss: Loss, step: Transitions, reads: list[Read]) -> Iterator[Finding]:
+    actor, critics = loss.network_set.actor, loss.network_set.with_role("critic")
+    heads: Mapping[Key, Head | None] = {}
     if actor is not None and find_sampler(actor.module) is not None and "action" in step.keys:
         heads = {key: head.closed_form() for key, head in actor.policy(step.now).heads.items()}
     elif actor is not None:
         heads = {
-            key: None for key in actor.module.out_keys if step.lookup(key) is not None and parts(key)[-1] == "action"
+            key: None
+            for key in calling.writes(actor.module)
+            if step.lookup(key) is not None and parts(key)[-1] == "action"
         }
-    elif "action_value" in step.keys:
-        values = loss.critic(step.now)
-        values = values if space is not None else values.amax(-2)
-        if space is None or space.name in ("categorical", "one_hot"):
+    elif "action_value" in step.keys and critics and not critics[0].ensemble:
+        values = critics[0](step.now)
+        values = values.amax(-2) if hasattr(critics[0].module, "support") else values  # It lists atoms.
+        if getattr(loss, "action_space", "categorical") in ("categorical", "one_hot"):
             heads = {
                 step.key("action"): Discrete(
                     torch.where(values > torch.finfo(values.dtype).min / 2, 0.0, -torch.inf), True
@@ -115,7 +93,7 @@ def illegal_actions(loss: Any, step: Transitions, reads: list[Read]) -> Iterator
             }
     for key, head in heads.items():
         action, why = step.now[key], "outside their spec"
-        own: Any = getattr(head, "distribution", None)
+        own = getattr(head, "distribution", None)
         if isinstance(head, Discrete):
             index = action_index(action, head.log_probs.shape, head.one_hot)
             inside = index.clamp(0, head.log_probs.shape[-1] - 1)
@@ -139,21 +117,23 @@ def illegal_actions(loss: Any, step: Transitions, reads: list[Read]) -> Iterator
             yield Finding("illegal_action", key, f"{count} value(s) of {show(key)} are {why}.", fix)
 
 
-def _bounds(loss: Any, key: Key, head: Any) -> Any:
-    if hasattr(loss, "min_action"):
-        return loss.min_action, loss.max_action
+def _bounds(loss: Loss, key: Key, head: Head | None) -> tuple[Tensor | float, Tensor | float] | None:
+    low, high = (getattr(loss, name, None) for name in ("min_action", "max_action"))
+    if low is not None and high is not None:
+        return low, high
     if isinstance(head, Gaussian) and head.bounds is not None:
         return head.bounds
-    spec = getattr(loss, "_action_spec", None)
-    return action_bounds(getattr(loss.actor.module, "spec", None) if spec is None else spec, [key])
+    spec, actor = getattr(loss, "action_spec", None), loss.network_set.actor
+    return action_bounds(getattr(actor and actor.module, "spec", None) if spec is None else spec, [key])
 
 
-def log_prob_mismatch(loss: Any, step: Transitions, reads: list[Read]) -> Iterator[Finding]:
+def log_prob_mismatch(loss: Loss, step: Transitions, reads: list[Read]) -> Iterator[Finding]:
     keys = [key for role, key, _, _ in reads if role == "sample_log_prob"]
-    corrects_for_it = loss._learns == "action" or loss.value_estimator.learns is not None
-    if not keys or corrects_for_it or any(illegal_actions(loss, step, reads)):
+    corrects_for_it = loss.learns == "action" or getattr(loss.value_estimator, "learns", None) is not None
+    actor, critics = loss.network_set.actor, loss.network_set.with_role("critic")
+    if not keys or actor is None or corrects_for_it or any(illegal_actions(loss, step, reads)):
         return
-    policy = loss.actor.policy(step.now, like=loss.critic and loss.critic.value(step.now))
+    policy = actor.policy(step.now, like=critics[0].value(step.now) if critics else None)
     gap = (policy.log_prob() - policy.behaviour_log_prob()).abs()
     # A few saturated actions cannot be scored exactly, so only a broad mismatch counts.
     if step.mean((gap > 0.01).float()) > 0.1:
@@ -166,7 +146,7 @@ def log_prob_mismatch(loss: Any, step: Transitions, reads: list[Read]) -> Iterat
         )
 
 
-def shuffled_time(loss: Any, step: Transitions, reads: list[Read]) -> Iterator[Finding]:
+def shuffled_time(loss: Loss, step: Transitions, reads: list[Read]) -> Iterator[Finding]:
     if not follows_time(reads):
         return
     dim, changes = step.time_dim, step.timeline.id_changes
@@ -177,16 +157,16 @@ def shuffled_time(loss: Any, step: Transitions, reads: list[Read]) -> Iterator[F
     # A successor that is somewhere else in the batch shows that the order was lost.
     _, identity = torch.cat([now.flatten(0, -2), ahead[inside]]).unique(dim=0, return_inverse=True)
     present = torch.isin(identity[live.numel() :], identity[: live.numel()])
-    scattered: Any = inside.sum() >= 4 and (present & ~follows[inside]).float().mean() > 0.5
+    scattered = bool(inside.sum() >= 4 and (present & ~follows[inside]).float().mean() > 0.5)
     scattered = scattered and step.timeline.spans is None
     if inside.sum() >= 4 and step.lookup("step_count") is not None:
-        scattered = scattered or step.timeline.jumps[inside].float().mean() > 0.5
+        scattered = scattered or bool(step.timeline.jumps[inside].float().mean() > 0.5)
     if scattered or (changes is not None and step.timeline.is_shuffled(changes)):
         problem = f"The steps along dimension {dim} do not follow each other in time, and the estimator needs them to."
         yield Finding("shuffled", None, problem, "Estimate before shuffling, sample whole slices, or set time_dim.")
 
 
-def time_limit_as_termination(loss: Any, step: Transitions, reads: list[Read]) -> Iterator[Finding]:
+def time_limit_as_termination(loss: Loss, step: Transitions, reads: list[Read]) -> Iterator[Finding]:
     if "done" not in step.flow_keys or step.flow_keys.is_off("terminated"):
         return
     dim = step.time_dim
@@ -221,7 +201,7 @@ def time_limit_as_termination(loss: Any, step: Transitions, reads: list[Read]) -
         )
 
 
-def reset_observation(loss: Any, step: Transitions, reads: list[Read]) -> Iterator[Finding]:
+def reset_observation(loss: Loss, step: Transitions, reads: list[Read]) -> Iterator[Finding]:
     if "done" not in step.flow_keys or getattr(loss.value_estimator, "auto_reset_env", False):
         return
     key, now, ahead = _observations(loss, step)
@@ -239,9 +219,9 @@ def reset_observation(loss: Any, step: Transitions, reads: list[Read]) -> Iterat
         )
 
 
-def without_gradient(loss: Any, total: Tensor) -> list[Finding]:
+def without_gradient(loss: Loss, total: Tensor) -> list[Finding]:
     """Report trainable parameters that the loss does not reach, and networks whose whole gradient is zero."""
-    named = {name: p for name, p in loss.named_parameters() if p.requires_grad}
+    named = {name: p for name, p in as_module(loss).named_parameters() if p.requires_grad}
     grads = (
         torch.autograd.grad(total, list(named.values()), allow_unused=True)
         if total.requires_grad
@@ -249,7 +229,7 @@ def without_gradient(loss: Any, total: Tensor) -> list[Finding]:
     )
     by_id = {id(p): grad for p, grad in zip(named.values(), grads, strict=True)}
     dead = {key for key, grad in by_id.items() if grad is None}
-    for module in loss._modules_in_use():
+    for module in loss.network_modules():
         own = [id(p) for p in module.parameters() if id(p) in by_id]
         if not any(grad is not None and grad.any() for grad in map(by_id.get, own)):
             dead.update(own)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+from rlcore.networks.network import Network
 
 # TorchRL's entries that rlcore keeps under another name, or derives and does not keep.
 _RENAMED = {
@@ -15,31 +16,47 @@ _RENAMED = {
     "gamma": "_value_estimator.gamma",
 }
 _DERIVED = ("_target_entropy", "alpha_init", "_value_estimator.")
+_UNSAVED = ("_value_estimator.", "_others.0.")
 
 
-def is_torchrl(state: Mapping[str, Any], prefix: str, marker: str) -> bool:
+def is_torchrl(state: Mapping[str, Tensor], prefix: str, marker: str) -> bool:
     """Say whether the entries under ``prefix`` are TorchRL's, which lack rlcore's format ``marker``."""
     return prefix + marker not in state and any(key.startswith(prefix) for key in state)
 
 
+def _homes(networks: Iterable[Network]) -> dict[str, list[str]]:
+    """For each of TorchRL's stacks of parameters, return where its members are in rlcore's state dict."""
+    homes = {}
+    for network in networks:
+        name = network.name
+        homes[f"{name}_params"] = [name, *[f"{name}_others.{i}" for i in range(network.members.count - 1)]]
+        if network.targets:
+            homes[f"target_{name}_params"] = [f"target_{name}.{i}" for i in range(len(network.targets))]
+    return homes
+
+
 def translate(
-    state: dict[str, Any],
+    loss: nn.Module,
+    networks: Iterable[Network],
+    state: dict[str, Tensor],
     prefix: str,
-    own: Mapping[str, Any],
-    homes: Mapping[str, Sequence[str]],
     optional: Sequence[str],
     errors: list[str],
 ) -> None:
     """Rewrite the entries under ``prefix`` in place.
 
+    A loss may have ``torchrl_homes``, in place of where its networks are, and ``torchrl_unused``: entries that
+    TorchRL saves and that have no effect on its numbers.
+
     Args:
-        own: the loss's present state dict.
-        homes: for each of TorchRL's ``*_params``, the prefix of each member that it stacks.
         optional: entries that TorchRL may not have saved; they keep their present value.
         errors: receives a message for each entry that does not fit.
     """
+    own, homes = loss.state_dict(), getattr(loss, "torchrl_homes", None) or _homes(networks)
+    for name in getattr(loss, "torchrl_unused", ()):
+        state.pop(prefix + name, None)
     theirs = {key[len(prefix) :]: state.pop(key) for key in list(state) if key.startswith(prefix)}
-    mine: dict[str, Any] = {}
+    mine: dict[str, Tensor] = {}
     for key, value in theirs.items():
         holder, _, rest = key.partition(".")
         if rest.endswith(("__batch_size", "__device")):
@@ -66,6 +83,6 @@ def translate(
             )
             members = [own[name] for name in names]
         mine.update(zip(names, members, strict=True))
-    for name in optional:
+    for name in [name for name in own if name in optional or name.startswith(_UNSAVED)]:
         mine.setdefault(name, own[name])
     state.update({prefix + key: value for key, value in mine.items()})

@@ -1,35 +1,50 @@
-"""Constructor arguments: older spellings, misspellings, and signatures that show inherited options."""
+"""Constructor arguments: misspellings, inherited options, and the documentation of those that are shared."""
 
 from __future__ import annotations
 
 import functools
 import inspect
+import re
+import textwrap
 from collections.abc import Callable
-from typing import Any
+from inspect import Parameter
+from typing import TypeVar
 
 from rlcore.batch.errors import MissingEntryError, name_owner, nearest
+from rlcore.compat.members import OLDER_SPELLINGS
+from rlcore.core.shared_arguments import SHARED_ARGUMENTS
 from rlcore.functional.shapes import InputError
 
-OLDER_SPELLINGS = {"entropy_coef": "entropy_coeff", "critic_coef": "critic_coeff"}
-_KEYWORD = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+Kind = TypeVar("Kind", bound=type)
+_KEYWORD = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
+_ENTRY = re.compile(r"^    (\w+(?:, \w+)*): (.*(?:\n        .*)*)", re.MULTILINE)
 
 
-def checked_constructor(cls: type) -> Callable[..., None]:
-    """Return the class's ``__init__``, made to refuse an unknown argument with the nearest right name."""
-    init = cls.__dict__["__init__"]
+def _full_signature(cls: type, init: Callable[..., None]) -> inspect.Signature | None:
+    """Return the signature with the options that ``**options: Unpack[...]`` passes on; ``None`` if any may come."""
     signature = inspect.signature(init)
-    is_open = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
-    if is_open and not cls.__module__.startswith("rlcore."):
-        return init  # type: ignore[no-any-return]
-    if is_open:  # In rlcore, **kwargs always means the parent's options.
-        own = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
-        parent = inspect.signature(super(cls, cls).__init__).parameters.values()  # type: ignore[arg-type]
-        inherited = [p for p in parent if p.kind is p.KEYWORD_ONLY and p.name not in signature.parameters]
-        signature = signature.replace(parameters=own + inherited)
+    rest = next((p for p in signature.parameters.values() if p.kind is p.VAR_KEYWORD), None)
+    if rest is None:
+        return signature
+    named = re.fullmatch(r"Unpack\[(\w+)\]", str(rest.annotation))
+    options = getattr(getattr(init, "__globals__", {}).get(named[1]), "__annotations__", None) if named else None
+    parent = inspect.signature(vars(next(base for base in cls.__mro__[1:] if "__init__" in vars(base)))["__init__"])
+    if options is None or not options.keys() <= parent.parameters.keys():
+        return None
+    inherited = [p.replace(kind=p.KEYWORD_ONLY) for name, p in parent.parameters.items() if name in options]
+    return signature.replace(parameters=[p for p in signature.parameters.values() if p is not rest] + inherited)
+
+
+def check_constructor(cls: type) -> None:
+    """Make the class's own ``__init__`` refuse an unknown argument with the nearest right name."""
+    init = vars(cls).get("__init__")
+    signature = None if init is None else _full_signature(cls, init)
+    if init is None or signature is None:
+        return
     valid = [name for name, p in list(signature.parameters.items())[1:] if p.kind in _KEYWORD]
 
     @functools.wraps(init)
-    def construct(self: Any, *args: Any, **kwargs: Any) -> None:
+    def construct(self: object, *args: object, **kwargs: object) -> None:
         owner = type(self).__name__
         for name in [name for name in kwargs if name not in valid]:
             newer = OLDER_SPELLINGS.get(name)
@@ -45,5 +60,28 @@ def checked_constructor(cls: type) -> Callable[..., None]:
             name_owner(error, owner)
             raise
 
-    construct.__signature__ = signature  # type: ignore[attr-defined]
-    return construct
+    vars(construct)["__signature__"] = signature
+    type.__setattr__(cls, "__init__", construct)
+
+
+def _described(cls: type) -> tuple[str, dict[str, str]]:
+    """Return a class's docstring up to its last section, "Args", and what that says of each argument."""
+    text, _, entries = inspect.cleandoc(vars(cls).get("__doc__") or "").partition("\nArgs:\n")
+    found = {name: " ".join(said.split()) for names, said in _ENTRY.findall(entries) for name in names.split(", ")}
+    return text.rstrip(), found
+
+
+def with_all_arguments(cls: Kind) -> Kind:
+    """Complete a class's docstring with the arguments that its parents, or ``SHARED_ARGUMENTS``, describe."""
+    known = dict(SHARED_ARGUMENTS)
+    for base in reversed(cls.__mro__):
+        known.update(_described(base)[1] if hasattr(base, "default_keys") else {})
+    names = list(inspect.signature(inspect.getattr_static(cls, "__init__")).parameters)[1:]
+    lines = [
+        textwrap.fill(f"{name}: {known[name]}", 116, initial_indent="    ", subsequent_indent="        ")
+        for name in names
+        if name in known
+    ]
+    if cls.__doc__:  # Python's -OO leaves none.
+        cls.__doc__ = "\n".join([_described(cls)[0], "", "Args:", *lines, ""])
+    return cls

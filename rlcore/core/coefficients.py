@@ -2,137 +2,137 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any, Self
+from collections.abc import Mapping, Sequence
+from typing import Protocol, SupportsFloat, TypeAlias, TypeVar
 
 import torch
-from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 
+from rlcore.batch.errors import UnknownNameError, nearest
 from rlcore.functional.shapes import InputError, check_unit_interval
+from rlcore.networks.direct.slots import buffers_of, parameters_of
 
-_UNIT_INTERVAL = ("gamma", "lmbda", "expectile")
-_PER_STEP = ("gamma", "lmbda")
+Read = TypeVar("Read", covariant=True)
+Written = TypeVar("Written", contravariant=True)
+Number: TypeAlias = float | Tensor
+Factor: TypeAlias = float | Sequence[float] | Tensor  # also one for each step, or each reward stream
+FACTORS = ("gamma", "lmbda")
+_UNIT_INTERVAL = (*FACTORS, "expectile")
 
 
-class _Number:
-    """Shows a buffer of shape ``[1]`` as the number that it holds, still sharing its memory.
+class _Assignable(Protocol[Read, Written]):
+    def __get__(self, owner: object, kind: type | None = None, /) -> Read: ...
 
-    Buffers have that shape because torch.compile takes a float64 tensor with no dimension for a Python float,
-    and then loses writes to it.
+    def __set__(self, owner: object, value: Written, /) -> None: ...
+
+
+# For annotations, as in `entropy_coeff: Coefficient`: it reads as a tensor, and takes a number too.
+Coefficient: TypeAlias = _Assignable[Tensor, Number]
+OptionalCoefficient: TypeAlias = _Assignable[Tensor | None, Number | None]
+FactorCoefficient: TypeAlias = _Assignable[Tensor, Factor]
+
+
+class CoefficientSet:
+    """A module's coefficients, which are buffers of that module.
+
+    Assigning a number writes into the buffer, so compiled code needs no recompile. A buffer has shape ``[1]``,
+    because torch.compile takes a float64 tensor with no dimension for a Python float, and then loses writes to it.
+
+    Attributes:
+        names: the coefficients.
+        for_each_stream: those that were given as a sequence.
+        device, dtype: where they are kept, and as what.
     """
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, owner: nn.Module) -> None:
+        self._owner = owner
+        self.names: list[str] = []
+        self.for_each_stream: list[str] = []
+        self.device, self.dtype = torch.device("cpu"), torch.float64
+        self._exact: dict[str, Tensor] = {}  # What was rounded to float32, as it was before.
 
-    def __get__(self, owner: Any, _: type | None = None) -> Any:
-        if owner is None:
-            return self
-        if self.name not in owner._buffers:
-            raise AttributeError(self.name)
-        value = owner._buffers[self.name]
+    def add(self, values: Mapping[str, Factor | None]) -> None:
+        """Register coefficients. ``None`` stands for one that is turned off."""
+        for name, value in values.items():
+            if name not in self.names:
+                self.names.append(name)
+                vars(self._owner).pop(name, None)
+                buffers_of(self._owner)[name] = None
+            setattr(self._owner, name, value)
+
+    def get(self, name: str) -> Tensor | None:
+        """Return a coefficient. One number has no dimension, and shares the buffer's memory."""
+        value = buffers_of(self._owner)[name]
         return value[0] if value is not None and value.shape == (1,) else value
 
-
-class Coefficients(TensorDictModuleBase):  # type: ignore[misc]
-    """A module whose coefficients are buffers on the device of its networks.
-
-    Assigning a number writes into the buffer, so compiled code needs no recompile. A coefficient ignores
-    ``.to(dtype)``: in bfloat16, a gamma of 0.999 would be 1. It is float64 on the CPU and beside float64 networks,
-    and else float32, since some devices have no float64.
-    """
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._coefficients: list[str] = []
-        self._place = (torch.device("cpu"), torch.float64)
-        self._exact: dict[str, Tensor] = {}  # What was rounded to float32, as it was before.
-        self._for_each_stream: list[str] = []  # Those that were given as a sequence.
-
-    def add_coefficients(self, **values: float | Sequence[float] | Tensor | None) -> None:
-        """Register each number as an attribute that can be annealed, and that the state dict holds."""
-        for name, value in values.items():
-            self._coefficients.append(name)
-            self._buffers[name] = None
-            setattr(self, name, value)
-        self._show_coefficients()
-
-    def _show_coefficients(self) -> None:
-        for name in self._coefficients:
-            if not isinstance(getattr(type(self), name, None), _Number):
-                setattr(type(self), name, _Number(name))
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._show_coefficients()  # Another process has not run the constructor.
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in self.__dict__.get("_coefficients", ()):
+    def take(self, name: str, value: object) -> bool:
+        """Assign to a coefficient, or a number to another tensor of the module; say whether it was either."""
+        if name in self.names:
             self._assign(name, value)
-        elif isinstance(value, int | float) and name in self.__dict__.get("_parameters", ()):
-            self._parameters[name].data.fill_(value)
-        elif isinstance(value, int | float) and self.__dict__.get("_buffers", {}).get(name) is not None:
-            self._buffers[name].fill_(value)
-        else:
-            super().__setattr__(name, value)
+            return True
+        if not isinstance(value, int | float):
+            return False
+        held = parameters_of(self._owner).get(name, buffers_of(self._owner).get(name))
+        if held is not None:
+            (held.data if held.requires_grad else held).fill_(value)
+        return held is not None
 
-    def _assign(self, name: str, value: Any) -> None:
-        label = f"{type(self).__name__}: {name}"
-        is_sequence = isinstance(value, Sequence) and not isinstance(value, str) and name in _PER_STEP
-        if is_sequence:
+    def replace(self, name: str, value: Number) -> None:
+        """Give a coefficient a new tensor, so that a backward pass still sees the value that was used."""
+        if name not in self.names:
+            raise UnknownNameError(f"{name!r} is no coefficient. {nearest(name, self.names)}")
+        buffers_of(self._owner)[name] = self._as_buffer(name, self._checked(name, value)).clone()
+
+    def _checked(self, name: str, value: object) -> Tensor:
+        if isinstance(value, Sequence) and not isinstance(value, str) and name in FACTORS:
             for one in value:
                 check_unit_interval(one, name)
-            value = torch.tensor([float(one) for one in value], dtype=torch.float64)
-        if value is not None and (isinstance(value, bool) or not isinstance(value, int | float | Tensor)):
-            if not hasattr(value, "__float__") or isinstance(value, bool):
-                raise TypeError(f"{label} is {value!r}. Pass a number or a tensor.")
-            value = float(value)
-        if isinstance(value, Tensor) and value.numel() != 1 and name not in _PER_STEP:
-            raise InputError(f"{name} has shape {list(value.shape)}. Pass one number.")
-        if value is not None and name in _UNIT_INTERVAL:
-            check_unit_interval(value, name)
-        self._for_each_stream = [one for one in self._for_each_stream if one != name] + [name] * is_sequence
-        current = self._buffers[name]
-        if value is None or (isinstance(value, Tensor) and value.requires_grad):
-            self._buffers[name] = value  # A learnt coefficient stays the user's own tensor.
+            return torch.tensor([float(one) for one in value], dtype=torch.float64, device="cpu")
+        if isinstance(value, bool) or not isinstance(value, int | float | Tensor | SupportsFloat):
+            raise TypeError(f"{type(self._owner).__name__}: {name} is {value!r}. Pass a number or a tensor.")
+        number = value if isinstance(value, Tensor) else float(value)
+        if isinstance(number, Tensor) and number.numel() != 1 and name not in FACTORS:
+            raise InputError(f"{name} has shape {list(number.shape)}. Pass one number.")
+        if name in _UNIT_INTERVAL:
+            check_unit_interval(number, name)
+        return number if isinstance(number, Tensor) else torch.tensor(number, dtype=torch.float64, device="cpu")
+
+    def _assign(self, name: str, value: object) -> None:
+        buffers, given = buffers_of(self._owner), None if value is None else self._checked(name, value)
+        others = [one for one in self.for_each_stream if one != name]
+        self.for_each_stream = [*others, name] if isinstance(value, Sequence) else others
+        if given is None or given.requires_grad:
+            buffers[name] = given  # A learnt coefficient stays the user's own tensor.
             return
-        fresh = value.detach() if isinstance(value, Tensor) else torch.tensor(value, dtype=torch.float64, device="cpu")
-        fresh = self._placed(name, fresh.reshape(1) if fresh.numel() == 1 else fresh)
+        fresh, current = self._as_buffer(name, given), buffers[name]
         if current is not None and current.shape == fresh.shape and not current.requires_grad:
             current.copy_(fresh)
         else:
-            self._buffers[name] = fresh.clone()
+            buffers[name] = fresh.clone()
 
-    def _placed(self, name: str, value: Tensor) -> Tensor:
-        """Return a coefficient on the module's device and in its dtype."""
-        device, dtype = self._place
-        if value.dtype is torch.float64 and dtype is torch.float32:
+    def _as_buffer(self, name: str, value: Tensor) -> Tensor:
+        value, device = value.detach().reshape(1) if value.numel() == 1 else value.detach(), self.device
+        if value.dtype is torch.float64 and self.dtype is torch.float32:
             self._exact[name] = value.cpu().clone()
-            return value.to(dtype).to(device)
+            return value.to(self.dtype).to(device)
         value, exact = value.to(device), self._exact.get(name)
-        if dtype is torch.float64 and value.dtype is torch.float32 and exact is not None and exact.shape == value.shape:
+        is_widened = self.dtype is torch.float64 and value.dtype is torch.float32
+        if is_widened and exact is not None and exact.shape == value.shape:
             return torch.where(value == exact.float().to(device), exact.to(device), value)
-        return value.to(dtype)
+        return value.to(self.dtype)
 
-    def _follow(self, device: torch.device, dtype: torch.dtype) -> bool:
-        """Put the coefficients where tensors of this kind are, and say whether they were elsewhere."""
-        place = (device, torch.float64 if device.type == "cpu" or dtype is torch.float64 else torch.float32)
-        if place == self._place:
+    def move_to(self, device: torch.device, dtype: torch.dtype) -> bool:
+        """Put the coefficients where tensors of this kind are, and say whether they were elsewhere.
+
+        They are never half precision, in which a gamma of 0.999 would be 1. They are float64 on the CPU and beside
+        float64 tensors, and else float32, since some devices have no float64.
+        """
+        dtype = torch.float64 if device.type == "cpu" or dtype is torch.float64 else torch.float32
+        if (device, dtype) == (self.device, self.dtype):
             return False
-        self._place = place
-        for name in self._coefficients:
-            value = self._buffers[name]
+        self.device, self.dtype, buffers = device, dtype, buffers_of(self._owner)
+        for name in self.names:
+            value = buffers[name]
             if value is not None:
-                self._buffers[name] = value.to(device) if value.requires_grad else self._placed(name, value)
+                buffers[name] = value.to(device) if value.requires_grad else self._as_buffer(name, value)
         return True
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        held = {name: self._buffers[name] for name in self._coefficients if self._buffers[name] is not None}
-        self._buffers.update(dict.fromkeys(held))
-        try:
-            nn.Module._apply(self, fn, recurse)
-        finally:
-            self._buffers.update(held)
-        like = fn(torch.empty(0, dtype=torch.float32, device=self._place[0]))
-        self._follow(like.device, like.dtype)
-        return self

@@ -1,281 +1,173 @@
-"""How a loss holds its networks: ensembles, targets, TorchRL's ``*_params`` views, and the state dict."""
+"""The networks of a loss: their roles, their twins and targets, and what they share."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Literal, Self, get_args
+from collections.abc import Iterable, Sequence
+from typing import Literal, TypeAlias, get_args
 
-import torch
-from tensordict import TensorDict
+from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 
 from rlcore.batch.errors import check_choice
 from rlcore.batch.keys import parts
-from rlcore.compat import state_dict as torchrl_state
-from rlcore.core.reader import KeyedModule
+from rlcore.core.placement import Placement
 from rlcore.functional.shapes import InputError
-from rlcore.networks.calling import samplers
+from rlcore.networks.calling import reads, samplers, writes
+from rlcore.networks.direct.slots import children
 from rlcore.networks.members import Members
 from rlcore.networks.network import Network
 from rlcore.networks.sharing import shared_modules
 
-Trainers = Literal["actor", "critics", "both"]
-STATE_FORMAT = 1
-_FORMAT_KEY = "_format"
+Role: TypeAlias = Literal["actor", "critic", "model"]
+Trainers: TypeAlias = Literal["actor", "critics", "both"]
+Ensemble: TypeAlias = TensorDictModuleBase | Sequence[TensorDictModuleBase] | nn.ModuleList
 
 
-def _is_accessory(value: Any) -> bool:
-    """Say whether it is a module, such as a value normaliser, that has no networks of its own to follow."""
-    return isinstance(value, nn.Module) and not isinstance(value, KeyedModule | nn.ModuleList | nn.ModuleDict)
+class NetworkSet:
+    """Holds networks as submodules of ``owner``, and follows whatever the user does to them.
 
+    Attributes:
+        by_name: each network, under the owner's attribute that holds its module.
+        roles: the role of each.
+        absent: the names of networks that the owner can have, and was not given.
+        updater: what moves the targets, or ``None``.
+        awaits_updater: whether there are targets, and the user has not been told that they need an updater.
+    """
 
-def _has_cpu_tensors(module: nn.Module) -> bool:
-    return any(x.is_cpu for x in (*module.parameters(), *module.buffers()))
-
-
-class _ParamsView:
-    """``loss.<name>_params`` or ``loss.target_<name>_params``: the real tensors, gathered on each access."""
-
-    def __init__(self, name: str, target: bool) -> None:
-        self.name, self.target = name, target
-
-    def __get__(self, owner: NetworkOwner | None, _: type | None = None) -> Any:
-        if owner is None:
-            return self
-        network = owner._networks.get(self.name)
-        if network is None:
-            return None
-        owner._keep_up()
-        holders = network.targets if self.target and network.targets else network.members.holders
-        views = [TensorDict.from_module(holder) for holder in holders]
-        if self.target and not network.targets:
-            views = [view.data for view in views]
-        elif not self.target and network.facts.detached:
-            held = network.facts.detached
-            views = [view.apply(lambda x: x.detach() if id(x) in held else x, filter_empty=False) for view in views]
-        if not network.ensemble:
-            return views[0]
-        seen: set[int] = set()  # An optimiser must get a tied trunk once.
-        for index, view in enumerate(views):
-            leaves = dict(view.items(True, True))
-            repeated = [key for key, leaf in leaves.items() if id(leaf) in seen]
-            views[index] = view.exclude(*repeated) if repeated else view
-            seen.update(map(id, leaves.values()))
-        return TensorDict({str(index): view for index, view in enumerate(views)})
-
-
-class NetworkOwner(KeyedModule):
-    """The part of a loss that holds networks."""
-
-    _unused_by_torchrl: tuple[str, ...] = ()  # Entries that it saves and that have no effect on its numbers.
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._networks: dict[str, Network] = {}
+    def __init__(self, owner: nn.Module, placement: Placement) -> None:
+        self._owner, self._placement = owner, placement
+        self.by_name: dict[str, Network] = {}
+        self.roles: dict[str, Role] = {}
+        self.absent: list[str] = []
+        self.updater: object | None = None
+        self.awaits_updater = False
         self._separate_from: dict[str, list[Tensor]] = {}
-        self._encoder_trained_by: Trainers = "both"
-        self._updater: Any = None
-        self.register_buffer(_FORMAT_KEY, torch.tensor(STATE_FORMAT))
+        self._trainers: Trainers = "both"
 
-    def add_network(
+    def add(
         self,
         name: str,
-        module: Any,
-        output: str | None = None,
-        *,
-        copies: int | None = None,
-        target: bool = False,
-        separate_from: Iterable[Tensor] = (),
+        module: Ensemble,
+        output: str | None,
+        role: Role,
+        copies: int | None,
+        target: bool,
+        separate_from: Iterable[Tensor],
     ) -> Network:
-        """Hold ``module`` as the attribute ``name``, and return the ``Network`` that calls it.
-
-        Args:
-            output: the accepted key that names its output.
-            copies: the size of an ensemble. One module leads twins of itself; a list is taken as it is.
-            target: keep a target, which a ``SoftUpdate`` or ``HardUpdate`` moves.
-            separate_from: parameters that this network shares and must not train.
-        """
-        listed = isinstance(module, list | tuple | nn.ModuleList)
-        members = list(module) if listed else [module]
-        if (listed and len(members) != (copies or 1)) or (copies is not None and copies < 1):
-            raise InputError(f"{name} has {len(members)} module(s) and num_qvalue_nets is {copies}. Make them agree.")
-        Network.check_modules(name, members)
-        earlier = [network.members for other, network in self._networks.items() if other != name]
-        network = Network(name, Members(members, copies or 1, target, earlier), output, ensemble=copies is not None)
-        self._modules[name] = members[0]
-        if network.members.others:
-            self._modules[name + "_others"] = network.members.others
+        """Do the work of ``LossModule.add_network``."""
+        check_choice("role", role, get_args(Role))
+        given = list(module) if isinstance(module, list | tuple | nn.ModuleList) else [module]
+        if (given[:1] != [module] and len(given) != (copies or 1)) or (copies is not None and copies < 1):
+            raise InputError(f"{name} has {len(given)} module(s) and num_qvalue_nets is {copies}. Make them agree.")
+        earlier = [network.members for other, network in self.by_name.items() if other != name]
+        members = Members(Network.checked_modules(name, given), copies or 1, target, earlier)
+        self.by_name[name] = Network(name, members, output, ensemble=copies is not None)
+        self.roles[name], self._separate_from[name] = role, list(separate_from)
+        vars(self._owner).pop(name, None)
+        held = children(self._owner)
+        held[name] = members.first
+        if members.others:
+            held[name + "_others"] = members.others
         if target:
-            self._modules["target_" + name] = network.targets
-        self._networks[name], self._separate_from[name] = network, list(separate_from)
+            held["target_" + name], self.awaits_updater = members.targets, True
         self._relate()
-        self._add_views(name)
-        return network
+        return self.by_name[name]
+
+    def replace(self, name: str, module: object) -> None:
+        """Put another module in a network's place."""
+        if name not in self.by_name:
+            raise AttributeError(f"{type(self._owner).__name__} was built with no {name}. Pass it to the constructor.")
+        children(self._owner)[name] = self.by_name[name].members.first = Network.checked_modules(name, [module])[0]
+        self.renew()
+
+    def with_role(self, role: Role) -> list[Network]:
+        """Return the networks that have a role, in the order in which they were added."""
+        return [network for name, network in self.by_name.items() if self.roles[name] == role]
+
+    @property
+    def actor(self) -> Network | None:
+        """The first network that acts."""
+        return next(iter(self.with_role("actor")), None)
+
+    @property
+    def with_targets(self) -> list[Network]:
+        """The networks that have targets."""
+        return [network for network in self.by_name.values() if network.targets]
 
     @property
     def encoder_trained_by(self) -> Trainers:
-        """Whose losses train the parameters that actor and critics share: "actor", "critics" or "both"."""
-        return self._encoder_trained_by
+        """Whose losses train the parameters that actor and critics share."""
+        return self._trainers
 
     @encoder_trained_by.setter
     def encoder_trained_by(self, trainers: Trainers) -> None:
         check_choice("encoder_trained_by", trainers, get_args(Trainers))
-        if trainers == "critics" and not self._held_back("actor_network", trainers):
+        if trainers == "critics" and not any(self._held_back(actor, trainers) for actor in self.with_role("actor")):
             raise InputError(
                 "encoder_trained_by is 'critics', and no critic has any of the actor's parameters. Put the encoder in "
                 "front of the critic's head too."
             )
-        self._encoder_trained_by = trainers
+        self._trainers = trainers
         self._relate()
 
     @property
     def separate_losses(self) -> bool:
         """TorchRL's name for ``encoder_trained_by == "actor"``."""
-        return self._encoder_trained_by == "actor"
+        return self._trainers == "actor"
 
     @separate_losses.setter
     def separate_losses(self, separate: bool) -> None:
         self.encoder_trained_by = "actor" if separate else "both"
 
-    def _choose_trainers(self, separate_losses: bool, trainers: Trainers | None) -> None:
+    def choose_trainers(self, separate_losses: bool, trainers: Trainers | None) -> None:
+        """Apply a constructor's two ways to say who trains a shared encoder."""
         if separate_losses and trainers not in (None, "actor"):
             raise InputError(f"separate_losses means encoder_trained_by='actor', and that is {trainers!r}. Pass one.")
         self.encoder_trained_by = trainers or ("actor" if separate_losses else "both")
 
-    def _held_back(self, name: str, trainers: Trainers) -> frozenset[int]:
+    def _held_back(self, network: Network, trainers: Trainers) -> frozenset[int]:
         """Return the ids of the parameters that a network shares and must not train."""
-        if name not in self._networks:
-            return frozenset()
-        members = self._networks[name].members
-        others = members.earlier if trainers == "actor" else []
-        if trainers == "critics" and name == "actor_network":
-            others = [network.members for other, network in self._networks.items() if other != name]
+        actors, others = [actor.members for actor in self.with_role("actor")], []
+        if trainers == "actor" and network.members not in actors:  # Among critics, the first trains what they share.
+            others = [*actors, *network.members.earlier]
+        elif trainers == "critics" and network.members in actors:
+            others = [other.members for other in self.by_name.values() if other.members not in actors]
         foreign = [p for other in others for module in other.modules for p in module.parameters()]
-        own = [p for module in members.modules for p in module.parameters()]
-        return frozenset(map(id, own)) & frozenset(map(id, foreign + self._separate_from[name]))
+        own = [p for module in network.members.modules for p in module.parameters()]
+        return frozenset(map(id, own)) & frozenset(map(id, [*foreign, *self._separate_from[network.name]]))
 
     def _relate(self) -> None:
         """Work out what the networks share, who trains it, and where they are."""
-        shared = shared_modules([module for network in self._networks.values() for module in network.members.modules])
-        actor = self._networks.get("actor_network")
+        shared = shared_modules([module for network in self.by_name.values() for module in network.members.modules])
+        actor = self.actor
         drawn = [] if actor is None else [key for one in samplers(actor.module) for key in one.dist_sample_keys]
-        for name, network in self._networks.items():
+        for network in self.by_name.values():
             facts = network.facts
-            facts.shared, facts.detached, facts.supplier = shared, self._held_back(name, self._encoder_trained_by), None
+            facts.shared, facts.detached, facts.supplier = shared, self._held_back(network, self._trainers), None
             if actor is not None and network is not actor:
-                computed = [key for key in actor.module.out_keys if key not in drawn and "action" not in parts(key)]
-                facts.supplier = actor if any(key in computed for key in network.module.in_keys) else None
-        self._follow_the_networks()
+                computed = [key for key in writes(actor.module) if key not in drawn and "action" not in parts(key)]
+                facts.supplier = actor if any(key in computed for key in reads(network.module)) else None
+        self._placement.follow_weights()
 
-    def _keep_up(self) -> None:
-        if not all(network.members.is_current() for network in self._networks.values()):
-            self._renew()
+    def refresh(self) -> None:
+        """Follow whatever was done to the user's modules since the last look."""
+        for network in self.by_name.values():
+            if not network.members.is_current():
+                return self.renew()
 
-    def _renew(self) -> None:
-        for network in self._networks.values():
+    def renew(self) -> None:
+        """Fit twins, targets and all that is known to the modules as they are now."""
+        for network in self.by_name.values():
             network.renew()
         self._relate()
 
-    def _follow(self, device: torch.device, dtype: torch.dtype) -> bool:
-        """Also move what else the loss has of its own, such as ``log_alpha`` or a value normaliser."""
-        moved = super()._follow(device, dtype)
-        if moved:
-            nn.Module._apply(self, lambda x: x if x.device == device else x.to(device), recurse=False)
-            held = [part for network in self._networks.values() for part in (network.module, network.members.others)]
-            for child in self.children():
-                if _is_accessory(child) and not any(child is part for part in held):
-                    child.to(device)
-        return moved
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        super()._apply(fn, recurse)
-        self._renew()
-        return self
+def network_sets(loss: nn.Module) -> list[NetworkSet]:
+    """Return the set of a loss, and those of all losses inside it."""
+    held = [vars(module).get("network_set") for module in loss.modules()]
+    return [one for one in held if isinstance(one, NetworkSet)]
 
-    def train(self, mode: bool = True) -> Self:
-        """Set the mode of the networks, which their targets have too."""
-        super().train(mode)
-        for network in self._networks.values():
-            network.members.mode = mode
-        return self
 
-    def convert_to_functional(
-        self,
-        module: Any,
-        module_name: str,
-        expand_dim: int | None = None,
-        create_target_params: bool = False,
-        compare_against: Sequence[Tensor] | None = None,
-    ) -> None:
-        """TorchRL's name for ``add_network``. Its views of a single network work with ``to_module``."""
-        if not hasattr(module, "in_keys") and isinstance(module, nn.Module):
-            module.in_keys, module.out_keys = [], []  # type: ignore[assignment]
-        self.add_network(
-            module_name,
-            module,
-            copies=expand_dim,
-            target=create_target_params,
-            separate_from=compare_against or (),
-        )
-
-    @classmethod
-    def _add_views(cls, name: str) -> None:
-        for attribute, target in ((f"{name}_params", False), (f"target_{name}_params", True)):
-            if not hasattr(cls, attribute):
-                setattr(cls, attribute, _ParamsView(name, target))
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        for name in self._networks:  # Another process has not run the constructor that adds them.
-            self._add_views(name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        network = self.__dict__.get("_networks", {}).get(name)
-        if network is not None:
-            Network.check_modules(name, [value])
-        super().__setattr__(name, value)
-        if network is not None:
-            network.members.first = value
-            self._renew()
-        elif _is_accessory(value) and self._place[0].type != "cpu" and _has_cpu_tensors(value):
-            value.to(self._place[0])
-
-    def _modules_in_use(self) -> list[Any]:
-        return [network.module for network in self._networks.values()]
-
-    def _target_networks(self) -> list[Network]:
-        """The networks that have targets, in this loss and in the losses inside it."""
-        owners = [module for module in self.modules() if isinstance(module, NetworkOwner)]
-        return [network for owner in owners for network in owner._networks.values() if network.targets]
-
-    def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        self._keep_up()
-        super()._save_to_state_dict(*args, **kwargs)
-
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        self._keep_up()
-        errors: list[str] = rest[-1]
-        if torchrl_state.is_torchrl(state, prefix, _FORMAT_KEY):
-            own = self.state_dict()
-            for name in self._unused_by_torchrl:
-                state.pop(prefix + name, None)
-            kept = [
-                key
-                for key in own
-                if key == _FORMAT_KEY
-                or key in self._coefficients
-                or key.startswith(("_value_estimator.", "_others.0."))
-            ]
-            torchrl_state.translate(state, prefix, own, self._homes(), kept, errors)
-        elif int(state.get(prefix + _FORMAT_KEY, STATE_FORMAT)) > STATE_FORMAT:
-            raise ValueError(f"{type(self).__name__}: this state dict comes from a newer rlcore. Upgrade rlcore.")
-        super()._load_from_state_dict(state, prefix, *rest)
-
-    def _homes(self) -> dict[str, list[str]]:
-        """For each of TorchRL's stacks of parameters, where its members are in this loss's state dict."""
-        homes = {}
-        for name, network in self._networks.items():
-            homes[f"{name}_params"] = [name, *[f"{name}_others.{i}" for i in range(network.members.count - 1)]]
-            if network.targets:
-                homes[f"target_{name}_params"] = [f"target_{name}.{i}" for i in range(len(network.targets))]
-        return homes
+def target_networks(loss: nn.Module) -> list[Network]:
+    """Return the networks that have targets, in a loss and in the losses inside it."""
+    return [network for one in network_sets(loss) for network in one.with_targets]

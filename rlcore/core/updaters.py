@@ -6,12 +6,13 @@ import operator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from rlcore.compat.types import UpdaterType
-from rlcore.core.network_set import NetworkOwner
+from rlcore.core.network_set import network_sets, target_networks
 from rlcore.networks.direct.slots import Slot, tensor_at
+from rlcore.networks.members import Member
 
 _HALF = (torch.float16, torch.bfloat16)
 
@@ -20,32 +21,35 @@ class TargetNetUpdater(UpdaterType):
     """The base of updaters. Creating one copies the networks into their targets.
 
     Parameters and buffers both follow. A subclass writes ``_step(source, target)`` for one tensor.
+
+    Args:
+        loss_module: the loss whose targets are moved.
     """
 
-    def __init__(self, loss_module: Any) -> None:
+    def __init__(self, loss_module: nn.Module) -> None:
         super().__init__()
         name = type(self).__name__
         loss = loss_module.module if isinstance(loss_module, DistributedDataParallel) else loss_module
         loss = getattr(loss, "_orig_mod", loss)
-        if not isinstance(loss, NetworkOwner):
+        if not hasattr(loss, "network_set"):
             raise TypeError(f"{name}: {type(loss).__name__} is not an rlcore loss. Use its own library's updater.")
         self.loss_module = loss
-        self._networks = loss._target_networks()
+        self._networks = target_networks(loss)
         if not self._networks:
             raise ValueError(
                 f"{name}: {type(loss).__name__} has no target network. Turn on one of its delay_* options."
             )
-        self._owners = [owner for owner in loss.modules() if isinstance(owner, NetworkOwner)]
-        self._fitted: list[Any] = []
+        self._sets = network_sets(loss)
+        self._fitted: list[list[Member]] = []
         self._slots: list[tuple[Slot, Slot]] = []
-        for owner in self._owners:
-            owner._updater = self
+        for networks in self._sets:
+            networks.updater = self
         self.init_()
 
     def _tensors(self) -> tuple[list[Tensor], list[Tensor]]:
         """Return the sources and the targets, parameters first. A tensor that several targets share is there once."""
-        for owner in self._owners:
-            NetworkOwner._keep_up(owner)
+        for networks in self._sets:
+            networks.refresh()
         fitted = [network.members.followed for network in self._networks]
         if len(fitted) != len(self._fitted) or not all(map(operator.is_, fitted, self._fitted)):
             pairs = [pair for network in self._networks for pair in network.members.target_slots()]
@@ -88,9 +92,14 @@ class SoftUpdate(TargetNetUpdater):
     >>> from rlcore import toy
     >>> from rlcore.objectives import DQNLoss
     >>> SoftUpdate(DQNLoss(toy.q_network()), tau=0.005).step()
+
+    Args:
+        loss_module: the loss whose targets are moved.
+        eps: the share of the target that stays, in [0, 1]. Pass this or ``tau``.
+        tau: the share of the network that enters the target, in [0, 1].
     """
 
-    def __init__(self, loss_module: Any, *, eps: float | None = None, tau: float | None = None) -> None:
+    def __init__(self, loss_module: nn.Module, *, eps: float | None = None, tau: float | None = None) -> None:
         given = [value for value in (eps, tau) if value is not None]
         if len(given) != 1 or not 0 <= given[0] <= 1:
             raise ValueError(f"SoftUpdate: eps is {eps} and tau is {tau}. Pass one of them, in [0, 1].")
@@ -146,9 +155,13 @@ class HardUpdate(TargetNetUpdater):
     >>> from rlcore import toy
     >>> from rlcore.objectives import DQNLoss
     >>> HardUpdate(DQNLoss(toy.q_network()), value_network_update_interval=500).step()
+
+    Args:
+        loss_module: the loss whose targets are moved.
+        value_network_update_interval: how many steps pass between copies.
     """
 
-    def __init__(self, loss_module: Any, *, value_network_update_interval: float = 1000) -> None:
+    def __init__(self, loss_module: nn.Module, *, value_network_update_interval: float = 1000) -> None:
         super().__init__(loss_module)
         self.value_network_update_interval = value_network_update_interval
         self.counter = 0

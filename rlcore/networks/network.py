@@ -5,11 +5,11 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, cast
 
 import torch
 from tensordict import TensorDictBase
-from tensordict.nn import InteractionType
+from tensordict.nn import InteractionType, TensorDictModuleBase
 from torch import Tensor, nn
 
 from rlcore.batch.entries import is_nested, leaves
@@ -83,14 +83,15 @@ class Network:
             self._views[view]._view = "frozen" if members.targets is None else view
 
     @staticmethod
-    def check_modules(name: str, modules: Sequence[Any]) -> None:
-        """Refuse what cannot read a TensorDict."""
+    def checked_modules(name: str, modules: Sequence[object]) -> list[TensorDictModuleBase]:
+        """Return the modules, or refuse what cannot read a TensorDict."""
         for module in modules:
             if not isinstance(module, nn.Module) or not hasattr(module, "in_keys"):
                 raise TypeError(
                     f"{name} is a {type(module).__name__}. Wrap it so that it reads a TensorDict: "
                     "TensorDictModule(module, in_keys=[...], out_keys=[...])."
                 )
+        return cast("list[TensorDictModuleBase]", list(modules))
 
     @property
     def facts(self) -> _Facts:
@@ -105,9 +106,9 @@ class Network:
         facts.detached, facts.shared, facts.supplier = before.detached, before.shared, before.supplier
 
     @property
-    def module(self) -> Any:
+    def module(self) -> TensorDictModuleBase:
         """The user's module."""
-        return self.members.first
+        return cast(TensorDictModuleBase, self.members.first)
 
     @property
     def targets(self) -> nn.ModuleList | None:

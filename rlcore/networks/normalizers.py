@@ -3,28 +3,47 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Protocol, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from rlcore.functional.reduction import Reducer
 
 
-def in_columns(function: Callable[[Tensor], Tensor], x: Tensor, normalizer: Any) -> Tensor:
+class _ValueNorm(Protocol):
+    def normalize(self, x: Tensor, /) -> Tensor: ...
+
+    def scale(self) -> Tensor: ...
+
+    def update(self, rows: Tensor, /) -> None: ...
+
+
+def _in_columns(function: Callable[[Tensor], Tensor], x: Tensor, normalizer: nn.Module) -> Tensor:
     """Apply one of the normaliser's functions to numbers that have lost their last dimension of size 1."""
     if tuple(getattr(normalizer, "shape", (1,)))[-1] != 1:
         return function(x)
     return function(x.unsqueeze(-1)).squeeze(-1)
 
 
+def normalized(x: Tensor, normalizer: nn.Module) -> Tensor:
+    """Return ``x`` less the running mean, over the running scale."""
+    return _in_columns(cast(_ValueNorm, normalizer).normalize, x, normalizer)
+
+
+def scaled(x: Tensor, normalizer: nn.Module) -> Tensor:
+    """Return ``x`` over the running scale."""
+    return _in_columns(lambda column: column / cast(_ValueNorm, normalizer).scale(), x, normalizer)
+
+
 @torch.no_grad()
-def update_normalizer(normalizer: Any, values: Tensor, steps: Reducer) -> None:
+def update_normalizer(normalizer: nn.Module, values: Tensor, steps: Reducer) -> None:
     """Update the running statistics from the live elements of ``values``, on every rank."""
     shape = tuple(getattr(normalizer, "shape", (1,)))
+    update = cast(_ValueNorm, normalizer).update
     rows = values.detach().reshape(-1, *shape)
     if steps.mask is None and not steps.distributed:
-        normalizer.update(rows)
+        update(rows)
         return
     live = steps.gather(steps.live(values).reshape(rows.shape).to(rows.dtype)) > 0
     rows = steps.gather(rows)
@@ -37,10 +56,10 @@ def update_normalizer(normalizer: Any, values: Tensor, steps: Reducer) -> None:
         rows = mean + (rows - mean).masked_fill(~live, 0) * (len(rows) / count).sqrt()
     if not torch.compiler.is_compiling():
         if len(rows):
-            normalizer.update(rows)
+            update(rows)
         return
     # Compiled code cannot branch on the count, so an update from no rows is undone instead.
     before = [buffer.clone() for buffer in normalizer.buffers()]
-    normalizer.update(rows)
+    update(rows)
     for buffer, old in zip(normalizer.buffers(), before, strict=True):
         buffer.copy_(torch.where(used.any(), buffer, old))

@@ -1,9 +1,8 @@
 """Losses, under the names that ``torchrl.objectives`` gives them."""
 
-import sys
-from typing import Any
+from typing import TYPE_CHECKING
 
-from rlcore.compat.types import missing_name
+from rlcore.compat.types import explain_failed_imports, missing_name
 from rlcore.objectives.a2c import A2CLoss
 from rlcore.objectives.bc import BCLoss
 from rlcore.objectives.combined import CombinedLoss
@@ -12,7 +11,6 @@ from rlcore.objectives.cql import CQLLoss, DiscreteCQLLoss
 from rlcore.objectives.crossq import CrossQLoss
 from rlcore.objectives.ddpg import DDPGLoss
 from rlcore.objectives.dqn import DistributionalDQNLoss, DQNLoss
-from rlcore.objectives.dreamer import DreamerActorLoss, DreamerModelLoss, DreamerValueLoss
 from rlcore.objectives.iql import DiscreteIQLLoss, IQLLoss
 from rlcore.objectives.mpo import MPOLoss
 from rlcore.objectives.multiagent import IPPOLoss, MAPPOLoss, QMixerLoss
@@ -49,7 +47,6 @@ __all__ = [
     "DistributionalDQNLoss",
     "DreamerActorLoss",
     "DreamerModelLoss",
-    "DreamerValueLoss",
     "HardUpdate",
     "IPPOLoss",
     "IQLLoss",
@@ -75,5 +72,9 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> Any:
-    raise missing_name(__name__, name, sys._getframe(1))
+explain_failed_imports(__name__)
+
+if not TYPE_CHECKING:  # A type checker should go on refusing the names that it does not know.
+
+    def __getattr__(name: str) -> object:
+        raise missing_name(__name__, name)

@@ -2,89 +2,142 @@
 
 from __future__ import annotations
 
-from typing import Any
+from dataclasses import dataclass
 
-from torch import Tensor
+import torch
+from tensordict.nn import TensorDictModuleBase
+from torch import Tensor, nn
+from torch.distributions import Distribution
 
 from rlcore.batch.keys import Key
 from rlcore.batch.transitions import Transitions
+from rlcore.compat.members import actor_and_critic
+from rlcore.compat.overrides import overridable
+from rlcore.core.arguments import with_all_arguments
+from rlcore.core.coefficients import Coefficient, OptionalCoefficient
 from rlcore.core.network_set import Trainers
-from rlcore.functional.shapes import pair
-from rlcore.objectives.common import Outputs, term
-from rlcore.objectives.parts.advantages import OnPolicyLoss
+from rlcore.core.terms import Outputs, term
+from rlcore.functional.reduction import Reduction
+from rlcore.functional.shapes import (
+    pair,
+    sum_to,
+)
+from rlcore.functional.value import Distance
+from rlcore.networks.heads import heads_of
+from rlcore.networks.policy import Policy, policy_keys
+from rlcore.objectives.common import LossModule
+from rlcore.objectives.parts.advantages import AdvantageKeys, with_advantage
+from rlcore.objectives.parts.bellman import checked_distance
+from rlcore.objectives.parts.critic_fit import after_actor, as_column, fit_critic, reduce_column
+from rlcore.objectives.parts.entropy_bonus import add_entropy_coeff, entropy_terms, entropy_terms_by_head
+from rlcore.objectives.value.registry import ValueEstimators
 
 __all__ = ["A2CLoss"]
 
 
-class A2CLoss(OnPolicyLoss):
-    """The policy gradient ``-log pi(a) A``, with an entropy bonus and a critic (Mnih et al., 2016).
+@with_all_arguments
+class A2CLoss(LossModule):
+    """Advantage actor-critic (Mnih et al., 2016)::
+
+        loss_objective = -log pi(a | s) A
+        loss_entropy   = -entropy_coeff H(pi(s))
+        loss_critic    = critic_coeff d(V(s), value_target)
 
     Reads the networks' inputs, ``action``, and ``advantage`` with ``value_target``; without an advantage it
-    estimates both from reward and flags. Returns ``loss_objective``, ``loss_entropy``, ``loss_critic`` and
-    ``entropy``. The options mean what they mean in ``PPOLoss``; ``critic_coeff=None`` leaves the critic out.
+    estimates both from reward and flags. Also returns ``entropy``.
 
     >>> from rlcore import toy
     >>> loss = A2CLoss(toy.gaussian_actor(), toy.state_critic())
     >>> loss.total(loss(toy.batch())).backward()
+
+    Args:
+        critic_coeff: the weight of the critic's loss; ``None`` leaves it out.
     """
 
-    critic_coeff: Tensor | None
+    @dataclass
+    class _AcceptedKeys(AdvantageKeys):
+        pass
+
+    default_value_estimator = ValueEstimators.GAE
+    learns = "state"
+    actor_terms = ("loss_objective", "loss_entropy")
+    actor_network: TensorDictModuleBase
+    critic_network: TensorDictModuleBase | None
+    entropy_coeff: Coefficient
+    critic_coeff: OptionalCoefficient
+    clip_value: OptionalCoefficient
 
     def __init__(
         self,
-        actor_network: Any = None,
-        critic_network: Any = None,
+        actor_network: TensorDictModuleBase | None = None,
+        critic_network: TensorDictModuleBase | None = None,
         *,
         entropy_bonus: bool = True,
         samples_mc_entropy: int = 1,
         entropy_coeff: float | None = None,
         critic_coeff: float | None = 1.0,
-        loss_critic_type: str = "smooth_l1",
-        advantage_norm: Any = None,
+        loss_critic_type: Distance = "smooth_l1",
+        advantage_norm: nn.Module | None = None,
         separate_losses: bool = False,
         encoder_trained_by: Trainers | None = None,
         functional: bool = True,
-        actor: Any = None,
-        critic: Any = None,
-        reduction: str | None = None,
+        actor: TensorDictModuleBase | None = None,
+        critic: TensorDictModuleBase | None = None,
+        reduction: Reduction | None = None,
         clip_value: float | None = None,
     ) -> None:
-        super().__init__(
-            actor_network if actor is None else actor,
-            critic_network if critic is None else critic,
-            loss_critic_type=loss_critic_type,
-            separate_losses=separate_losses,
-            encoder_trained_by=encoder_trained_by,
-            reduction=reduction,
-            clip_value=clip_value,
-            advantage_norm=advantage_norm,
-        )
-        self._add_entropy_bonus(entropy_bonus and entropy_coeff != 0, samples_mc_entropy, entropy_coeff)
-        self.add_coefficients(critic_coeff=None if self.critic is None else critic_coeff)
+        actor, critic = actor_and_critic(self, actor_network, actor, critic_network, critic)
+        super().__init__(reduction=reduction)
+        self.actor = self.add_network("actor_network", actor, "action")
+        self.critic = self.add_optional_network("critic_network", critic, "value")
+        self.network_set.choose_trainers(separate_losses, encoder_trained_by)
+        self.adopt_keys(**policy_keys(actor, "sample_log_prob"))
+        self.advantage_norm, self.delay_actor, self.delay_value = advantage_norm, False, False
+        self.refuse_changes("delay_actor", "delay_value", advice="A2C has no targets.")
+        self.loss_critic_type = checked_distance("loss_critic_type", loss_critic_type)
+        self.entropy_bonus, self.samples_mc_entropy = entropy_bonus and entropy_coeff != 0, samples_mc_entropy
+        self.entropy_coeff_by_head = add_entropy_coeff(self, entropy_coeff)
+        self.add_coefficients(critic_coeff=None if critic is None else critic_coeff, clip_value=clip_value or None)
 
     def compute(self, step: Transitions) -> Outputs:
-        advantage = self._advantage(step)
+        step = with_advantage(self, step, self.critic, self.advantage_norm)
+        advantage = step.keep(step.scalar("advantage"))
         policy = self.actor.policy(step.now, like=advantage)
         log_prob, advantage = pair(policy.log_prob(), advantage, "the advantage")
-        out = {
-            "loss_objective": step.reduce(log_prob * -advantage),
-            **self._entropy_terms(step, policy, by_head=False),
-        }
+        out = {"loss_objective": step.reduce(log_prob * -advantage)}
+        if self.entropy_bonus and self.entropy_coeff_by_head:
+            out.update(
+                entropy_terms_by_head(policy, self.samples_mc_entropy, self.entropy_coeff, self.entropy_coeff_by_head)
+            )
+        elif self.entropy_bonus:
+            entropy = sum_to(self.get_entropy_bonus(policy), policy.ndim)
+            out.update(entropy_terms(step, entropy, self.entropy_coeff))
         if self.critic_coeff is not None:
             # The critic takes from the actor only what the batch lacks, such as a shared trunk's features.
             lacking = {key: value for key, value in policy.frame.written.items() if not step.entries.has(key)}
-            error, _, _, clipped = self._critic_error(step, step.now.with_entries(lacking))
-            out["loss_critic"] = step.states.reduce(error * self.critic_coeff)
+            error, clipped = self.loss_critic(after_actor(self, step, step.now.with_entries(lacking)))
+            out["loss_critic"] = reduce_column(step, error)
             out.update({} if clipped is None else {"value_clip_fraction": clipped})
         return out
+
+    @overridable
+    def get_entropy_bonus(self, dist: Distribution | Policy) -> Tensor:
+        """Return a distribution's entropy, with a last dimension of size 1."""
+        if isinstance(dist, Policy):
+            return dist.entropy(self.samples_mc_entropy).unsqueeze(-1)
+        heads = heads_of(dist)
+        each_head = [
+            head.entropy(self.samples_mc_entropy) for head in (heads.values() if isinstance(heads, dict) else [heads])
+        ]
+        return torch.stack([sum_to(x, min(one.ndim for one in each_head)) for x in each_head]).sum(0).unsqueeze(-1)
 
     @term
     def loss_critic(self, step: Transitions) -> tuple[Tensor, Tensor | None]:
         """Return the critic's loss for each step, and the share of clipped values."""
-        error, _, _, clipped = self._critic_error(step, step.now)
-        error = error if self.critic_coeff is None else error * self.critic_coeff
-        return step.states.reduce(error, "none").unsqueeze(-1), clipped
+        fit = fit_critic(self, step, self.critic, self.loss_critic_type, self.clip_value)
+        error = fit.error if self.critic_coeff is None else fit.error * self.critic_coeff
+        return as_column(step, error), fit.clip_fraction
 
-    def _output_keys(self) -> list[Key]:
+    def list_outputs(self) -> list[Key]:
         critic = [] if self.critic_coeff is None else ["loss_critic"]
         return ["loss_objective", *critic, *(["entropy", "loss_entropy"] if self.entropy_bonus else [])]

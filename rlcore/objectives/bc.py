@@ -4,24 +4,34 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Literal, TypeAlias
 
 import torch
+from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 
 from rlcore.batch.errors import check_choice
-from rlcore.batch.keys import BatchKeys, Key, each
+from rlcore.batch.keys import BatchKeys, Key
 from rlcore.batch.transitions import Transitions
-from rlcore.functional.shapes import as_flag, per_step, widen
-from rlcore.functional.value import DISTANCES, distance_loss
-from rlcore.networks.calling import find_sampler
+from rlcore.core.arguments import with_all_arguments
+from rlcore.core.terms import Outputs
+from rlcore.functional.reduction import Reduction
+from rlcore.functional.shapes import (
+    as_flag,
+    per_step,
+    widen,
+)
+from rlcore.functional.value import DISTANCES, Distance, distance_loss
 from rlcore.networks.distributions import Discrete
 from rlcore.networks.policy import policy_keys
-from rlcore.objectives.common import LossModule, Outputs
+from rlcore.objectives.common import LossModule
 
 __all__ = ["BCLoss"]
 
+ErrorName: TypeAlias = Literal[Distance, "mse", "cross_entropy"]
 
+
+@with_all_arguments
 class BCLoss(LossModule):
     """Behaviour cloning (Pomerleau, 1988): ``-log pi(a | s)``, or a distance between ``mu(s)`` and ``a``.
 
@@ -42,20 +52,21 @@ class BCLoss(LossModule):
         action: Key = "action"
         pad_mask: Key | None = None
 
+    actor_network: TensorDictModuleBase
+
     def __init__(
         self,
-        actor_network: Any,
+        actor_network: TensorDictModuleBase,
         *,
-        loss_function: str | Callable[[Tensor, Tensor], Tensor] | None = None,
-        reduction: str | None = None,
+        loss_function: ErrorName | Callable[[Tensor, Tensor], Tensor] | None = None,
+        reduction: Reduction | None = None,
     ) -> None:
         super().__init__(reduction=reduction)
         if not callable(loss_function):
             check_choice("loss_function", loss_function, (None, *DISTANCES, "mse", "cross_entropy"))
         self.loss_function = loss_function
         self.actor = self.add_network("actor_network", actor_network, "action")
-        self._is_probabilistic = find_sampler(actor_network) is not None
-        self._adopt_keys(**policy_keys(actor_network, None))
+        self.adopt_keys(**policy_keys(actor_network, None))
 
     def compute(self, step: Transitions) -> Outputs:
         if self.tensor_keys.pad_mask is not None:
@@ -64,7 +75,7 @@ class BCLoss(LossModule):
 
     def _errors(self, step: Transitions) -> Tensor:
         function = self.loss_function
-        if self._is_probabilistic and function in (None, "cross_entropy"):
+        if self.actor.facts.samplers and function in (None, "cross_entropy"):
             return -self.actor.policy(step.now).log_prob()
         action, predicted = step.action, self.actor(step.now)
         if function is None:
@@ -78,8 +89,8 @@ class BCLoss(LossModule):
         soft = action.is_floating_point() and action.shape == predicted.shape
         return -torch.sum(action * head.log_probs, -1) if soft else -head.log_prob(action)
 
-    def _input_keys(self) -> list[Key]:
-        return super()._input_keys() + each(self.tensor_keys.pad_mask)
+    def list_inputs(self) -> list[Key]:
+        return super().list_inputs() + self.batch_reader.named("pad_mask")
 
-    def _output_keys(self) -> list[Key]:
+    def list_outputs(self) -> list[Key]:
         return ["loss_bc"]

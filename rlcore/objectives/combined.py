@@ -3,59 +3,128 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, Self, TypeVar, cast
 
 import torch
 from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 
-from rlcore.batch.entries import without_stale_graph
+from rlcore.batch.entries import replace_entry, without_stale_graph
 from rlcore.batch.errors import UnknownNameError, nearest
 from rlcore.batch.keys import Key, Setting, is_under, join, parts
+from rlcore.batch.transitions import Transitions
+from rlcore.core.arguments import with_all_arguments
+from rlcore.core.coefficients import Number
+from rlcore.core.key_lists import is_term_name
+from rlcore.core.protocol import Loss, Visit
+from rlcore.core.stored import TERM_WEIGHT
+from rlcore.core.terms import Outputs, without_data
 from rlcore.functional.shapes import InputError
 from rlcore.networks.declared import NetworkDeclarations
-from rlcore.networks.network import Network
 from rlcore.networks.sharing import shared_modules, sharing_between_losses
-from rlcore.objectives.common import SHARED_SETTINGS, LossModule, Outputs
+from rlcore.objectives.common import LossModule
+from rlcore.objectives.value.registry import EstimatorChoice
 
 __all__ = ["CombinedLoss"]
 
+T = TypeVar("T")
+_RESULT_ROLES = ("advantage", "value_target", "value", "loss_weight", "priority_weight")
+
 
 class _Weights(Mapping[str, Tensor]):
-    """A combined loss's weights, by name. Assigning one changes it in place."""
+    """A combined loss's weights: each loss's, and those of the terms that have one. Assigning changes one in place."""
 
     def __init__(self, owner: CombinedLoss) -> None:
         self._owner = owner
 
     def _attribute(self, name: str) -> str:
-        if name not in self._owner.losses:
-            raise UnknownNameError(f"CombinedLoss: no loss is named {name!r}. {nearest(name, self._owner.losses)}")
+        losses = self._owner.parts
+        terms = [str(key) for key in self._owner.list_outputs() if is_term_name(key)]
+        # The terms of a loss that lists no outputs are known only when it is called.
+        open_ended = [f"loss_{own}_" for own, loss in losses.items() if not loss.key_lists.declared]
+        if name not in losses and name not in terms and not f"{name}_".startswith(tuple(open_ended)):
+            raise UnknownNameError(
+                f"CombinedLoss: no loss is named {name!r}, and no term. {nearest(name, [*losses, *terms])}"
+            )
         return f"weight_{name}"
 
     def __getitem__(self, name: str) -> Tensor:
-        weight: Tensor = getattr(self._owner, self._attribute(name))
-        return weight
+        return getattr(self._owner, self._attribute(name), torch.ones(()))
 
-    def __setitem__(self, name: str, value: float | Tensor) -> None:
-        setattr(self._owner, self._attribute(name), value)
+    def __setitem__(self, name: str, value: Number) -> None:
+        self._owner.add_coefficients(**{self._attribute(name): value})
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._owner.losses)
+        return (
+            name.removeprefix("weight_") for name in self._owner.coefficient_set.names if name.startswith("weight_")
+        )
 
     def __len__(self) -> int:
-        return len(self._owner.losses)
+        return len(list(iter(self)))
 
 
 def _is_reserved(name: str) -> bool:
     # Under a name that starts like a loss's output, diagnostics would be minimised.
-    return not name.isidentifier() or hasattr(nn.ModuleDict(), name) or f"{name}_".startswith("loss_")
+    return not name.isidentifier() or hasattr(nn.ModuleDict(), name) or is_term_name(name)
 
 
 def _renamed(name: str, key: str) -> str:
-    return f"loss_{name}{key[4:]}" if key == "loss" or key.startswith("loss_") else f"{name}_{key}"
+    return f"loss_{name}{key[4:]}" if is_term_name(key) else f"{name}_{key}"
 
 
+def _merged(results: Iterable[tuple[str, Mapping[str, T]]]) -> dict[str, T]:
+    merged: dict[str, T] = {}
+    for name, outputs in results:
+        for key, value in outputs.items():
+            if _renamed(name, key) in merged:
+                raise InputError(f"two outputs would be named {_renamed(name, key)!r}. Rename the loss {name!r}.")
+            merged[_renamed(name, key)] = value
+    return merged
+
+
+def _leaves(loss: LossModule) -> list[LossModule]:
+    return (
+        [leaf for part in loss.parts.values() for leaf in _leaves(part)] if isinstance(loss, CombinedLoss) else [loss]
+    )
+
+
+def _roles(loss: LossModule) -> set[str]:
+    return {role for leaf in _leaves(loss) for role in leaf.batch_reader.keys}
+
+
+def _own_priority(name: str, key: Key) -> Key:
+    return join(parts(key)[:-1], f"{name}_{parts(key)[-1]}")
+
+
+def _priority_keys(loss: LossModule) -> list[Key]:
+    if not isinstance(loss, CombinedLoss):
+        return loss.batch_reader.named("priority")
+    keys = [(name, key) for name, part in loss.parts.items() for key in _priority_keys(part)]
+    return list(dict.fromkeys([key for _, key in keys] + [_own_priority(name, key) for name, key in keys]))
+
+
+def _write_priorities(batch: TensorDictBase, key: Key, errors: Mapping[str, Tensor]) -> None:
+    largest = next(iter(errors.values()))
+    if len(errors) > 1:
+        holder = batch.get(parts(key)[:-1]) if len(parts(key)) > 1 else batch
+        largest = torch.stack([error.reshape(*holder.batch_size, -1).amax(-1) for error in errors.values()]).amax(0)
+        for name, error in errors.items():
+            replace_entry(batch, _own_priority(name, key), error)
+    replace_entry(batch, key, largest)
+
+
+def _result_keys(loss: LossModule) -> list[Key]:
+    """Return the entries that something computed and that a loss takes as data: actions, rewards, targets, weights."""
+    keys, flow = loss.batch_reader.keys, (loss.value_estimator or loss).batch_reader.keys
+    rewards = [join("next", key) for key in flow.candidates("reward")] if "reward" in flow else []
+    stored = [key for role in _RESULT_ROLES if role in keys for key in keys.candidates(role)]
+    return [*loss.list_actions(), *rewards, *stored]
+
+
+@with_all_arguments
 class CombinedLoss(LossModule):
     """``sum_k weight_k loss_k``, of named losses that read the same batch.
 
@@ -68,14 +137,24 @@ class CombinedLoss(LossModule):
     >>> actor = toy.gaussian_actor()
     >>> loss = CombinedLoss({"ppo": ClipPPOLoss(actor, toy.state_critic()), "bc": BCLoss(actor)}, {"bc": 0.5})
     >>> loss.weights["bc"] = 0.1
+    >>> loss.weights["loss_ppo_critic"] = 2.0
     >>> loss.total(loss(toy.batch())).backward()
 
     Args:
         losses: the losses by name.
-        weights: a weight for some of them; the others have 1.
+        weights: a weight for some losses, and for some single terms under their output's name. The others have 1,
+            and a term's multiplies its loss's.
+        inputs: for a loss that reads what an earlier one hands on, that one's name. For Dreamer it is
+            ``{"actor": "model", "value": "actor"}``.
     """
 
-    def __init__(self, losses: Mapping[str, LossModule], weights: Mapping[str, float] | None = None) -> None:
+    def __init__(
+        self,
+        losses: Mapping[str, LossModule],
+        weights: Mapping[str, Number] | None = None,
+        *,
+        inputs: Mapping[str, str] | None = None,
+    ) -> None:
         super().__init__()
         if not isinstance(losses, Mapping) or not losses:
             raise TypeError("CombinedLoss: pass the losses by name, such as {'ppo': ppo_loss, 'bc': bc_loss}.")
@@ -85,13 +164,25 @@ class CombinedLoss(LossModule):
                     f"CombinedLoss: {name!r} is a {type(loss).__name__}. Pass rlcore losses under plain, "
                     "unreserved names."
                 )
+        self.inputs, order = dict(inputs or {}), list(losses)
+        for reader, giver in self.inputs.items():
+            if reader not in order or giver not in order[: order.index(reader)]:
+                raise InputError(f"inputs has {reader!r}: {giver!r}. Name two of {order}, the one that hands on first.")
         self.losses = nn.ModuleDict(losses)
         self._shared: tuple[Sequence[object], list[nn.Module]] = ([], [])
         self.add_coefficients(**{f"weight_{name}": 1.0 for name in losses})
-        self._follow_the_networks()
+        self.sync_networks()
         self.weights = weights or {}
-        self._not_in_total = tuple(_renamed(name, key) for name, loss in losses.items() for key in loss._not_in_total)
-        self._merge([(name, dict.fromkeys(map(str, loss.out_keys))) for name, loss in losses.items()])
+        self.actor_terms = [_renamed(name, key) for name, loss in losses.items() for key in loss.actor_terms]
+        self.excluded_terms = [_renamed(name, key) for name, loss in losses.items() for key in loss.excluded_terms]
+        settings = ("encoder_trained_by", "separate_losses", "use_prioritized_weights", "gamma", "lmbda")
+        self.refuse_changes(*settings, advice="Assign it on the loss that it is for: loss[name].")
+        _merged([(name, dict.fromkeys(map(str, loss.out_keys))) for name, loss in losses.items()])
+
+    @property
+    def parts(self) -> dict[str, LossModule]:
+        """The losses by name."""
+        return cast("dict[str, LossModule]", dict(self.losses.items()))
 
     @property
     def weights(self) -> _Weights:
@@ -99,157 +190,131 @@ class CombinedLoss(LossModule):
         return _Weights(self)
 
     @weights.setter
-    def weights(self, weights: Mapping[str, Any]) -> None:
+    def weights(self, weights: Mapping[str, Number]) -> None:
         for name, weight in weights.items():
             self.weights[name] = weight
 
     def __getitem__(self, name: str) -> Any:
-        self.weights[name]
+        if name not in self.losses:
+            raise UnknownNameError(f"CombinedLoss: no loss is named {name!r}. {nearest(name, self.losses)}")
         return self.losses[name]
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, value)
-        if name in SHARED_SETTINGS and "losses" in self._modules:
-            for loss in self._parts().values():
-                setattr(loss, name, value)
+    def read_batch(self, batch: TensorDictBase) -> Transitions:
+        """Return the batch with no mask: each loss reads its own."""
+        return Transitions(batch, self.batch_reader.keys, self.batch_reader.keys)
 
-    def _keep_up(self) -> None:
-        for loss in self._parts().values():
-            loss._keep_up()
-        self._follow_the_networks()
-
-    def _parts(self) -> dict[str, Any]:
-        return dict(self.losses.items())
-
-    def forward(self, tensordict: Any = None, *args: Tensor, **tensors: Tensor) -> Any:
-        """Return every loss's outputs under flat names."""
-        if tensordict is None or isinstance(tensordict, Tensor):
-            return self._as_tuple(
-                self.forward(self._from_keywords(() if tensordict is None else (tensordict, *args), tensors))
-            )
+    def compute(self, step: Transitions) -> Outputs:
         if torch.compiler.is_compiling():
-            return self._call_each(tensordict)
-        self._follow_the_networks()
+            return self._with_term_weights(self._call_each(step.batch))
         with sharing_between_losses(self._shared_modules()):
-            return self._call_each(tensordict)
+            return self._with_term_weights(self._call_each(step.batch))
+
+    def _call_each(self, batch: TensorDictBase) -> Outputs:
+        results: list[tuple[str, Outputs]] = []
+        priorities: dict[Key, dict[str, Tensor]] = {}
+        handed_on: dict[str, TensorDictBase | None] = {}
+        source = self._without_stale_graphs(batch)
+        for name, loss in self.parts.items():
+            # Each loss writes into a copy, and so cannot see or overwrite what another wrote.
+            keys, own = _priority_keys(loss), self._batch_of(name, source, handed_on)
+            own = own.copy() if keys else own
+            out, weight = loss(own), getattr(self, f"weight_{name}")
+            handed_on[name], outputs = out[1] if isinstance(out, tuple) else None, without_data(out).items()
+            results.append((name, {key: x * weight.to(x.dtype) if is_term_name(key) else x for key, x in outputs}))
+            for key in [] if name in self.inputs else keys:
+                written = own.get(key, None)
+                if written is not None and written is not batch.get(key, None):
+                    priorities.setdefault(key, {})[name] = written
+        for key, errors in priorities.items():
+            _write_priorities(batch, key, errors)
+        return _merged(results)
+
+    def _batch_of(
+        self, name: str, batch: TensorDictBase, handed_on: Mapping[str, TensorDictBase | None]
+    ) -> TensorDictBase:
+        data = handed_on[self.inputs[name]] if name in self.inputs else batch
+        if data is None:
+            raise InputError(
+                f"{self.inputs[name]!r} hands no data on to {name!r}. Return (outputs, data) from its compute."
+            )
+        return data
+
+    def _with_term_weights(self, outputs: Outputs) -> Outputs:
+        for attribute in [name for name in self.coefficient_set.names if name.startswith(TERM_WEIGHT)]:
+            name = attribute.removeprefix("weight_")
+            if name not in outputs:
+                raise UnknownNameError(
+                    f"{name!r} has a weight and is no term. {nearest(name, filter(is_term_name, outputs))}"
+                )
+            outputs[name] = outputs[name] * getattr(self, attribute).to(outputs[name].dtype)
+        return outputs
 
     def _shared_modules(self) -> list[nn.Module]:
-        networks = self._all_networks()
+        networks = [network for leaf in _leaves(self) for network in leaf.network_set.by_name.values()]
         facts = [network.facts for network in networks]
         if len(facts) != len(self._shared[0]) or not all(map(operator.is_, facts, self._shared[0])):
             modules = [module for network in networks for module in network.members.modules]
             self._shared = (facts, shared_modules(modules, [module for one in facts for module in one.shared]))
         return self._shared[1]
 
-    def _all_networks(self) -> list[Network]:
-        held = [
-            one._all_networks() if isinstance(one, CombinedLoss) else one._networks.values()
-            for one in self._parts().values()
-        ]
-        return [network for networks in held for network in networks]
-
-    def _call_each(self, tensordict: TensorDictBase) -> TensorDictBase:
-        results, priorities = [], {}  # type: ignore[var-annotated]
-        source = self._without_stale_graphs(tensordict)
-        for name, loss in self._parts().items():
-            # Each loss writes into a copy, and so cannot see or overwrite what another wrote.
-            keys = loss._priority_keys()
-            batch = source.copy() if keys else source
-            out = loss(batch)
-            out = out[0] if isinstance(out, tuple) else out
-            weight = getattr(self, f"weight_{name}")
-            weighted = {
-                key: value * weight.to(value.dtype)
-                for key, value in out.items()
-                if _renamed("", key).startswith("loss")
-            }
-            results.append((name, {**dict(out.items()), **weighted}))
-            for key in keys:
-                written = batch.get(key, None)
-                if written is not None and written is not tensordict.get(key, None):
-                    priorities.setdefault(key, {})[name] = written
-        for key, errors in priorities.items():
-            self._write_priorities(tensordict, key, errors)
-        return self._pack(self._select(self._merge(results)), tensordict)
-
     def _without_stale_graphs(self, batch: TensorDictBase) -> TensorDictBase:
         """Detach stored results that reach any of the losses' networks. Each loss alone knows only its own."""
-        if not isinstance(batch, TensorDictBase) or not batch.requires_grad:
+        if not batch.requires_grad:
             return batch
-        declared = NetworkDeclarations(self._modules_in_use, self._action_keys, self.parameters)
-        batch, results = batch.copy(), self._result_keys()
+        declared = NetworkDeclarations(self.network_modules, self.list_actions, self.parameters)
+        batch, results = batch.copy(), [key for leaf in _leaves(self) for key in _result_keys(leaf)]
         for key, value in list(batch.items(True, True)):
             if value.requires_grad and any(is_under(key, result) for result in results):
                 batch.set(key, without_stale_graph(value, declared))
         return batch
 
-    def _result_keys(self) -> list[Key]:
-        return [key for loss in self._parts().values() for key in loss._result_keys()]
-
-    def _write_priorities(self, batch: TensorDictBase, key: Key, errors: dict[str, Tensor]) -> None:
-        largest = next(iter(errors.values()))
-        if len(errors) > 1:
-            holder = batch.get(parts(key)[:-1]) if len(parts(key)) > 1 else batch
-            largest = torch.stack([error.reshape(*holder.batch_size, -1).amax(-1) for error in errors.values()]).amax(0)
-            for name, error in errors.items():
-                self._write(batch, join(parts(key)[:-1], f"{name}_{parts(key)[-1]}"), error)
-        self._write(batch, key, largest)
-
-    @staticmethod
-    def _merge(results: list[tuple[str, Outputs]]) -> Outputs:
-        merged: Outputs = {}
-        for name, outputs in results:
-            for key, value in outputs.items():
-                if _renamed(name, key) in merged:
-                    raise InputError(f"two outputs would be named {_renamed(name, key)!r}. Rename the loss {name!r}.")
-                merged[_renamed(name, key)] = value
-        return merged
-
-    def _priority_keys(self) -> list[Key]:
-        keys = [(name, key) for name, loss in self._parts().items() for key in loss._priority_keys()]
-        own = [join(parts(key)[:-1], f"{name}_{parts(key)[-1]}") for name, key in keys]
-        return list(dict.fromkeys([key for _, key in keys] + own))
-
-    def _actor_terms(self) -> list[str]:
-        return [_renamed(name, key) for name, loss in self._parts().items() for key in loss._actor_terms()]
-
-    def _roles(self) -> list[str]:
-        return [role for loss in self._parts().values() for role in loss._roles()]
-
     def set_keys(self, **keys: Setting) -> None:
         """Set each key in every loss that accepts it."""
         for role in keys:
-            if role not in self._roles():
-                raise UnknownNameError(
-                    f"CombinedLoss: no loss accepts the key {role!r}. {nearest(role, set(self._roles()))}"
-                )
-        for loss in self._parts().values():
-            loss.set_keys(**{role: key for role, key in keys.items() if role in loss._roles()})
+            if role not in _roles(self):
+                raise UnknownNameError(f"CombinedLoss: no loss accepts the key {role!r}. {nearest(role, _roles(self))}")
+        for loss in self.parts.values():
+            loss.set_keys(**{role: key for role, key in keys.items() if role in _roles(loss)})
 
     def set_group(self, group: Key) -> None:
         """Set the group of every loss."""
-        for loss in self._parts().values():
+        for loss in self.parts.values():
             loss.set_group(group)
 
-    def make_value_estimator(self, value_type: Any = None, **hyperparams: Any) -> Any:
+    def make_value_estimator(self, value_type: EstimatorChoice | None = None, **hyperparams: object) -> Self:
         """Replace the estimator of every loss that has one."""
         if isinstance(value_type, nn.Module):
             raise TypeError("CombinedLoss: losses cannot share one estimator. Pass its name or its class.")
-        for loss in self._parts().values():
-            if loss.value_estimator is not None or isinstance(loss, CombinedLoss):
+        for loss in _leaves(self):
+            if loss.value_estimator is not None:
                 loss.make_value_estimator(value_type, **hyperparams)
         return self
 
     def reset(self) -> None:
         """Reset every loss."""
-        for loss in self._parts().values():
+        for loss in self.parts.values():
             loss.reset()
 
-    def _modules_in_use(self) -> list[Any]:
-        return [module for loss in self._parts().values() for module in loss._modules_in_use()]
+    def sync_networks(self) -> None:
+        for loss in self.parts.values():
+            loss.sync_networks()
+        self.batch_reader.followers = [loss.batch_reader for loss in self.parts.values()]
+        self.placement.follow_weights()
 
-    def _input_keys(self) -> list[Key]:
-        return [key for loss in self._parts().values() for key in loss.in_keys]
+    def network_modules(self) -> list[TensorDictModuleBase]:
+        return [module for loss in self.parts.values() for module in loss.network_modules()]
 
-    def _output_keys(self) -> list[Key]:
-        return [_renamed(name, key) for name, loss in self._parts().items() for key in loss.out_keys]
+    def visit_losses(self, visit: Visit, batch: TensorDictBase) -> None:
+        def under(name: str, inner: str, loss: Loss, data: TensorDictBase) -> TensorDictBase | None:
+            return visit(f"{name}: {inner}" if inner else name, loss, data)
+
+        handed_on: dict[str, TensorDictBase | None] = {}
+        for name, loss in self.parts.items():
+            data = handed_on[self.inputs[name]] if name in self.inputs else batch
+            handed_on[name] = None if data is None else loss.visit_losses(partial(under, name), data)
+
+    def list_inputs(self) -> list[Key]:
+        return [key for name, loss in self.parts.items() if name not in self.inputs for key in loss.in_keys]
+
+    def list_outputs(self) -> list[Key]:
+        return [_renamed(name, str(key)) for name, loss in self.parts.items() for key in loss.out_keys]

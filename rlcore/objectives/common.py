@@ -2,72 +2,53 @@
 
 from __future__ import annotations
 
-import functools
 import warnings
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar, Concatenate, ParamSpec, Self, TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
 import torch
 from tensordict import TensorDict, TensorDictBase
-from torch import Tensor
+from tensordict.nn import InteractionType, TensorDictModuleBase
+from torch import Tensor, nn
 
+from rlcore.batch.entries import replace_entry
 from rlcore.batch.errors import check_choice
-from rlcore.batch.keys import Key, Setting, each, join
+from rlcore.batch.keys import BatchKeys, Key, Setting, join
 from rlcore.batch.masks import AUTO_LOSS_MASK_KEYS
 from rlcore.batch.transitions import Transitions
 from rlcore.check.diagnosis import diagnose
+from rlcore.check.findings import Finding
+from rlcore.compat import members, overrides
 from rlcore.compat.types import register_loss
-from rlcore.core.arguments import OLDER_SPELLINGS
-from rlcore.core.network_set import NetworkOwner
-from rlcore.functional.reduction import Reducer
-from rlcore.functional.shapes import InputError
+from rlcore.core import stored
+from rlcore.core.arguments import check_constructor, with_all_arguments
+from rlcore.core.coefficients import CoefficientSet, FactorCoefficient, Number
+from rlcore.core.forwarded import Forwarded
+from rlcore.core.key_lists import IN_KEYS, OUT_KEYS, KeyLists, Returned, is_term_name
+from rlcore.core.network_set import Ensemble, NetworkSet, Role, Trainers
+from rlcore.core.placement import Placement
+from rlcore.core.protocol import Learns, Visit
+from rlcore.core.reader import BatchReader, Prioritized
+from rlcore.core.terms import HandedOn, Outputs, term
+from rlcore.functional.reduction import Reduction
+from rlcore.networks.calling import reads, writes
+from rlcore.networks.declared import NetworkDeclarations
+from rlcore.networks.direct.tensordicts import of_scalars
 from rlcore.networks.network import Network
-from rlcore.networks.policy import policy_keys
-from rlcore.objectives.value import registry
+from rlcore.objectives.attributes import Attributes
 from rlcore.objectives.value.base import ValueEstimatorBase
+from rlcore.objectives.value.link import EstimatorLink
+from rlcore.objectives.value.registry import EstimatorChoice, SupportedEstimators
 
-if TYPE_CHECKING:
-    from rlcore.check.symptoms import Finding
+__all__ = ["AUTO_LOSS_MASK_KEYS", "LossModule", "term"]
 
-__all__ = ["AUTO_LOSS_MASK_KEYS", "LossModule"]
-
-P = ParamSpec("P")
 T = TypeVar("T")
-Outputs = dict[str, Any]
-Term = tuple[Tensor, Outputs]
-_NO_BATCH = torch.Size([])
-_RESULT_ROLES = ("advantage", "value_target", "value", "loss_weight", "priority_weight")
-SHARED_SETTINGS = ("loss_mask_key", "burn_in", "_distributed", "_log")
 
 
-def term(method: Callable[Concatenate[Any, Transitions, P], T]) -> Callable[Concatenate[Any, Any, P], T]:
-    """Let users call a part of a loss, such as ``actor_loss``, on a TensorDict of their own."""
-
-    @functools.wraps(method)
-    def on_any_batch(self: LossModule, batch: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        if isinstance(batch, Transitions):
-            return method(self, batch, *args, **kwargs)
-        return self._evaluate(lambda: method(self, self._read(batch), *args, **kwargs))
-
-    on_any_batch.is_term = True  # type: ignore[attr-defined]
-    return on_any_batch
-
-
-def _on_tensordict(method: Callable[..., T]) -> Callable[..., T]:
-    """Give a user's override of ``forward`` or of a term the TensorDict and the modes that it expects."""
-
-    @functools.wraps(method)
-    def override(self: LossModule, *args: Any, **kwargs: Any) -> T:
-        batches = [arg.batch if isinstance(arg, Transitions) else arg for arg in args]
-        return self._evaluate(lambda: method(self, *batches, **kwargs))
-
-    return override
-
-
-class LossModule(NetworkOwner):
-    """The base of every loss.
-
-    A subclass declares ``_AcceptedKeys``, adds its networks, and writes ``compute``.
+@with_all_arguments
+class LossModule(TensorDictModuleBase):
+    """The base of every loss. A subclass declares ``_AcceptedKeys``, adds its networks, and writes ``compute``.
 
     >>> from dataclasses import dataclass
     >>> from rlcore import toy
@@ -85,77 +66,203 @@ class LossModule(NetworkOwner):
     ...         return {"loss": step.reduce((self.model.value(step.now) - step.reward).square())}
     >>> loss = RewardModelLoss(toy.state_critic())
     >>> loss.total(loss(toy.batch())).backward()
-
-    Args:
-        reduction: "mean" (the default), "sum" or "none".
-        use_prioritized_weights: weigh steps by ``priority_weight``: "auto" if the batch has it, or a bool.
     """
 
-    default_value_estimator: ClassVar[Any] = None
-    functional = True  # Programs written for TorchRL ask this before they use the ``*_params`` views.
-    # The role of the value that the estimator's targets are for, and whether that is V(s) or Q(s, a).
-    _value_role: ClassVar[str] = "value"
-    _learns: ClassVar[str] = "action"
-    _not_in_total: tuple[str, ...] = ()
+    @dataclass
+    class _AcceptedKeys(BatchKeys):
+        pass
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
+    #: The estimator that the loss starts with, if it needs one.
+    default_value_estimator: ClassVar[EstimatorChoice | None] = None
+    #: Whether the estimator's targets are for V(s), "state", or for Q(s, a), "action".
+    learns: ClassVar[Learns] = "action"
+    #: The accepted key of the value that those targets are for.
+    value_role: ClassVar[str] = "value"
+    #: The outputs that a ``Learner`` with ``actor_delay`` skips.
+    actor_terms: Sequence[str] = ("loss_actor",)
+    #: The outputs that are named like a term, and that ``total`` leaves out.
+    excluded_terms: Sequence[str] = ()
+    deterministic_sampling_mode: InteractionType = InteractionType.DETERMINISTIC
+    gamma: FactorCoefficient
+
+    in_keys, out_keys = IN_KEYS, OUT_KEYS  # type: ignore[override]
+    loss_mask_key = Forwarded[Key | None, Key | None]("batch_reader", BatchReader.MASK_KEY_DOC)
+    burn_in = Forwarded[int, int]("batch_reader", "How many first steps of each slice only warm a recurrent state.")
+    reduction = Forwarded[Reduction, Reduction | None]("batch_reader", 'One of "mean", "sum" and "none".')
+    encoder_trained_by = Forwarded[Trainers, Trainers]("network_set", "Whose losses train a shared encoder.")
+    separate_losses = Forwarded[bool, bool]("network_set", 'TorchRL\'s name for ``encoder_trained_by == "actor"``.')
+
+    # For programs that were written for TorchRL.
+    default_keys: ClassVar[type] = _AcceptedKeys
+    functional = True
+    SUPPORTED_VALUE_ESTIMATORS = SupportedEstimators()
+    convert_to_functional = members.convert_to_functional
+    register_coeff_buffer = members.register_coeff_buffer
+    get_stateful_net = members.get_stateful_net
+    from_stateful_net = members.from_stateful_net
+    set_vmap_randomness = members.set_vmap_randomness
+
+    def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
-        if cls.__module__.startswith("rlcore."):
-            return
-        for name, method in list(vars(cls).items()):
-            replaces_term = any(getattr(getattr(base, name, None), "is_term", False) for base in cls.__mro__[1:])
-            if name == "forward" or (replaces_term and not getattr(method, "is_term", False)):
-                setattr(cls, name, _on_tensordict(method))
+        cls.default_keys = cls._AcceptedKeys
+        KeyLists.take_from_class(cls)
+        check_constructor(cls)
+        overrides.warn_of_private_overrides(cls, LossModule)
+        overrides.adapt_overrides(cls)
 
-    def __init__(self, *, reduction: str | None = None, use_prioritized_weights: str | bool = "auto") -> None:
+    def __init__(self, *, reduction: Reduction | None = None, use_prioritized_weights: Prioritized = "auto") -> None:
         super().__init__()
-        check_choice("reduction", reduction, (None, "mean", "sum", "none"))
         check_choice("use_prioritized_weights", use_prioritized_weights, ("auto", True, False))
-        self.reduction = reduction or "mean"
-        self.use_prioritized_weights = use_prioritized_weights
-        self.value_type = self.default_value_estimator
-        self._lent: list[str] = []  # The estimator's networks that this loss supplies.
-        self._needs_updater = False
+        self.batch_reader = BatchReader(type(self), self._AcceptedKeys)
+        self.key_lists = KeyLists(type(self), self.list_inputs, self.list_outputs)
+        self.coefficient_set = CoefficientSet(self)
+        self.placement = Placement(self, self.coefficient_set, self.network_modules)
+        self.network_set = NetworkSet(self, self.placement)
+        self._link = EstimatorLink(self, self.critic_for_estimator)
+        self._attributes = Attributes(self, self._link)
+        self.reduction, self.use_prioritized_weights = reduction, use_prioritized_weights
+        self.value_type: EstimatorChoice | None = self.default_value_estimator
+        stored.mark_format(self)
         if self.default_value_estimator is not None:
             LossModule.make_value_estimator(self)
 
-    def compute(self, step: Transitions) -> Outputs:
-        """Return the outputs by name. Those whose name starts with "loss" are minimised."""
+    if not TYPE_CHECKING:  # A type checker should go on refusing the names that it does not know.
+
+        def __getattr__(self, name: str) -> object:
+            attributes = self.__dict__.get("_attributes")
+            return super().__getattr__(name) if attributes is None else attributes.get(name)
+
+        def __setattr__(self, name: str, value: object) -> None:
+            attributes = self.__dict__.get("_attributes")
+            super().__setattr__(name, value) if attributes is None else attributes.set(name, value)
+
+    # What a subclass writes.
+
+    def compute(self, step: Transitions) -> Outputs | HandedOn:
+        """Return the outputs by name, and after them any data to hand on. Those named ``loss*`` are minimised."""
         raise NotImplementedError(f"{type(self).__name__}: write compute(self, step).")
 
-    def forward(self, tensordict: Any = None, *args: Tensor, **tensors: Tensor) -> Any:
+    def list_outputs(self) -> Sequence[Key]:
+        """Return ``out_keys``. Left empty, they are the terms of the latest call."""
+        return []
+
+    def list_inputs(self) -> list[Key]:
+        """Return ``in_keys``."""
+        modules, flow = self.network_modules(), self.batch_reader.named_ahead("reward", "done", "terminated")
+        ahead = [join("next", key) for key in reads(*modules[:1])] if flow else []
+        return [*self.batch_reader.named("action"), *flow, *reads(*modules), *ahead]
+
+    def list_actions(self) -> list[Key]:
+        """Return the entries that hold the action: the key ``action``, or what critics read of the actor's outputs."""
+        networks = self.network_set
+        if "action" in self.batch_reader.keys or networks.actor is None:
+            return self.batch_reader.named("action")
+        actor, valued = networks.actor.module, reads(*[critic.module for critic in networks.with_role("critic")])
+        return [key for key in writes(actor) if key in valued and key not in reads(actor)]
+
+    def critic_for_estimator(self) -> nn.Module | None:
+        """Return the module that gives the estimator its values, when that is called directly."""
+        held = self.network_set.by_name
+        return next((held[name].module for name in ("critic_network", "value_network") if name in held), None)
+
+    def pack_outputs(self, outputs: Outputs, size: torch.Size) -> TensorDict:
+        """Return the outputs of a batch of this size as a TensorDict."""
+        return of_scalars(outputs)
+
+    def reset(self) -> None:
+        """Return adaptive state, if the loss has any, to its initial value."""
+
+    # What a subclass calls.
+
+    def add_network(
+        self,
+        name: str,
+        module: Ensemble,
+        output: str | None = None,
+        *,
+        role: Role | None = None,
+        copies: int | None = None,
+        target: bool = False,
+        separate_from: Iterable[Tensor] = (),
+    ) -> Network:
+        """Hold ``module`` as the attribute ``name``, and return the ``Network`` that calls it.
+
+        Args:
+            name: the attribute, which also names its entries in the state dict.
+            module: a TensorDict module, or a list of ``copies`` of them.
+            output: the accepted key that names its output.
+            role: "actor", "critic" or "model". By default "actor_network" is the actor, and any other a critic.
+            copies: the size of an ensemble. One module leads twins of itself.
+            target: keep a target, which a ``SoftUpdate`` or ``HardUpdate`` moves.
+            separate_from: parameters that this network shares and must not train.
+        """
+        role = role or ("actor" if name == "actor_network" else "critic")
+        network = self.network_set.add(name, module, output, role, copies, target, separate_from)
+        self._link.supply_networks()
+        return network
+
+    def add_optional_network(
+        self, name: str, module: TensorDictModuleBase | None, output: str | None = None, *, target: bool = False
+    ) -> Network | None:
+        """``add_network`` for a critic that may be ``None``. The attribute ``name`` and its views are then too."""
+        if module is not None:
+            return self.add_network(name, module, output, target=target)
+        self.network_set.absent.append(name)
+        return None
+
+    def add_coefficients(self, **values: Number | None) -> None:
+        """Register each number as an attribute that can be annealed, and that the state dict holds."""
+        self.coefficient_set.add(values)
+
+    def adopt_keys(self, **keys: Key | list[Key]) -> None:
+        """Start from the keys that the networks use. Unlike ``set_keys``, ``set_group`` may still move them."""
+        self.batch_reader.keys.adopt(**keys)
+        self._link.share_keys()
+
+    def refuse_changes(self, *names: str, advice: str = "Pass it to the constructor.") -> None:
+        """Make it an error to assign another value to these attributes, where that could have no effect."""
+        self._attributes.fixed.update(dict.fromkeys(names, advice))
+
+    def is_adapting(self) -> bool:
+        """Say whether adaptive state may move: only in training mode, with gradients on."""
+        return self.training and torch.is_grad_enabled()
+
+    def adapt(self, **values: Number) -> None:
+        """Move coefficients from within ``compute``, if ``is_adapting``. The backward pass sees the old values."""
+        for name, value in values.items() if self.is_adapting() else ():
+            self.coefficient_set.replace(name, value)
+
+    def write_priority(self, step: Transitions, error: Tensor) -> None:
+        """Replace the batch's ``priority`` entry, the one change that a loss may make to it."""
+        replace_entry(step.batch, self.tensor_keys.priority, step.keep(error.detach()))
+
+    # What a user calls.
+
+    def forward(self, tensordict: TensorDictBase | Tensor | None = None, *args: Tensor, **tensors: Tensor) -> Any:
         """Return the outputs as a TensorDict; given tensors as keywords, as a tuple in ``out_keys`` order."""
         if tensordict is None or isinstance(tensordict, Tensor):
-            batch = self._from_keywords(() if tensordict is None else (tensordict, *args), tensors)
-            return self._as_tuple(LossModule.forward(self, batch))
+            given, also = () if tensordict is None else (tensordict, *args), reads(*self.network_modules())
+            batch = self.batch_reader.from_keywords(given, tensors, self.in_keys, also)
+            return self.key_lists.as_tuple(LossModule.forward(self, batch))
         if args or tensors:
             raise TypeError(f"{type(self).__name__}: pass a TensorDict or tensors as keywords, not both.")
-        outputs = self._evaluate(lambda: self.compute(self._read(tensordict)))
-        return self._pack(self._select(outputs), tensordict)
+        result = self.run_in_loss_modes(lambda: self.compute(self.read_batch(tensordict)))
+        outputs = self.key_lists.kept(result[0] if isinstance(result, tuple) else result)
+        packed = self.pack_outputs(outputs, tensordict.batch_size)
+        return (packed, result[1]) if isinstance(result, tuple) else packed
 
-    def _select(self, outputs: Outputs) -> Outputs:
-        return outputs if self._selected is None else {key: outputs[key] for key in outputs if key in self._selected}
-
-    def _pack(self, outputs: Outputs, batch: TensorDictBase) -> TensorDict:
-        if torch.compiler.is_compiling() or not hasattr(TensorDict, "_new_unsafe"):
-            return TensorDict(outputs, batch_size=[])
-        return TensorDict._new_unsafe(outputs, batch_size=_NO_BATCH)  # Skips checks that cannot fail here.
-
-    def total(self, out: Any) -> Tensor:
-        """Return the scalar to minimise: the sum of the ``loss*`` outputs."""
-        terms = list(self._terms(out).values())
+    def total(self, out: Returned) -> Tensor:
+        """Return the scalar to minimise: the sum of ``terms_of(out)``."""
+        terms = list(self.terms_of(out).values())
         if not terms:
             raise ValueError(f"{type(self).__name__}: the output has no loss in it. Pass what the loss returned.")
         return sum(terms[1:], terms[0])
 
-    def _terms(self, out: Any) -> dict[str, Tensor]:
-        if isinstance(out, tuple):
-            out = out[0] if isinstance(out[0], TensorDictBase) else dict(zip(self.out_keys, out, strict=True))
-        return {
-            name: value.mean() if value.ndim else value
-            for name, value in out.items()
-            if (name == "loss" or name.startswith("loss_")) and name not in self._not_in_total
-        }
+    def terms_of(self, out: Returned) -> Outputs:
+        """Return the outputs that are minimised, each as one number, from what a call returned."""
+        named = self.key_lists.by_name(out)
+        terms = {str(name): value for name, value in named if is_term_name(name) and name not in self.excluded_terms}
+        return {name: value.mean() if value.ndim else value for name, value in terms.items()}
 
     def check(self, batch: TensorDictBase, *, verbose: bool = True) -> list[Finding]:
         """Look for reasons why training on such batches would not work, and change nothing.
@@ -171,165 +278,113 @@ class LossModule(NetworkOwner):
         """
         return diagnose(self, batch, verbose)
 
-    def _read(self, batch: TensorDictBase) -> Transitions:
-        if not torch.compiler.is_compiling() and self._needs_updater and self._updater is None:
-            self._needs_updater = False
-            warnings.warn(
-                f"{type(self).__name__} has target networks and no updater, so they never move. Create "
-                "SoftUpdate(loss, tau=...) or HardUpdate(loss) and step it, or train with rlcore.Learner.",
-                stacklevel=2,
-            )
-        flow = self._modules.get("_value_estimator")
-        time_dim = None if flow is None else flow.time_dim
-        step = self._transitions(batch, self if flow is None else flow, reduction=self.reduction, time_dim=time_dim)
-        if self.use_prioritized_weights and "priority_weight" in self._keys:
-            step.weigh(required=self.use_prioritized_weights is True)
-        return step
-
-    def _reducer(self, batch: TensorDictBase | None) -> Reducer:
-        return Reducer(reduction=self.reduction, distributed=self._distributed) if batch is None else self._read(batch)
-
-    def write_priority(self, step: Transitions, error: Tensor) -> None:
-        """Replace the batch's ``priority`` entry, the one change that a loss may make to it."""
-        self._write(step.batch, self.tensor_keys.priority, step.keep(error.detach()))
-
-    @staticmethod
-    def _write(batch: TensorDictBase, key: Key, value: Tensor) -> None:
-        if batch.is_locked:
-            with batch.unlock_():
-                batch.set(key, value)
-        else:
-            batch.set(key, value)
-
-    def _priority_keys(self) -> list[Key]:
-        return each(getattr(self.tensor_keys, "priority", None))
-
-    def _result_keys(self) -> list[Key]:
-        """The entries that something computed and that the loss takes as data: actions, rewards, targets, weights."""
-        flow = self._keys if self.value_estimator is None else self.value_estimator._keys
-        roles = [role for role in _RESULT_ROLES if role in self._keys]
-        rewards = [join("next", key) for key in flow.candidates("reward")] if "reward" in flow else []
-        return [*self._action_keys(), *rewards, *[key for role in roles for key in self._keys.candidates(role)]]
-
-    def _actor_terms(self) -> list[str]:
-        """The terms that a ``Learner`` with ``actor_delay`` skips."""
-        return [key for key in self._output_keys() if key == "loss_actor"]
-
-    def _roles(self) -> list[str]:
-        return list(self._keys)
-
-    def add_network(self, name: str, module: Any, output: str | None = None, **options: Any) -> Network:
-        network = super().add_network(name, module, output, **options)
-        self._needs_updater = self._needs_updater or bool(network.targets)
-        self._lend_networks()
-        return network
-
-    add_network.__doc__ = NetworkOwner.add_network.__doc__
-    add_network.__wrapped__ = NetworkOwner.add_network  # type: ignore[attr-defined]
-
-    def _input_keys(self) -> list[Key]:
-        modules = self._modules_in_use()
-        flow = self._next_keys("reward", "done", "terminated")
-        ahead = [join("next", key) for key in modules[0].in_keys] if modules and flow else []
-        reads = [key for module in modules for key in module.in_keys]
-        return [*each(getattr(self.tensor_keys, "action", None)), *flow, *reads, *ahead]
-
-    def _output_keys(self) -> list[Key]:
-        return ["loss"]
+    @property
+    def tensor_keys(self) -> Any:
+        """The key of each role: an instance of the class's ``_AcceptedKeys``."""
+        return self.batch_reader.keys.names
 
     def set_keys(self, **keys: Setting) -> None:
         """Say which entries play which roles. Reward and flags omit "next".
 
         ``None`` restores a default. ``False`` turns off a flag, ``traj_ids`` or ``loss_weight``.
         """
-        super().set_keys(**keys)
-        self._share_keys(list(keys), insist=True)
+        self.batch_reader.keys.set(**keys)
+        self._link.share_keys(insist=list(keys))
 
     def set_group(self, group: Key) -> None:
-        super().set_group(group)
-        self._share_keys(list(self._keys), insist=False)
+        """Read one group of agents, such as "agents".
 
-    set_group.__doc__ = NetworkOwner.set_group.__doc__
+        Per-agent entries move under the group. Reward and flags come from the group where the batch has them
+        there, and else from the team. ``(group, "mask")`` says which agents act, when present.
+        """
+        self.batch_reader.set_group(group, self.network_modules())
+        self._link.share_keys()
 
-    def _adopt_keys(self, **keys: Any) -> None:
-        """Take the keys that the networks use as this loss's starting point."""
-        self._keys.adopt(**keys)
-        self._share_keys(list(self._keys), insist=False)
+    def select_out_keys(self, *keys: Key) -> Self:
+        """Keep only these outputs."""
+        self.key_lists.select(keys)
+        return self
 
-    def _share_keys(self, roles: list[str], insist: bool) -> None:
-        estimator = self._modules.get("_value_estimator")
-        if estimator is not None:
-            shared = {role: role for role in roles if role in estimator._keys and role != "value"}
-            shared.update({self._value_role: "value"} if self._value_role in roles else {})
-            estimator._keys.follow(self._keys, shared, insist)
+    def reset_out_keys(self) -> Self:
+        """Undo ``select_out_keys``."""
+        self.key_lists.selected = None
+        return self
 
     @property
     def value_estimator(self) -> ValueEstimatorBase:
-        """The estimator that makes this loss's targets."""
-        estimator: ValueEstimatorBase = self._modules.get("_value_estimator")
-        return estimator
+        """The estimator that makes this loss's targets; ``None`` in a loss that has none."""
+        return self._link.estimator  # type: ignore[return-value]
 
-    def make_value_estimator(self, value_type: Any = None, **hyperparams: Any) -> Self:
+    @value_estimator.setter
+    def value_estimator(self, estimator: EstimatorChoice) -> None:
+        self.make_value_estimator(estimator)
+
+    def make_value_estimator(self, value_type: EstimatorChoice | None = None, **hyperparams: object) -> Self:
         """Replace the estimator: by a ``ValueEstimators`` member, a registered name, a class or an instance."""
         value_type = self.default_value_estimator if value_type is None else value_type
-        estimator = registry.build(value_type, hyperparams)
-        if estimator.learns not in (None, self._learns):
-            wanted = {"state": "V(s)", "action": "Q(s, a)"}
-            raise InputError(
-                f"{type(self).__name__}: {type(estimator).__name__} makes targets for {wanted[estimator.learns]}, "
-                f"and this loss learns {wanted[self._learns]}. Use TD0, TD1, TDLambda or GAE."
-            )
-        self._modules["_value_estimator"] = estimator
+        estimator = self._link.attach(value_type, hyperparams)
         self.value_type = type(estimator) if value_type is estimator else value_type
-        self._lent = [name for name in ("value_network", "actor_network") if getattr(estimator, name, 0) is None]
-        for name in SHARED_SETTINGS:
-            if getattr(self, name) not in ("auto", 0):
-                setattr(estimator, name, getattr(self, name))
-        estimator.training = self.training
-        self._lend_networks()
-        estimator._follow(self._place[0], self._place[1])
-        self._share_keys(list(self._keys), insist=False)
         return self
 
-    def _estimator_critic(self) -> Any:
-        """The module that gives the estimator its values when it is called directly."""
-        return self._modules.get("critic_network", self._modules.get("value_network"))
+    def train(self, mode: bool = True) -> Self:
+        """Set the mode of the networks, which their targets have too."""
+        super().train(mode)
+        for network in self.network_set.by_name.values():
+            network.members.mode = mode
+        return self
 
-    def _keep_up(self) -> None:
-        super()._keep_up()
-        estimator = self._modules.get("_value_estimator")
-        if estimator is not None and ("value_network" not in self._lent or "actor_network" in estimator._networks):
-            estimator._keep_up()
+    # What Learner, check, distribute and CombinedLoss call.
 
-    def _follow(self, device: torch.device, dtype: torch.dtype) -> bool:
-        estimator = self._modules.get("_value_estimator")
-        if estimator is not None:
-            estimator._follow(device, dtype)
-        return super()._follow(device, dtype)
+    def read_batch(self, batch: TensorDictBase) -> Transitions:
+        """Return the ``step`` that ``compute`` would get."""
+        networks, estimator = self.network_set, self._link.estimator
+        if not torch.compiler.is_compiling() and networks.awaits_updater and networks.updater is None:
+            networks.awaits_updater = False
+            warnings.warn(f"{type(self).__name__} {members.NO_UPDATER}", stacklevel=2)
+        declared = NetworkDeclarations(self.network_modules, self.list_actions, self.parameters)
+        flow, time_dim = (None, None) if estimator is None else (estimator.batch_reader, estimator.time_dim)
+        step = self.batch_reader.read(batch, declared, flow, time_dim)
+        self.placement.follow_data(step)
+        if self.use_prioritized_weights and "priority_weight" in step.keys:
+            step.weigh(required=self.use_prioritized_weights is True)
+        return step
 
-    def _lend_networks(self) -> None:
-        for name in self._lent:
-            module = self._estimator_critic() if name == "value_network" else self._modules.get(name)
-            setattr(self.value_estimator, name, module)
-            keys, role = self.value_estimator._keys, "sample_log_prob"
-            if name == "actor_network" and role not in self._keys and role not in keys.chosen:
-                keys.adopt(**{role: policy_keys(module, role).get(role, keys.defaults[role])})
+    def run_in_loss_modes(self, work: Callable[[], T]) -> T:
+        """Return ``work()``, with deterministic exploration and recurrent mode on. Its errors name this loss."""
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "value_estimator":
-            self.make_value_estimator(value)
-            return
-        newer = OLDER_SPELLINGS.get(name, name)
-        super().__setattr__(newer if newer in self.__dict__.get("_coefficients", ()) else name, value)
-        estimator = self.__dict__.get("_modules", {}).get("_value_estimator")
-        is_factor = name in ("gamma", "lmbda") and value is not None and hasattr(estimator, name)
-        if estimator is not None and (name in SHARED_SETTINGS or is_factor):
-            setattr(estimator, name, value)
-        elif estimator is not None and name in self._networks:
-            self._lend_networks()
+        def synced_work() -> T:
+            if not torch.compiler.is_compiling():
+                self.sync_networks()
+            return work()
 
-    def reset(self) -> None:
-        """Return adaptive state, if the loss has any, to its initial value."""
+        return self.batch_reader.run(synced_work, self.deterministic_sampling_mode)
+
+    def sync_networks(self) -> None:
+        """Follow whatever was done to the user's modules. Every call that is not compiled does this itself."""
+        self.network_set.refresh()
+        self._link.sync_networks()
+
+    def network_modules(self) -> list[TensorDictModuleBase]:
+        """Return the user's modules; of an ensemble, the first."""
+        return [network.module for network in self.network_set.by_name.values()]
+
+    def visit_losses(self, visit: Visit, batch: TensorDictBase) -> TensorDictBase | None:
+        """Call ``visit(name, loss, batch)``, which returns handed-on data, for this loss or each that it combines."""
+        return visit("", self, batch)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self.placement.convert(fn, recurse)
+        self.network_set.renew()
+        return self
+
+    def _save_to_state_dict(self, *args: Any) -> None:
+        self.sync_networks()
+        super()._save_to_state_dict(*args)
+
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:
+        self.sync_networks()
+        stored.bring_up_to_date(self, state, prefix, errors=rest[-1])
+        super()._load_from_state_dict(state, prefix, *rest)
 
 
 register_loss(LossModule)

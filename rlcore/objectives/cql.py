@@ -2,30 +2,47 @@
 
 from __future__ import annotations
 
+import warnings
 from dataclasses import dataclass
-from typing import Any
+from typing import cast
 
 import torch
+from tensordict import TensorDict, TensorDictBase
+from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 
-from rlcore.batch.keys import Key, each
+from rlcore.batch.keys import Key
 from rlcore.batch.transitions import Transitions
-from rlcore.core.network_set import Trainers
-from rlcore.functional.shapes import sum_to
+from rlcore.compat.outputs import ScalarOutputMode, checked_output_mode, with_summaries
+from rlcore.compat.overrides import overridable
+from rlcore.core.arguments import with_all_arguments
+from rlcore.core.coefficients import Coefficient
+from rlcore.core.network_set import Ensemble, Trainers
+from rlcore.core.reader import Prioritized
+from rlcore.core.terms import Batch, Outputs, Term, steps_of, term
+from rlcore.functional.reduction import Reduction
+from rlcore.functional.shapes import (
+    sum_to,
+)
+from rlcore.functional.value import Distance
+from rlcore.networks.actions import Spec
 from rlcore.networks.distributions import Gaussian
 from rlcore.networks.policy import Policy, policy_keys
 from rlcore.networks.specs import action_bounds, fit_bound
-from rlcore.objectives.common import Outputs, Term, term
+from rlcore.objectives.common import LossModule
 from rlcore.objectives.discrete_cql import DiscreteCQLLoss
-from rlcore.objectives.parts.bellman import TransitionKeys
-from rlcore.objectives.parts.temperature import EntropyLoss
+from rlcore.objectives.parts.bellman import TransitionKeys, bellman_loss, checked_distance, stored_q
+from rlcore.objectives.parts.draws import draw, lowest_of, per_value, value_of_draw
+from rlcore.objectives.parts.temperature import TargetEntropy, Temperature, alpha_attribute, target_entropy_attribute
+from rlcore.objectives.value.registry import ValueEstimators
 
 __all__ = ["CQLLoss", "DiscreteCQLLoss"]
 
 _MAX_ALPHA_PRIME = 1e6
 
 
-class CQLLoss(EntropyLoss):
+@with_all_arguments
+class CQLLoss(LossModule):
     """SAC with two critics that are pushed down outside the data (Kumar et al., 2020)::
 
         gap_i    = min_q_weight (T logsumexp_b ((Q_i(s, b) - log q(b)) / T) - Q_i(s, a)),    T = temperature
@@ -42,11 +59,17 @@ class CQLLoss(EntropyLoss):
     >>> loss.total(loss(toy.batch())).backward()
 
     Args:
-        action_spec: by default the actor's spec, else its distribution's bounds, else [-1, 1].
-        encoder_trained_by: as in ``SACLoss``, but by default "actor", as in TorchRL.
+        qvalue_network: Q(s, a): one TensorDict module, which leads a twin, or a list of two.
+        action_spec: the range of random actions; by default the actor's spec, else its distribution's, else [-1, 1].
+        delay_actor: keep a target of the actor. As in TorchRL, no term reads it.
+        temperature: ``T``.
+        min_q_weight: the weight of the penalty.
         max_q_backup: bootstrap from the best of ``num_random`` next actions.
         deterministic_backup: leave the entropy out of the target.
+        num_random: how many actions come from each of the three sources.
         with_lagrange: learn a weight ``alpha'`` that holds the gap at ``lagrange_thresh``; adds ``loss_alpha_prime``.
+        lagrange_thresh: that gap, which becomes the attribute ``target_action_gap``.
+        encoder_trained_by: whose losses train a shared encoder: "actor" (as in TorchRL), "critics" or "both".
     """
 
     @dataclass
@@ -60,23 +83,30 @@ class CQLLoss(EntropyLoss):
         cql_q1_loss: Key = "cql_q1_loss"
         cql_q2_loss: Key = "cql_q2_loss"
 
-    _not_in_total = ("loss_actor_bc",)
-    temperature: Tensor
-    min_q_weight: Tensor
-    target_action_gap: Tensor
+    default_value_estimator = ValueEstimators.TD0
+    actor_network: TensorDictModuleBase
+    qvalue_network: TensorDictModuleBase
+    log_alpha: Tensor
+    alpha, target_entropy = alpha_attribute(), target_entropy_attribute()
+    excluded_terms = ("loss_actor_bc",)
+    temperature: Coefficient
+    min_q_weight: Coefficient
+    target_action_gap: Coefficient
+    min_action: Tensor | None
+    max_action: Tensor | None
 
     def __init__(
         self,
-        actor_network: Any,
-        qvalue_network: Any,
+        actor_network: TensorDictModuleBase,
+        qvalue_network: Ensemble,
         *,
-        loss_function: str = "smooth_l1",
+        loss_function: Distance = "smooth_l1",
         alpha_init: float = 1.0,
         min_alpha: float | None = None,
         max_alpha: float | None = None,
-        action_spec: Any = None,
+        action_spec: Spec | None = None,
         fixed_alpha: bool = False,
-        target_entropy: str | float = "auto",
+        target_entropy: TargetEntropy = "auto",
         delay_actor: bool = False,
         delay_qvalue: bool = True,
         temperature: float = 1.0,
@@ -86,49 +116,60 @@ class CQLLoss(EntropyLoss):
         num_random: int = 10,
         with_lagrange: bool = False,
         lagrange_thresh: float = 0.0,
-        reduction: str | None = None,
+        reduction: Reduction | None = None,
         deactivate_vmap: bool = False,
-        scalar_output_mode: str | None = None,
-        use_prioritized_weights: str | bool = "auto",
+        scalar_output_mode: ScalarOutputMode | None = None,
+        use_prioritized_weights: Prioritized = "auto",
         encoder_trained_by: Trainers = "actor",
     ) -> None:
-        super().__init__(scalar_output_mode, loss_function, reduction, use_prioritized_weights)
+        super().__init__(reduction=reduction, use_prioritized_weights=use_prioritized_weights)
+        self.loss_function = checked_distance("loss_function", loss_function)
+        if delay_actor:
+            warnings.warn("CQLLoss: no term reads the target of delay_actor.", stacklevel=3)
         self.actor = self.add_network("actor_network", actor_network, "action", target=delay_actor)
-        self._add_critics(qvalue_network, 2, "state_action_value", target=delay_qvalue)
+        self.critic = self.add_network(
+            "qvalue_network", qvalue_network, "state_action_value", copies=2, target=delay_qvalue
+        )
         self.encoder_trained_by = encoder_trained_by
-        self._add_temperature(alpha_init, min_alpha, max_alpha, fixed_alpha, target_entropy, action_spec)
+        self.entropy_temperature = Temperature(self, alpha_init, min_alpha, max_alpha, fixed_alpha, target_entropy)
+        self.adopt_keys(**policy_keys(actor_network, None))
         self.add_coefficients(temperature=temperature, min_q_weight=min_q_weight, target_action_gap=lagrange_thresh)
         self.max_q_backup, self.deterministic_backup = max_q_backup, deterministic_backup
-        self.num_random, self.with_lagrange, self.delay_actor = num_random, with_lagrange, delay_actor
+        self.num_random, self.with_lagrange = num_random, with_lagrange
         if with_lagrange:
             self.log_alpha_prime = nn.Parameter(torch.zeros_like(self.log_alpha))
-        self._adopt_keys(**policy_keys(actor_network, None))
-        spec = getattr(actor_network, "spec", None) if action_spec is None else action_spec
-        bounds = action_bounds(spec, each(self.tensor_keys.action)) or (None, None)
-        for name, bound in zip(("_low", "_high"), bounds, strict=True):
+        self.action_spec, self.scalar_output_mode = action_spec, checked_output_mode(scalar_output_mode)
+        self.num_qvalue_nets, self.delay_actor, self.delay_qvalue = 2, delay_actor, delay_qvalue
+        self.refuse_changes("action_spec", "num_qvalue_nets", "delay_actor", "delay_qvalue")
+        self.refuse_changes("lagrange_thresh", advice="Assign to target_action_gap.")
+        bounds = action_bounds(self.entropy_temperature.action_spec(), self.list_actions()) or (None, None)
+        for name, bound in zip(("min_action", "max_action"), bounds, strict=True):
             self.register_buffer(name, None if bound is None else bound.to(self.log_alpha.device), persistent=False)
 
     def compute(self, step: Transitions) -> Outputs:
-        self._project_alpha()
+        self.entropy_temperature.keep_within_bounds()
         loss_qvalue, errors = self.q_loss(step)
         loss_cql, _ = self.cql_loss(step)
         lagrange = {"loss_alpha_prime": self.alpha_prime_loss(step)[0]} if self.with_lagrange else {}
         loss_actor_bc, _ = self.actor_bc_loss(step)
         loss_actor, drawn = self.actor_loss(step)
         self.write_priority(step, errors["td_error"].amax(0))
-        losses = {
+        return {
             "loss_actor": loss_actor,
             "loss_actor_bc": loss_actor_bc,
             "loss_qvalue": loss_qvalue,
             "loss_cql": loss_cql,
+            "loss_alpha": self.alpha_loss(drawn, step)[0],
+            "alpha": self.alpha,
+            "entropy": step.mean(drawn[self.tensor_keys.log_prob].detach()).neg(),
+            **lagrange,
         }
-        return {**losses, **self._temperature_terms(step, drawn[self.tensor_keys.log_prob]), **lagrange}
 
     @term
     def actor_loss(self, step: Transitions) -> Term:
         """Return SAC's actor loss, and the log-probability of the actions that it drew."""
-        value, log_prob = self._soft_value(step.now, self.actor, self.critic.frozen)
-        return step.reduce(-value), {self.tensor_keys.log_prob: log_prob.detach()}
+        value, log_prob = value_of_draw(self.actor, step.now, lowest_of(self.critic.frozen), self.alpha)
+        return step.reduce(self.alpha * log_prob - value), {self.tensor_keys.log_prob: log_prob.detach()}
 
     @term
     def actor_bc_loss(self, step: Transitions) -> Term:
@@ -145,24 +186,25 @@ class CQLLoss(EntropyLoss):
     def q_loss(self, step: Transitions) -> Term:
         """Return the critics' Bellman loss; ``td_error`` has a row for each critic."""
         with torch.no_grad():
-            policy = self.actor.exploring_policy(step.next)
             if self.max_q_backup:
-                next_value = (
-                    self.critic.target.values_of(policy.frame, policy.rsample(self.num_random)[0]).amax(0).amin(0)
-                )
+                policy = self.actor.exploring_policy(step.next)
+                actions, _ = policy.rsample(self.num_random)
+                next_value = self.critic.target.values_of(policy.frame, actions).amax(0).amin(0)
             else:
-                acted, log_prob = self._act(policy)
+                acted, log_prob = draw(self.actor, step.next)
                 next_value = self.critic.target.value(acted).amin(0)
                 if not self.deterministic_backup:
-                    next_value = next_value - self.alpha * self._per_value(step.next, log_prob, next_value)
-        loss, errors = self._fit(step, self._values(step), self._target(step, next_value))
+                    next_value = next_value - self.alpha * per_value(step.next, log_prob, next_value)
+        values = self._values(step)
+        target = self.value_estimator.target(step, next_value, stored_q(self.critic, step))
+        loss, errors = bellman_loss(step, values, target, self.loss_function)
         return loss, {"td_error": step.keep_each(errors.square())}
 
     def _uniform(self, step: Transitions, policy: Policy, like: Tensor) -> tuple[Tensor, Tensor]:
         """Return uniform actions, and the log-density of each of their dimensions."""
         head = policy.head.closed_form()
         own = head.bounds if isinstance(head, Gaussian) and head.bounds is not None else (-1.0, 1.0)
-        bounds = own if self._low is None else (self._low, self._high)
+        bounds = own if self.min_action is None else (self.min_action, self.max_action)
         low, high = (
             fit_bound(torch.as_tensor(x, dtype=like.dtype, device=like.device), like[0], step.ndim) for x in bounds
         )
@@ -195,18 +237,22 @@ class CQLLoss(EntropyLoss):
         loss = slack * self.log_alpha_prime.exp().clamp_max(_MAX_ALPHA_PRIME)
         return step.reduce(loss, "mean" if self.reduction == "sum" else None), {}
 
-    def alpha_loss(self, tensordict: Any, mask_td: Any = None) -> Term:  # type: ignore[override]
-        """Return the temperature's loss, from what ``actor_loss`` returned and the batch's masks."""
-        return self._reducer(mask_td).reduce(super().alpha_loss(tensordict[self.tensor_keys.log_prob])), {}
+    @overridable
+    def alpha_loss(
+        self,
+        tensordict: Outputs | TensorDictBase,
+        mask_tensordict: Batch | None = None,
+        *,
+        mask_td: Batch | None = None,
+    ) -> Term:
+        """Return the temperature's loss, from what ``actor_loss`` returned and a batch's masks under either name."""
+        batch = mask_td if mask_tensordict is None else mask_tensordict
+        shortfall = self.entropy_temperature.shortfall(cast(Tensor, tensordict[self.tensor_keys.log_prob]), batch)
+        return steps_of(self, batch).reduce(shortfall.neg() * self.log_alpha), {}
 
-    def _output_keys(self) -> list[Key]:
-        keys: list[Key] = [
-            "loss_actor",
-            "loss_actor_bc",
-            "loss_qvalue",
-            "loss_cql",
-            "loss_alpha",
-            "alpha",
-            "entropy",
-        ]
+    def pack_outputs(self, outputs: Outputs, size: torch.Size) -> TensorDict:
+        return with_summaries(outputs, self.reduction, self.scalar_output_mode, size)
+
+    def list_outputs(self) -> list[Key]:
+        keys: list[Key] = ["loss_actor", "loss_actor_bc", "loss_qvalue", "loss_cql", "loss_alpha", "alpha", "entropy"]
         return [*keys, "loss_alpha_prime"] if self.with_lagrange else keys

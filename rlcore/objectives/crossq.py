@@ -5,24 +5,36 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import torch
+from tensordict import TensorDict
+from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 
 from rlcore.batch.keys import Key
 from rlcore.batch.transitions import Frame, Transitions
-from rlcore.core.network_set import Trainers
+from rlcore.compat.outputs import ScalarOutputMode, checked_output_mode, with_summaries
+from rlcore.compat.overrides import overridable
+from rlcore.core.arguments import with_all_arguments
+from rlcore.core.network_set import Ensemble, Trainers
+from rlcore.core.reader import Prioritized
+from rlcore.core.terms import Batch, Outputs, Term, steps_of, term
+from rlcore.functional.reduction import Reduction
+from rlcore.functional.value import Distance
+from rlcore.networks.actions import Spec
 from rlcore.networks.policy import policy_keys
 from rlcore.networks.sharing import sharing_of
-from rlcore.objectives.common import Outputs, Term, term
-from rlcore.objectives.parts.bellman import TransitionKeys
-from rlcore.objectives.parts.temperature import EntropyLoss
+from rlcore.objectives.common import LossModule
+from rlcore.objectives.parts.bellman import TransitionKeys, bellman_loss, checked_distance
+from rlcore.objectives.parts.draws import draw, lowest_of, per_value, value_of_draw
+from rlcore.objectives.parts.temperature import TargetEntropy, Temperature, alpha_attribute, target_entropy_attribute
+from rlcore.objectives.value.registry import ValueEstimators
 
 __all__ = ["CrossQLoss"]
 
 
-class CrossQLoss(EntropyLoss):
+@with_all_arguments
+class CrossQLoss(LossModule):
     """SAC with no target network: one pass normalises current and next pairs together (Bhatt et al., 2024)::
 
         Q(s, a), Q(s', a') = critic([s; s'], [a; a'])
@@ -42,40 +54,61 @@ class CrossQLoss(EntropyLoss):
         state_action_value: Key = "state_action_value"
         log_prob: Key = "_log_prob"
 
+    default_value_estimator = ValueEstimators.TD0
+    actor_network: TensorDictModuleBase
+    qvalue_network: TensorDictModuleBase
+    log_alpha: Tensor
+    alpha, target_entropy = alpha_attribute(), target_entropy_attribute()
+
     def __init__(
         self,
-        actor_network: Any,
-        qvalue_network: Any,
+        actor_network: TensorDictModuleBase,
+        qvalue_network: Ensemble,
         *,
         num_qvalue_nets: int = 2,
-        loss_function: str = "smooth_l1",
+        loss_function: Distance = "smooth_l1",
         alpha_init: float = 1.0,
         min_alpha: float | None = None,
         max_alpha: float | None = None,
-        action_spec: Any = None,
+        action_spec: Spec | None = None,
         fixed_alpha: bool = False,
-        target_entropy: str | float = "auto",
+        target_entropy: TargetEntropy = "auto",
         separate_losses: bool = False,
         encoder_trained_by: Trainers | None = None,
-        reduction: str | None = None,
+        reduction: Reduction | None = None,
         deactivate_vmap: bool = False,
-        scalar_output_mode: str | None = None,
-        use_prioritized_weights: str | bool = "auto",
+        scalar_output_mode: ScalarOutputMode | None = None,
+        use_prioritized_weights: Prioritized = "auto",
     ) -> None:
-        super().__init__(scalar_output_mode, loss_function, reduction, use_prioritized_weights)
+        super().__init__(reduction=reduction, use_prioritized_weights=use_prioritized_weights)
+        self.loss_function = checked_distance("loss_function", loss_function)
         self.actor = self.add_network("actor_network", actor_network, "action")
-        self._add_critics(qvalue_network, num_qvalue_nets, "state_action_value", target=False)
-        self._choose_trainers(separate_losses, encoder_trained_by)
-        self._add_temperature(alpha_init, min_alpha, max_alpha, fixed_alpha, target_entropy, action_spec)
-        self._adopt_keys(**policy_keys(actor_network, None))
+        self.critic = self.add_network("qvalue_network", qvalue_network, "state_action_value", copies=num_qvalue_nets)
+        self.network_set.choose_trainers(separate_losses, encoder_trained_by)
+        self.entropy_temperature = Temperature(self, alpha_init, min_alpha, max_alpha, fixed_alpha, target_entropy)
+        self.adopt_keys(**policy_keys(actor_network, None))
+        self.action_spec, self.scalar_output_mode = action_spec, checked_output_mode(scalar_output_mode)
+        self.num_qvalue_nets, self.delay_qvalue = num_qvalue_nets, False
+        self.refuse_changes("num_qvalue_nets", "delay_qvalue")
 
     def compute(self, step: Transitions) -> Outputs:
-        self._project_alpha()
+        self.maybe_init_target_entropy()
+        self.entropy_temperature.keep_within_bounds()
         loss_qvalue, errors = self.qvalue_loss(step)
         loss_actor, drawn = self.actor_loss(step)
         self.write_priority(step, errors["td_error"])
-        temperature_terms = self._temperature_terms(step, drawn["log_prob"])
-        return {"loss_actor": loss_actor, "loss_qvalue": loss_qvalue, **temperature_terms, **drawn, **errors}
+        losses = {
+            "loss_actor": loss_actor,
+            "loss_qvalue": loss_qvalue,
+            "loss_alpha": self.alpha_loss(drawn["log_prob"], step),
+        }
+        return {
+            **losses,
+            "alpha": self.alpha,
+            "entropy": step.mean(drawn["log_prob"].detach()).neg(),
+            **drawn,
+            **errors,
+        }
 
     @contextmanager
     def _critics_in_eval_mode(self) -> Iterator[None]:
@@ -95,8 +128,8 @@ class CrossQLoss(EntropyLoss):
     def actor_loss(self, step: Transitions) -> Term:
         """Return the actor's loss, and the ``log_prob`` of the actions that it drew."""
         with self._critics_in_eval_mode():
-            value, log_prob = self._soft_value(step.now, self.actor, self.critic.frozen)
-        return step.reduce(-value), {"log_prob": log_prob.detach()}
+            value, log_prob = value_of_draw(self.actor, step.now, lowest_of(self.critic.frozen), self.alpha)
+        return step.reduce(self.alpha * log_prob - value), {"log_prob": log_prob.detach()}
 
     @term
     def qvalue_loss(self, step: Transitions) -> Term:
@@ -106,20 +139,32 @@ class CrossQLoss(EntropyLoss):
         if sharing is not None:  # The joint pass reuses what the actor made of next states.
             sharing.trains_on_next = True
         with torch.no_grad():  # A terminal state would reach the other steps through the batch statistics.
-            ahead, log_prob = self._explore(step.next_or_now() if behaviour.batch_statistics else step.next)
+            ahead, log_prob = draw(self.actor, step.next_or_now() if behaviour.batch_statistics else step.next)
         if behaviour.time != "none":
             values, next_values = self.critic.value(step.now), self.critic.value(ahead)
         else:
             values, next_values = self.critic.value(Frame.concatenate([step.now, ahead])).chunk(2, 1)
         lowest = next_values.detach().amin(0)
-        next_value = lowest - self.alpha * self._per_value(step.next, log_prob, lowest)
-        loss, errors = self._fit(step, values, self._target(step, next_value, lambda: values.detach().amin(0)))
+        next_value = lowest - self.alpha * per_value(step.next, log_prob, lowest)
+        target = self.value_estimator.target(step, next_value, lambda: values.detach().amin(0))
+        loss, errors = bellman_loss(step, values, target, self.loss_function)
         return loss, {"td_error": step.keep(errors.abs().amax(0))}
 
-    def alpha_loss(self, log_prob: Tensor, tensordict: Any = None) -> Tensor:
+    @overridable
+    def alpha_loss(self, log_prob: Tensor, tensordict: Batch | None = None) -> Tensor:
         """Return the temperature's loss, reduced with the masks and weights of ``tensordict`` if it is given."""
-        loss = super().alpha_loss(log_prob)
-        return self._reducer(tensordict).reduce(loss)
+        shortfall = self.entropy_temperature.shortfall(log_prob, tensordict)
+        return steps_of(self, tensordict).reduce(shortfall.neg() * self.log_alpha)
 
-    def _output_keys(self) -> list[Key]:
+    def get_action_spec(self) -> Spec | None:
+        """Return the spec that an "auto" ``target_entropy`` is read from."""
+        return getattr(self.actor_network, "spec", None) if self.action_spec is None else self.action_spec
+
+    def maybe_init_target_entropy(self, fault_tolerant: bool = True) -> None:
+        """Called before each update, for a subclass that assigns ``target_entropy`` late. "auto" needs no start."""
+
+    def pack_outputs(self, outputs: Outputs, size: torch.Size) -> TensorDict:
+        return with_summaries(outputs, self.reduction, self.scalar_output_mode, size)
+
+    def list_outputs(self) -> list[Key]:
         return ["loss_actor", "loss_qvalue", "loss_alpha", "alpha", "entropy"]

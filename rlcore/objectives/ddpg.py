@@ -3,22 +3,29 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
-from tensordict.nn import TensorDictSequential
+from tensordict.nn import TensorDictModuleBase, TensorDictSequential
+from torch import nn
 
 from rlcore.batch.keys import Key, join
 from rlcore.batch.transitions import Transitions
+from rlcore.core.arguments import with_all_arguments
 from rlcore.core.network_set import Trainers
-from rlcore.functional.value import distance_loss
-from rlcore.objectives.common import Outputs, Term, term
-from rlcore.objectives.parts.bellman import OffPolicyLoss, TransitionKeys
+from rlcore.core.reader import Prioritized
+from rlcore.core.terms import Outputs, Term, term
+from rlcore.functional.reduction import Reduction
+from rlcore.functional.value import Distance, distance_loss
+from rlcore.networks.calling import reads
+from rlcore.objectives.common import LossModule
+from rlcore.objectives.parts.bellman import TransitionKeys, checked_distance, stored_q
+from rlcore.objectives.value.registry import ValueEstimators
 
 __all__ = ["DDPGLoss"]
 
 
-class DDPGLoss(OffPolicyLoss):
+@with_all_arguments
+class DDPGLoss(LossModule):
     """Deep deterministic policy gradient (Lillicrap et al., 2015)::
 
         loss_value = d(Q(s, a), r + gamma Q'(s', mu'(s')))
@@ -33,32 +40,41 @@ class DDPGLoss(OffPolicyLoss):
     >>> loss = DDPGLoss(toy.deterministic_actor(), toy.action_critic())
     >>> updater = SoftUpdate(loss, tau=0.005)
     >>> loss.total(loss(toy.batch())).backward()
+
+    Args:
+        value_network: Q(s, a): a TensorDict module that writes ``state_action_value``.
+        delay_actor: bootstrap with the action of a target of the actor.
     """
 
     @dataclass
     class _AcceptedKeys(TransitionKeys):
         state_action_value: Key = "state_action_value"
 
-    _value_role = "state_action_value"
+    default_value_estimator = ValueEstimators.TD0
+    value_role = "state_action_value"
+    actor_network: TensorDictModuleBase
+    value_network: TensorDictModuleBase
 
     def __init__(
         self,
-        actor_network: Any,
-        value_network: Any,
+        actor_network: TensorDictModuleBase,
+        value_network: TensorDictModuleBase,
         *,
-        loss_function: str = "l2",
+        loss_function: Distance = "l2",
         delay_actor: bool = False,
         delay_value: bool = True,
         separate_losses: bool = False,
         encoder_trained_by: Trainers | None = None,
-        reduction: str | None = None,
-        use_prioritized_weights: str | bool = "auto",
+        reduction: Reduction | None = None,
+        use_prioritized_weights: Prioritized = "auto",
     ) -> None:
-        super().__init__(loss_function, reduction, use_prioritized_weights)
-        self.delay_actor, self.delay_value = delay_actor, delay_value
+        super().__init__(reduction=reduction, use_prioritized_weights=use_prioritized_weights)
+        self.loss_function = checked_distance("loss_function", loss_function)
         self.actor = self.add_network("actor_network", actor_network, target=delay_actor)
         self.critic = self.add_network("value_network", value_network, "state_action_value", target=delay_value)
-        self._choose_trainers(separate_losses, encoder_trained_by)
+        self.network_set.choose_trainers(separate_losses, encoder_trained_by)
+        self.delay_actor, self.delay_value = delay_actor, delay_value
+        self.refuse_changes("delay_actor", "delay_value")
 
     def compute(self, step: Transitions) -> Outputs:
         loss_value, statistics = self.loss_value(step)
@@ -74,7 +90,8 @@ class DDPGLoss(OffPolicyLoss):
         """Return the critic's loss and its statistics, and write the priority."""
         with torch.no_grad():
             next_value = self.critic.target.value(self.actor.target.run(step.next, acts=True))
-        value, target = self.critic.value(step.now), self._target(step, next_value)
+        value = self.critic.value(step.now)
+        target = self.value_estimator.target(step, next_value, stored_q(self.critic, step))
         loss = step.reduce(distance_loss(value, target, self.loss_function))
         value, target = value.detach(), target.detach()
         error = step.keep((value - target).square())
@@ -82,24 +99,13 @@ class DDPGLoss(OffPolicyLoss):
         maxima = {"pred_value_max": step.max(value), "target_value_max": step.max(target)}
         return loss, {"td_error": error, "pred_value": value, "target_value": target, **maxima}
 
-    def _action_keys(self) -> list[Key]:
-        observed = self.actor_network.in_keys
-        return [key for key in self.actor_network.out_keys if key in self.value_network.in_keys and key not in observed]
+    def critic_for_estimator(self) -> nn.Module | None:
+        modules = self.network_modules()[:2]
+        return TensorDictSequential(*modules) if len(modules) == 2 else None
 
-    def _estimator_critic(self) -> Any:
-        ready = "value_network" in self._modules
-        return TensorDictSequential(self.actor_network, self.value_network) if ready else None
+    def list_inputs(self) -> list[Key]:
+        weights = self.batch_reader.named("priority_weight") if self.use_prioritized_weights else []
+        return [*super().list_inputs(), *[join("next", key) for key in reads(self.value_network)], *weights]
 
-    def _input_keys(self) -> list[Key]:
-        weights = [self.tensor_keys.priority_weight] if self.use_prioritized_weights else []
-        return [*super()._input_keys(), *[join("next", key) for key in self.value_network.in_keys], *weights]
-
-    def _output_keys(self) -> list[Key]:
-        return [
-            "loss_actor",
-            "loss_value",
-            "pred_value",
-            "target_value",
-            "pred_value_max",
-            "target_value_max",
-        ]
+    def list_outputs(self) -> list[Key]:
+        return ["loss_actor", "loss_value", "pred_value", "target_value", "pred_value_max", "target_value_max"]

@@ -3,22 +3,31 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
 
 import torch
-from torch import Tensor
+from tensordict.nn import TensorDictModuleBase
+from torch import Tensor, nn
 
 from rlcore.batch.keys import Key
 from rlcore.batch.transitions import Transitions
-from rlcore.functional.value import distance_loss
-from rlcore.objectives.common import Outputs, Term, term
-from rlcore.objectives.parts.bellman import TransitionKeys
-from rlcore.objectives.parts.greedy import GreedyLoss
+from rlcore.core.arguments import with_all_arguments
+from rlcore.core.forwarded import Forwarded
+from rlcore.core.reader import Prioritized
+from rlcore.core.terms import Outputs, Term, term
+from rlcore.functional.reduction import Reduction
+from rlcore.functional.value import Distance, distance_loss
+from rlcore.networks.actions import SpaceChoice
+from rlcore.objectives.common import LossModule
+from rlcore.objectives.parts.bellman import TransitionKeys, checked_distance
+from rlcore.objectives.parts.greedy import GreedyQ
+from rlcore.objectives.value.registry import ValueEstimators
 
 __all__ = ["DiscreteCQLLoss"]
 
 
-class DiscreteCQLLoss(GreedyLoss):
+@with_all_arguments
+class DiscreteCQLLoss(LossModule):
     """DQN whose values are pushed down outside the data (Kumar et al., 2020)::
 
         loss_qvalue = d(Q(s, a), r + gamma max_b Q'(s', b)) / 2
@@ -31,6 +40,9 @@ class DiscreteCQLLoss(GreedyLoss):
     >>> loss = DiscreteCQLLoss(toy.q_network())
     >>> updater = SoftUpdate(loss, tau=0.005)
     >>> loss.total(loss(toy.batch(discrete=True))).backward()
+
+    Args:
+        value_network: writes ``action_value``; a plain module is wrapped in a ``QValueActor``.
     """
 
     @dataclass
@@ -41,18 +53,25 @@ class DiscreteCQLLoss(GreedyLoss):
         action: Key = "action"
         pred_val: Key = "pred_val"
 
+    default_value_estimator = ValueEstimators.TD0
+    value_network: TensorDictModuleBase
+    double_dqn = Forwarded[bool, bool]("greedy", "Whether the trained network picks the next action.")
+
     def __init__(
         self,
-        value_network: Any,
+        value_network: nn.Module,
         *,
-        loss_function: str = "l2",
+        loss_function: Distance = "l2",
         delay_value: bool = True,
-        action_space: Any = None,
-        reduction: str | None = None,
-        use_prioritized_weights: str | bool = "auto",
+        action_space: SpaceChoice = None,
+        reduction: Reduction | None = None,
+        use_prioritized_weights: Prioritized = "auto",
     ) -> None:
-        super().__init__(loss_function, reduction, use_prioritized_weights)
-        self._add_q_network("value_network", value_network, action_space, delay_value)
+        super().__init__(reduction=reduction, use_prioritized_weights=use_prioritized_weights)
+        self.loss_function = checked_distance("loss_function", loss_function)
+        self.greedy = GreedyQ(self, "value_network", value_network, action_space, delay_value)
+        self.critic, self.action_space, self.delay_value = self.greedy.network, self.greedy.space.name, delay_value
+        self.refuse_changes("action_space", "delay_value")
 
     def compute(self, step: Transitions) -> Outputs:
         loss_qvalue, statistics = self.value_loss(step)
@@ -64,8 +83,9 @@ class DiscreteCQLLoss(GreedyLoss):
     @term
     def value_loss(self, step: Transitions) -> Term:
         """Return the Bellman loss and its statistics, and write the priority."""
-        values = self._values(step)
-        value, target = self._space.chosen(values, step, step), self._greedy_target(step)
+        q, values = self.greedy, self._values(step)
+        value = q.space.chosen(values, step, step)
+        target = self.value_estimator.target(step, q.best_next(step), partial(q.taken_by_target, step))
         error = (value - target).detach().square().unsqueeze(-1)
         self.write_priority(step, error)
         legal = values.detach() > torch.finfo(values.dtype).min / 2
@@ -79,8 +99,8 @@ class DiscreteCQLLoss(GreedyLoss):
     @term
     def cql_loss(self, step: Transitions) -> Term:
         """Return the conservative penalty."""
-        values = self._values(step)
-        return step.reduce(self._space.soft_best(values) - self._space.chosen(values, step, step)), {}
+        space, values = self.greedy.space, self._values(step)
+        return step.reduce(space.soft_best(values) - space.chosen(values, step, step)), {}
 
-    def _output_keys(self) -> list[Key]:
+    def list_outputs(self) -> list[Key]:
         return ["loss_qvalue", "loss_cql"]

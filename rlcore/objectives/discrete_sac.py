@@ -4,27 +4,38 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import torch
+from tensordict import TensorDict
+from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 
 from rlcore.batch.keys import Key
 from rlcore.batch.transitions import Frame, Transitions
-from rlcore.core.network_set import Trainers
-from rlcore.functional.reduction import Reducer
-from rlcore.functional.shapes import InputError
-from rlcore.networks.actions import ActionSpace
+from rlcore.compat.outputs import ScalarOutputMode, checked_output_mode, with_summaries
+from rlcore.compat.overrides import overridable
+from rlcore.core.arguments import with_all_arguments
+from rlcore.core.network_set import Ensemble, Trainers
+from rlcore.core.reader import Prioritized
+from rlcore.core.terms import Outputs, Term, term
+from rlcore.functional.reduction import Reducer, Reduction
+from rlcore.functional.shapes import (
+    InputError,
+)
+from rlcore.functional.value import Distance
+from rlcore.networks.actions import ActionSpace, SpaceChoice
 from rlcore.networks.network import Network
 from rlcore.networks.policy import policy_keys
-from rlcore.objectives.common import Outputs, Term, term
-from rlcore.objectives.parts.bellman import TransitionKeys
-from rlcore.objectives.parts.temperature import EntropyLoss
+from rlcore.objectives.common import LossModule
+from rlcore.objectives.parts.bellman import TransitionKeys, bellman_loss, checked_distance
+from rlcore.objectives.parts.temperature import TargetEntropy, Temperature, alpha_attribute, target_entropy_attribute
+from rlcore.objectives.value.registry import ValueEstimators
 
 __all__ = ["DiscreteSACLoss"]
 
 
-class DiscreteSACLoss(EntropyLoss):
+@with_all_arguments
+class DiscreteSACLoss(LossModule):
     """``SACLoss`` with exact expectations over a categorical policy (Christodoulou, 2019)::
 
         V(s)        = sum_a pi(a | s) (min_i Q_i(s, a) - alpha log pi(a | s))
@@ -39,6 +50,12 @@ class DiscreteSACLoss(EntropyLoss):
     >>> loss = DiscreteSACLoss(toy.categorical_actor(), toy.q_network(), action_space="categorical", num_actions=4)
     >>> updater = SoftUpdate(loss, tau=0.005)
     >>> loss.total(loss(toy.batch(discrete=True))).backward()
+
+    Args:
+        qvalue_network: a value for each action: one module, which leads its twins, or a list of them all.
+        num_actions: how many actions there are, for the automatic target entropy.
+        target_entropy_weight: that target's share of the highest entropy.
+        target_entropy: the entropy that ``alpha`` steers to, or "auto".
     """
 
     @dataclass
@@ -48,52 +65,67 @@ class DiscreteSACLoss(EntropyLoss):
         action_value: Key = "action_value"
         log_prob: Key = "log_prob"
 
+    default_value_estimator = ValueEstimators.TD0
+    actor_network: TensorDictModuleBase
+    qvalue_network: TensorDictModuleBase
+    log_alpha: Tensor
+    alpha, target_entropy = alpha_attribute(), target_entropy_attribute()
+
     def __init__(
         self,
-        actor_network: Any,
-        qvalue_network: Any,
+        actor_network: TensorDictModuleBase,
+        qvalue_network: Ensemble,
         *,
-        action_space: Any = None,
+        action_space: SpaceChoice = None,
         num_actions: int | None = None,
         num_qvalue_nets: int = 2,
-        loss_function: str = "smooth_l1",
+        loss_function: Distance = "smooth_l1",
         alpha_init: float = 1.0,
         min_alpha: float | None = None,
         max_alpha: float | None = None,
         fixed_alpha: bool = False,
         target_entropy_weight: float = 0.98,
-        target_entropy: str | float = "auto",
+        target_entropy: TargetEntropy = "auto",
         delay_qvalue: bool = True,
         separate_losses: bool = False,
         encoder_trained_by: Trainers | None = None,
-        reduction: str | None = None,
+        reduction: Reduction | None = None,
         skip_done_states: bool = False,
         deactivate_vmap: bool = False,
-        use_prioritized_weights: str | bool = "auto",
-        scalar_output_mode: str | None = None,
+        use_prioritized_weights: Prioritized = "auto",
+        scalar_output_mode: ScalarOutputMode | None = None,
     ) -> None:
-        super().__init__(scalar_output_mode, loss_function, reduction, use_prioritized_weights)
-        if target_entropy == "auto":
-            if num_actions is None:
-                raise InputError("target_entropy is 'auto' and num_actions is None. Pass either as a number.")
-            target_entropy = target_entropy_weight * math.log(num_actions)
+        super().__init__(reduction=reduction, use_prioritized_weights=use_prioritized_weights)
+        self.loss_function = checked_distance("loss_function", loss_function)
+        automatic = None if num_actions is None else target_entropy_weight * math.log(num_actions)
+        if target_entropy == "auto" and automatic is None:
+            raise InputError("target_entropy is 'auto' and num_actions is None. Pass either as a number.")
         self.actor = self.add_network("actor_network", actor_network, "action")
-        self._add_critics(qvalue_network, num_qvalue_nets, "action_value", target=delay_qvalue)
-        self._choose_trainers(separate_losses, encoder_trained_by)
-        self._add_temperature(alpha_init, min_alpha, max_alpha, fixed_alpha, target_entropy, None)
+        self.critic = self.add_network(
+            "qvalue_network", qvalue_network, "action_value", copies=num_qvalue_nets, target=delay_qvalue
+        )
+        self.network_set.choose_trainers(separate_losses, encoder_trained_by)
+        self.entropy_temperature = Temperature(
+            self, alpha_init, min_alpha, max_alpha, fixed_alpha, target_entropy, automatic
+        )
+        self.adopt_keys(**policy_keys(actor_network, None))
         self._space = ActionSpace(action_space, self.qvalue_network)
-        self.action_space, self.skip_done_states = self._space.name, skip_done_states
-        self._adopt_keys(**policy_keys(actor_network, None))
+        self.scalar_output_mode, self.skip_done_states = checked_output_mode(scalar_output_mode), skip_done_states
+        self.action_space, self.num_qvalue_nets = self._space.name, num_qvalue_nets
+        self.delay_actor, self.delay_qvalue = False, delay_qvalue
+        self.refuse_changes("action_space", "num_qvalue_nets", "delay_actor", "delay_qvalue")
 
     def compute(self, step: Transitions) -> Outputs:
-        self._project_alpha()
+        self.entropy_temperature.keep_within_bounds()
         loss_qvalue, errors = self.qvalue_loss(step)
         loss_actor, policy = self.actor_loss(step)
         self.write_priority(step, errors["td_error"])
         return {
             "loss_actor": loss_actor,
             "loss_qvalue": loss_qvalue,
-            **self._temperature_terms(step, policy["log_prob"]),
+            "loss_alpha": step.reduce(self.alpha_loss(policy["log_prob"])),
+            "alpha": self.alpha,
+            "entropy": step.mean(policy["log_prob"].detach()).neg(),
         }
 
     def _expected_value(self, frame: Frame, critic: Network) -> tuple[Tensor, Tensor]:
@@ -119,12 +151,20 @@ class DiscreteSACLoss(EntropyLoss):
             return self._space.chosen(critic(step.now), step, steps, members=True)
 
         with torch.no_grad():
-            next_value, _ = self._expected_value(
-                step.next_or_now(each_agent=False) if self.skip_done_states else step.next, self.critic.target
-            )
-        target = self._target(step, next_value, lambda: taken(self.critic.target, step.acted).amin(0))
-        loss, errors = self._fit(step, taken(self.critic, step), target)
+            ahead = step.next_or_now(each_agent=False) if self.skip_done_states else step.next
+            next_value, _ = self._expected_value(ahead, self.critic.target)
+        lowest = torch.no_grad()(lambda: taken(self.critic.target, step.acted).amin(0))
+        target = self.value_estimator.target(step, next_value, lowest)
+        loss, errors = bellman_loss(step, taken(self.critic, step), target, self.loss_function)
         return loss, {"td_error": errors.abs().amax(0)}
 
-    def _output_keys(self) -> list[Key]:
+    @overridable
+    def alpha_loss(self, log_prob: Tensor) -> Tensor:
+        """Return the temperature's loss for each step."""
+        return (log_prob.detach() + self.target_entropy).neg() * self.log_alpha
+
+    def pack_outputs(self, outputs: Outputs, size: torch.Size) -> TensorDict:
+        return with_summaries(outputs, self.reduction, self.scalar_output_mode, size)
+
+    def list_outputs(self) -> list[Key]:
         return ["loss_actor", "loss_qvalue", "loss_alpha", "alpha", "entropy"]

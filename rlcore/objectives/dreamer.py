@@ -2,50 +2,44 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import ClassVar, Self, cast
 
 import torch
 from tensordict import TensorDict, TensorDictBase
-from tensordict.nn import InteractionType
-from torch import Tensor
-from torchrl.envs import step_mdp
+from tensordict.nn import InteractionType, TensorDictModuleBase
+from torch import Tensor, nn
+from torchrl.envs import EnvBase, step_mdp
 
 from rlcore.batch.entries import Declarations, Entries
 from rlcore.batch.episodes import PADDING_MASK
-from rlcore.batch.errors import check_choice
 from rlcore.batch.keys import BatchKeys, Key, join
 from rlcore.batch.transitions import Transitions
-from rlcore.functional.policy import normal_kl
+from rlcore.compat.overrides import overridable
+from rlcore.core.arguments import with_all_arguments
+from rlcore.core.coefficients import Coefficient
+from rlcore.core.terms import Batch, HandedOn, step_of
+from rlcore.functional.policy import normal_kl, normal_log_prob
 from rlcore.functional.reduction import Reducer
-from rlcore.functional.shapes import any_to, as_flag, expand, per_step, sum_to, widen
-from rlcore.functional.value import DISTANCES, distance_loss
+from rlcore.functional.shapes import (
+    any_to,
+    as_flag,
+    expand,
+    per_step,
+    sum_to,
+    widen,
+)
+from rlcore.functional.value import Distance, distance_loss
 from rlcore.networks.call import frozen, interaction
+from rlcore.networks.calling import reads
 from rlcore.networks.members import UnlistedModules
-from rlcore.objectives.common import LossModule, Outputs
-from rlcore.objectives.value.registry import ValueEstimators
+from rlcore.objectives.common import LossModule
+from rlcore.objectives.parts.bellman import checked_distance
+from rlcore.objectives.value.registry import EstimatorChoice, ValueEstimators
 
 __all__ = ["DreamerActorLoss", "DreamerModelLoss", "DreamerValueLoss"]
-
-
-class _DreamerLoss(LossModule):
-    """Returns its outputs together with the data that the next of the three losses starts from."""
-
-    def forward(self, tensordict: Any = None, *args: Tensor, **tensors: Tensor) -> Any:
-        """Return the outputs, and the detached data that was computed on the way."""
-        if tensordict is None or isinstance(tensordict, Tensor):
-            return super().forward(tensordict, *args, **tensors)
-        outputs, data = self._evaluate(lambda: self._compute(self._read(tensordict)))
-        return self._pack(self._select(outputs), tensordict), data
-
-    def compute(self, step: Transitions) -> Outputs:
-        return self._compute(step)[0]
-
-    def _compute(self, step: Transitions) -> tuple[Outputs, TensorDictBase]:
-        raise NotImplementedError
-
-    def _input_keys(self) -> list[Key]:
-        return list(self._modules_in_use()[0].in_keys)
 
 
 def _over_horizon(step: Transitions, steps: Reducer, x: Tensor, gamma: Tensor | None) -> Tensor:
@@ -60,7 +54,8 @@ def _over_horizon(step: Transitions, steps: Reducer, x: Tensor, gamma: Tensor | 
     return total / steps.mean(steps.reduce(torch.ones_like(x), "none")).clamp_min(torch.finfo(x.dtype).tiny)
 
 
-class DreamerModelLoss(_DreamerLoss):
+@with_all_arguments
+class DreamerModelLoss(LossModule):
     """Dreamer's world model (Hafner et al., 2019)::
 
         loss_model_kl     = lambda_kl max(KL(posterior || prior), free_nats)
@@ -76,6 +71,13 @@ class DreamerModelLoss(_DreamerLoss):
     >>> out, posterior = loss(toy.dreamer_batch())
 
     Args:
+        world_model: a TensorDict module that writes prior, posterior, reconstruction and reward under "next".
+        lambda_kl: the weight of the KL divergence.
+        lambda_reco: the weight of the reconstruction.
+        lambda_reward: the weight of the reward's prediction.
+        reco_loss: the reconstruction's distance: "l1", "l2" (the default) or "smooth_l1".
+        reward_loss: the reward's distance, one of the same.
+        free_nats: the divergence below which there is no gradient.
         delayed_clamp: apply ``free_nats`` to the mean KL, not to each step's.
         global_average: average over features instead of summing.
     """
@@ -91,54 +93,50 @@ class DreamerModelLoss(_DreamerLoss):
         pixels: Key = "pixels"
         reco_pixels: Key = "reco_pixels"
 
+    world_model: TensorDictModuleBase
+    lambda_kl: Coefficient
+    lambda_reco: Coefficient
+    lambda_reward: Coefficient
+    free_nats: Coefficient
+
     def __init__(
         self,
-        world_model: Any,
+        world_model: TensorDictModuleBase,
         *,
         lambda_kl: float = 1.0,
         lambda_reco: float = 1.0,
         lambda_reward: float = 1.0,
-        reco_loss: str | None = None,
-        reward_loss: str | None = None,
+        reco_loss: Distance | None = None,
+        reward_loss: Distance | None = None,
         free_nats: float = 3,
         delayed_clamp: bool = False,
         global_average: bool = False,
     ) -> None:
         super().__init__()
-        self.reco_loss, self.reward_loss = reco_loss or "l2", reward_loss or "l2"
-        check_choice("reco_loss", self.reco_loss, DISTANCES)
-        check_choice("reward_loss", self.reward_loss, DISTANCES)
-        self.model = self.add_network("world_model", world_model)
+        self.reco_loss = checked_distance("reco_loss", reco_loss or "l2")
+        self.reward_loss = checked_distance("reward_loss", reward_loss or "l2")
+        self.model = self.add_network("world_model", world_model, role="model")
         self.add_coefficients(
             lambda_kl=lambda_kl, lambda_reco=lambda_reco, lambda_reward=lambda_reward, free_nats=free_nats
         )
         self.delayed_clamp, self.global_average = delayed_clamp, global_average
 
-    def _compute(self, step: Transitions) -> tuple[Outputs, TensorDictBase]:
+    def compute(self, step: Transitions) -> HandedOn:
         keys, steps = self.tensor_keys, step.states
         reward = step.reward
         observation = steps.keep(step.finite(widen(step.find("pixels", ahead=True)[1]), ahead=True))
         data = step.blanked()
         data.rename_key_(join("next", step.find("reward", ahead=True)[0]), join("next", keys.true_reward))
         data = self.world_model(data)  # It unrolls its own recurrence.
-        modelled = Transitions(data, self._keys, self._keys)
+        modelled = Transitions(data, step.keys, step.keys)
 
         def predicted(role: str) -> Tensor:
             return widen(modelled.find(role, ahead=True)[1])
 
-        def features(x: Tensor) -> Tensor:
-            return x if self.global_average else sum_to(x, max(step.ndim, reward.ndim))
-
-        kl = features(
-            normal_kl(*[predicted(role) for role in ("posterior_mean", "posterior_std", "prior_mean", "prior_std")])
-        )
-        free = self.free_nats.to(kl.dtype)
-        kl = (
-            steps.reduce(kl).clamp_min(free) * (steps.count(kl) > 0)
-            if self.delayed_clamp
-            else steps.reduce(kl.clamp_min(free))
-        )
-        reconstruction = steps.reduce(features(distance_loss(predicted("reco_pixels"), observation, self.reco_loss)))
+        prior, posterior = ((predicted(f"{side}_mean"), predicted(f"{side}_std")) for side in ("prior", "posterior"))
+        kl = self.kl_loss(*prior, *posterior, step)
+        errors = distance_loss(predicted("reco_pixels"), observation, self.reco_loss)
+        reconstruction = steps.reduce(errors if self.global_average else sum_to(errors, max(step.ndim, reward.ndim)))
         reward_error = steps.reduce(
             distance_loss(step.layout.numbers(keys.reward, predicted("reward")), reward, self.reward_loss)
         )
@@ -149,14 +147,39 @@ class DreamerModelLoss(_DreamerLoss):
         }
         return outputs, data.data
 
-    def _input_keys(self) -> list[Key]:
-        return super()._input_keys() + self._next_keys("pixels", "reward")
+    @overridable
+    def kl_loss(
+        self,
+        prior_mean: Tensor,
+        prior_std: Tensor,
+        posterior_mean: Tensor,
+        posterior_std: Tensor,
+        tensordict: Batch | None = None,
+    ) -> Tensor:
+        """Return the mean of ``max(KL(posterior || prior), free_nats)``, over the steps of a batch if it is given."""
+        kl = normal_kl(posterior_mean, posterior_std, prior_mean, prior_std)
+        step = None if tensordict is None else step_of(self, tensordict)
+        if not self.global_average:
+            kl = sum_to(kl, kl.ndim - 1 if step is None else max(step.ndim, step.reward.ndim))
+        steps, free = Reducer() if step is None else step.states, self.free_nats.to(kl.dtype)
+        if self.delayed_clamp:
+            return steps.reduce(kl).clamp_min(free) * (steps.count(kl) > 0)
+        return steps.reduce(kl.clamp_min(free))
 
-    def _output_keys(self) -> list[Key]:
+    @staticmethod
+    def normal_log_probability(x: Tensor, mean: Tensor, std: Tensor) -> Tensor:
+        """Return the log-density of a normal distribution without its constant. No term uses it."""
+        return normal_log_prob(x.to(mean.dtype), mean, std) + 0.5 * math.log(2 * math.pi)
+
+    def list_inputs(self) -> list[Key]:
+        return reads(self.world_model) + self.batch_reader.named_ahead("pixels", "reward")
+
+    def list_outputs(self) -> list[Key]:
         return ["loss_model_kl", "loss_model_reco", "loss_model_reward"]
 
 
-class DreamerActorLoss(_DreamerLoss):
+@with_all_arguments
+class DreamerActorLoss(LossModule):
     """Dreamer's actor: ``loss_actor = -sum_t gamma^t G_t`` of imagined lambda-returns (Hafner et al., 2019).
 
     Reads "state" and ``belief``, the starting points. Imagined ``done`` and ``terminated`` flags cut the returns, and
@@ -170,6 +193,13 @@ class DreamerActorLoss(_DreamerLoss):
     >>> parts = toy.dreamer()
     >>> loss = DreamerActorLoss(parts.actor, parts.critic, parts.env, imagination_horizon=3)
     >>> out, imagined = loss(toy.dreamer_batch().reshape(-1))
+
+    Args:
+        actor_model: the policy, which reads the model's state.
+        value_model: V(s) of the model's state.
+        model_based_env: the environment that the world model imagines.
+        imagination_horizon: how many steps are imagined.
+        discount_loss: weigh step ``t`` by ``gamma^t``.
     """
 
     @dataclass
@@ -181,45 +211,48 @@ class DreamerActorLoss(_DreamerLoss):
         terminated: Key = "terminated"
 
     default_value_estimator = ValueEstimators.TDLambda
-    _learns = "state"
-    _unused_by_torchrl = ("_value_estimator.lmbda",)
+    learns = "state"
+    torchrl_unused = ("_value_estimator.lmbda",)
+    torchrl_homes: ClassVar[Mapping[str, Sequence[str]]] = {"model_based_env": ["_others.1"]}
+    actor_model: TensorDictModuleBase
 
     def __init__(
         self,
-        actor_model: Any,
-        value_model: Any,
-        model_based_env: Any,
+        actor_model: TensorDictModuleBase,
+        value_model: TensorDictModuleBase,
+        model_based_env: EnvBase,
         *,
         imagination_horizon: int = 15,
         discount_loss: bool = True,
     ) -> None:
         super().__init__()
-        self.actor = self.add_network("actor_model", actor_model)
+        self.actor = self.add_network("actor_model", actor_model, role="actor")
         self._others = UnlistedModules([value_model, model_based_env])
         self.imagination_horizon, self.discount_loss = imagination_horizon, discount_loss
+        self.refuse_changes("value_model", "model_based_env")
         self.make_value_estimator()
 
-    def make_value_estimator(self, value_type: Any = None, **hyperparams: Any) -> Self:
+    def make_value_estimator(self, value_type: EstimatorChoice | None = None, **hyperparams: object) -> Self:
         """Replace the estimator. With neither a type nor ``lmbda``, lambda stays 0."""
         defaults = {"lmbda": 0.0} if value_type is None else {}
         return super().make_value_estimator(value_type, **{**defaults, **hyperparams})
 
     @property
-    def value_model(self) -> Any:
+    def value_model(self) -> nn.Module:
         """The critic, which this loss does not train."""
         return self._others[0]
 
     @property
-    def model_based_env(self) -> Any:
+    def model_based_env(self) -> EnvBase:
         """The environment that the world model imagines."""
-        return self._others[1]
+        return cast(EnvBase, self._others[1])
 
     def _imagine(self, step: Transitions) -> TensorDictBase:
         env = self.model_based_env
-        starts = {key: step.now[key].detach() for key in self._input_keys()}
+        starts = {key: step.now[key].detach() for key in self.list_inputs()}
         with frozen(env), interaction(InteractionType.RANDOM):
             first = env.reset(TensorDict(starts, batch_size=step.batch_size, device=step.batch.device).reshape(-1))
-            steps = env.rollout(
+            steps: TensorDictBase = env.rollout(
                 self.imagination_horizon,
                 self.actor_model,
                 auto_reset=False,
@@ -228,44 +261,55 @@ class DreamerActorLoss(_DreamerLoss):
             )
         return steps if step.ndim == 1 else steps.reshape(*step.batch_size, -1)
 
-    def _compute(self, step: Transitions) -> tuple[Outputs, TensorDictBase]:
+    def compute(self, step: Transitions) -> HandedOn:
         imagined = self._imagine(step)
         with frozen(self.value_model), interaction(InteractionType.RANDOM):
             valued = self.value_model(step_mdp(imagined, keep_other=True))
         if step.loss_weights is not None:  # A start's weight goes to all that is imagined from it.
             weights = step.reduce(step.loss_weights.new_ones(step.batch_size), "none").unsqueeze(-1)
             imagined.set(self.tensor_keys.loss_weight, weights.expand(imagined.batch_size))
-        flow = self.value_estimator._keys
-        next_value = Entries(valued, self._keys, flow, Declarations(), None).find("value")[1]
-        ended = any_to(Transitions(imagined, self._keys, flow).flags.flagged, imagined.ndim).long()
+        flow = self.value_estimator.batch_reader.keys
+        next_value = Entries(valued, step.keys, flow, Declarations(), None).find("value")[1]
+        ended = any_to(Transitions(imagined, step.keys, flow).flags.flagged, imagined.ndim).long()
         live = ended.cumsum(-1) == ended
         if step.mask is not None:
             live = live & any_to(step.mask, step.ndim).unsqueeze(-1)
         imagined.set(PADDING_MASK, live)
-        dream = Transitions(imagined, self._keys, flow, "auto", distributed=self._distributed, time_dim=-1)
-        target = self.value_estimator.target(dream, per_step(widen(next_value), dream.ndim))
-        imagined.set("lambda_target", target.reshape(next_value.shape))
+        dream = self._read_dream(imagined)
+        reward = dream.find("reward", ahead=True)[1]
+        returns = self.lambda_target(reward, next_value, dream)
+        imagined.set("lambda_target", returns)
+        target = per_step(returns, dream.ndim)
         loss = -_over_horizon(dream, dream, target, self.value_estimator.gamma if self.discount_loss else None)
         return {"loss_actor": loss}, imagined.data
 
-    def lambda_target(self, reward: Tensor, value: Tensor) -> Tensor:
-        """Return the estimator's returns for rewards and next values of shape ``[..., steps, 1]``, with no ending."""
+    @overridable
+    def lambda_target(self, reward: Tensor, value: Tensor, imagined: Batch | None = None) -> Tensor:
+        """Return ``G`` for rewards and next values of shape ``[..., steps, 1]``. Only ``imagined`` has endings."""
+        if isinstance(imagined, TensorDictBase):
+            imagined = self._read_dream(imagined)
+        if imagined is not None:
+            own = imagined.numbers(self.value_estimator.tensor_keys.reward, reward)
+            next_value = per_step(widen(value), imagined.ndim)
+            return self.value_estimator.target(imagined, next_value, reward=own).reshape(value.shape)
         keys = self.value_estimator.tensor_keys
         flags = {join("next", key): as_flag(torch.zeros_like(reward)) for key in (keys.done, keys.terminated) if key}
         batch = TensorDict({join("next", keys.reward): reward, **flags}, batch_size=reward.shape[:-1])
         return self.value_estimator.value_estimate(batch, next_value=value)
 
-    def _homes(self) -> dict[str, list[str]]:
-        return {"model_based_env": ["_others.1"]}
+    def _read_dream(self, imagined: TensorDictBase) -> Transitions:
+        own, flow = self.batch_reader, self.value_estimator.batch_reader
+        return Transitions(imagined, own.keys, flow.keys, "auto", distributed=own.distributed, time_dim=-1)
 
-    def _input_keys(self) -> list[Key]:
+    def list_inputs(self) -> list[Key]:
         return ["state", self.tensor_keys.belief]
 
-    def _output_keys(self) -> list[Key]:
+    def list_outputs(self) -> list[Key]:
         return ["loss_actor"]
 
 
-class DreamerValueLoss(_DreamerLoss):
+@with_all_arguments
+class DreamerValueLoss(LossModule):
     """Dreamer's critic: ``loss_value = sum_t gamma^t d(V(s_t), G_t)`` on imagined steps (Hafner et al., 2019).
 
     Reads the critic's inputs and "lambda_target", as ``DreamerActorLoss`` returns them. Returns ``loss_value``, and
@@ -275,31 +319,41 @@ class DreamerValueLoss(_DreamerLoss):
     >>> parts = toy.dreamer()
     >>> _, imagined = DreamerActorLoss(parts.actor, parts.critic, parts.env)(toy.dreamer_batch().reshape(-1))
     >>> out, _ = DreamerValueLoss(parts.critic)(imagined)
+
+    Args:
+        value_model: V(s) of the model's state.
+        value_loss: the distance ``d``: "l1", "l2" (the default) or "smooth_l1".
+        discount_loss: weigh step ``t`` by ``gamma^t``.
+        gamma: the discount of those weights.
     """
 
     @dataclass
     class _AcceptedKeys(BatchKeys):
         value: Key = "state_value"
 
+    value_model: TensorDictModuleBase
+
     def __init__(
-        self, value_model: Any, value_loss: str | None = None, discount_loss: bool = True, gamma: float = 0.99
+        self,
+        value_model: TensorDictModuleBase,
+        value_loss: Distance | None = None,
+        discount_loss: bool = True,
+        gamma: float = 0.99,
     ) -> None:
         super().__init__()
-        self.value_loss, self.discount_loss = value_loss or "l2", discount_loss
-        check_choice("value_loss", self.value_loss, DISTANCES)
+        self.value_loss, self.discount_loss = checked_distance("value_loss", value_loss or "l2"), discount_loss
         self.critic = self.add_network("value_model", value_model, "value")
         self.add_coefficients(gamma=gamma)
 
-    def _compute(self, step: Transitions) -> tuple[Outputs, TensorDictBase]:
+    def compute(self, step: Transitions) -> HandedOn:
         value = self.critic.value(step.now)
         target = expand(step.numbers("lambda_target", step.now["lambda_target"]), value.shape, '"lambda_target"')
         error = distance_loss(value, target, self.value_loss)
-        return {
-            "loss_value": _over_horizon(step, step.states, error, self.gamma if self.discount_loss else None)
-        }, step.batch
+        loss = _over_horizon(step, step.states, error, self.gamma if self.discount_loss else None)
+        return {"loss_value": loss}, step.batch
 
-    def _input_keys(self) -> list[Key]:
-        return [*super()._input_keys(), "lambda_target"]
+    def list_inputs(self) -> list[Key]:
+        return [*reads(self.value_model), "lambda_target"]
 
-    def _output_keys(self) -> list[Key]:
+    def list_outputs(self) -> list[Key]:
         return ["loss_value"]

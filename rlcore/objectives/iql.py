@@ -3,30 +3,42 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Unpack
 
 import torch
+from tensordict import TensorDict
+from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 
 from rlcore.batch.keys import Key
 from rlcore.batch.transitions import Transitions
-from rlcore.core.network_set import Trainers
-from rlcore.functional.reduction import Reducer
-from rlcore.functional.shapes import expand, pair
-from rlcore.functional.value import expectile_loss
-from rlcore.networks.actions import ActionSpace
+from rlcore.compat.outputs import ScalarOutputMode, checked_output_mode, with_summaries
+from rlcore.core.arguments import with_all_arguments
+from rlcore.core.coefficients import Coefficient, Number
+from rlcore.core.network_set import Ensemble, Trainers
+from rlcore.core.reader import Prioritized
+from rlcore.core.terms import Outputs, Term, term
+from rlcore.functional.reduction import Reducer, Reduction
+from rlcore.functional.shapes import (
+    expand,
+    pair,
+)
+from rlcore.functional.value import Distance, expectile_loss
+from rlcore.networks.actions import ActionSpace, SpaceChoice
 from rlcore.networks.network import Network
 from rlcore.networks.policy import policy_keys
-from rlcore.objectives.common import Outputs, Term, term
-from rlcore.objectives.parts.bellman import TransitionKeys
-from rlcore.objectives.summaries import SummarisingLoss
+from rlcore.objectives.common import LossModule
+from rlcore.objectives.parts.bellman import TransitionKeys, bellman_loss, checked_distance
+from rlcore.objectives.parts.options import IQLOptions
+from rlcore.objectives.value.registry import ValueEstimators
 
 __all__ = ["DiscreteIQLLoss", "IQLLoss"]
 
 _MAX_WEIGHT = 100.0
 
 
-class IQLLoss(SummarisingLoss):
+@with_all_arguments
+class IQLLoss(LossModule):
     """Implicit Q-learning, which never values an action outside the data (Kostrikov et al., 2021)::
 
         u           = min_i Q'_i(s, a) - V(s)
@@ -42,6 +54,11 @@ class IQLLoss(SummarisingLoss):
     >>> loss = IQLLoss(toy.gaussian_actor(), toy.action_critic(), toy.state_critic())
     >>> updater = SoftUpdate(loss, tau=0.005)
     >>> loss.total(loss(toy.batch())).backward()
+
+    Args:
+        value_network: V(s): a TensorDict module that writes the key ``value``.
+        temperature: how sharply the actor prefers the better actions.
+        expectile: the expectile of Q that V learns, in [0, 1]. Near 1 it is the best action's value.
     """
 
     @dataclass
@@ -51,42 +68,51 @@ class IQLLoss(SummarisingLoss):
         log_prob: Key = "_log_prob"
         state_action_value: Key = "state_action_value"
 
-    temperature: Tensor
-    expectile: Tensor
-    loss_value_diff = staticmethod(expectile_loss)
+    default_value_estimator = ValueEstimators.TD0
+    actor_network: TensorDictModuleBase
+    qvalue_network: TensorDictModuleBase
+    value_network: TensorDictModuleBase
+    temperature: Coefficient
+    expectile: Coefficient
 
     def __init__(
         self,
-        actor_network: Any,
-        qvalue_network: Any,
-        value_network: Any,
+        actor_network: TensorDictModuleBase,
+        qvalue_network: Ensemble,
+        value_network: TensorDictModuleBase,
         *,
         num_qvalue_nets: int = 2,
-        loss_function: str = "smooth_l1",
+        loss_function: Distance = "smooth_l1",
         temperature: float = 1.0,
         expectile: float = 0.5,
         separate_losses: bool = False,
         encoder_trained_by: Trainers | None = None,
-        reduction: str | None = None,
+        reduction: Reduction | None = None,
         deactivate_vmap: bool = False,
-        scalar_output_mode: str | None = None,
-        use_prioritized_weights: str | bool = "auto",
+        scalar_output_mode: ScalarOutputMode | None = None,
+        use_prioritized_weights: Prioritized = "auto",
     ) -> None:
-        super().__init__(scalar_output_mode, loss_function, reduction, use_prioritized_weights)
+        super().__init__(reduction=reduction, use_prioritized_weights=use_prioritized_weights)
+        self.loss_function = checked_distance("loss_function", loss_function)
         self.actor = self.add_network("actor_network", actor_network, "action")
         self.state_critic = self.add_network("value_network", value_network, "value")
-        self._add_critics(qvalue_network, num_qvalue_nets, "state_action_value", target=True)
-        self._choose_trainers(separate_losses, encoder_trained_by)
+        self.critic = self.add_network(
+            "qvalue_network", qvalue_network, "state_action_value", copies=num_qvalue_nets, target=True
+        )
+        self.network_set.choose_trainers(separate_losses, encoder_trained_by)
+        self.adopt_keys(**policy_keys(actor_network, None))
         self.add_coefficients(temperature=temperature, expectile=expectile)
-        self._adopt_keys(**policy_keys(actor_network, None))
+        self.scalar_output_mode = checked_output_mode(scalar_output_mode)
+        self.num_qvalue_nets, self.delay_qvalue = num_qvalue_nets, True
+        self.refuse_changes("num_qvalue_nets", "delay_qvalue")
 
     def compute(self, step: Transitions) -> Outputs:
         loss_actor, _ = self.actor_loss(step)
         loss_qvalue, errors = self.qvalue_loss(step)
         loss_value, _ = self.value_loss(step)
         self.write_priority(step, errors["td_error"].amax(0))
-        out = {"loss_actor": loss_actor, "loss_qvalue": loss_qvalue, "loss_value": loss_value}
-        return {**out, "entropy": -step.mean(step.cache["log_prob"])} if "log_prob" in step.cache else out
+        entropy = -step.mean(self._log_prob(step).detach())
+        return {"loss_actor": loss_actor, "loss_qvalue": loss_qvalue, "loss_value": loss_value, "entropy": entropy}
 
     def _taken(self, step: Transitions, critic: Network, steps: Reducer) -> Tensor:
         """Return each critic's Q(s, a) of the stored action, which is needed on ``steps``."""
@@ -102,32 +128,44 @@ class IQLLoss(SummarisingLoss):
 
         return step.once("advantage", compute)
 
+    def _log_prob(self, step: Transitions) -> Tensor:
+        return step.once("log_prob", lambda: self.actor.policy(step.now, like=self._advantage(step)).log_prob())
+
     @term
     def actor_loss(self, step: Transitions) -> Term:
         """Return the actor's loss."""
         weight = (self._advantage(step).detach() * self.temperature).exp().clamp_max(_MAX_WEIGHT)
-        log_prob, weight = pair(self.actor.policy(step.now, like=weight).log_prob(), weight, "the advantage")
-        step.cache["log_prob"] = log_prob.detach()
+        log_prob, weight = pair(self._log_prob(step), weight, "the advantage")
         return step.reduce(log_prob * -weight), {}
 
     @term
     def value_loss(self, step: Transitions) -> Term:
         """Return the value network's loss."""
-        return step.reduce(expectile_loss(self._advantage(step), self.expectile)), {}
+        return step.reduce(self.loss_value_diff(self._advantage(step), self.expectile)), {}
+
+    @staticmethod
+    def loss_value_diff(diff: Tensor, expectile: Number = 0.8) -> Tensor:
+        """Return the expectile loss of each difference."""
+        return expectile_loss(diff, expectile)
 
     @term
     def qvalue_loss(self, step: Transitions) -> Term:
         """Return the critics' loss; ``td_error`` has a row for each critic."""
         with torch.no_grad():
             next_value = self.state_critic.value(step.next)
-        target = self._target(step, next_value, lambda: self._taken(step, self.critic.target, step.acted).amin(0))
-        loss, errors = self._fit(step, self._taken(step, self.critic, step), target)
+        lowest = torch.no_grad()(lambda: self._taken(step, self.critic.target, step.acted).amin(0))
+        target = self.value_estimator.target(step, next_value, lowest)
+        loss, errors = bellman_loss(step, self._taken(step, self.critic, step), target, self.loss_function)
         return loss, {"td_error": step.keep_each(errors.square())}
 
-    def _output_keys(self) -> list[Key]:
+    def pack_outputs(self, outputs: Outputs, size: torch.Size) -> TensorDict:
+        return with_summaries(outputs, self.reduction, self.scalar_output_mode, size)
+
+    def list_outputs(self) -> list[Key]:
         return ["loss_actor", "loss_qvalue", "loss_value", "entropy"]
 
 
+@with_all_arguments
 class DiscreteIQLLoss(IQLLoss):
     """``IQLLoss`` for a critic whose ``state_action_value`` has an entry for each action.
 
@@ -142,16 +180,17 @@ class DiscreteIQLLoss(IQLLoss):
 
     def __init__(
         self,
-        actor_network: Any,
-        qvalue_network: Any,
-        value_network: Any,
+        actor_network: TensorDictModuleBase,
+        qvalue_network: Ensemble,
+        value_network: TensorDictModuleBase,
         *,
-        action_space: Any = None,
-        **kwargs: Any,
+        action_space: SpaceChoice = None,
+        **options: Unpack[IQLOptions],
     ) -> None:
-        super().__init__(actor_network, qvalue_network, value_network, **kwargs)
+        super().__init__(actor_network, qvalue_network, value_network, **options)
         self._space = ActionSpace(action_space, self.qvalue_network)
         self.action_space = self._space.name
+        self.refuse_changes("action_space")
 
     def _taken(self, step: Transitions, critic: Network, steps: Reducer) -> Tensor:
         return self._space.chosen(critic(step.now), step, steps, members=True)

@@ -4,26 +4,32 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Any
 
 import torch
 import torch.nn.functional as F
+from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 
 from rlcore.batch.keys import Key
 from rlcore.batch.transitions import Frame, Transitions
+from rlcore.core.arguments import with_all_arguments
+from rlcore.core.coefficients import Coefficient
 from rlcore.core.network_set import Trainers
-from rlcore.core.reader import default_log_prob_key
+from rlcore.core.reader import Prioritized, default_log_prob_key
+from rlcore.core.terms import Outputs
 from rlcore.functional.policy import mpo_weights, noise_like, normal_kl, normal_log_prob
-from rlcore.functional.reduction import Reducer
-from rlcore.functional.shapes import InputError, sum_to
-from rlcore.functional.value import distance_loss
+from rlcore.functional.reduction import Reducer, Reduction
+from rlcore.functional.shapes import (
+    InputError,
+    sum_to,
+)
+from rlcore.functional.value import Distance, distance_loss
 from rlcore.networks.distributions import Discrete, Gaussian
 from rlcore.networks.network import Network
 from rlcore.networks.policy import policy_keys
-from rlcore.objectives.common import Outputs
-from rlcore.objectives.parts.bellman import OffPolicyLoss, TransitionKeys
+from rlcore.objectives.common import LossModule
+from rlcore.objectives.parts.bellman import TransitionKeys, checked_distance
+from rlcore.objectives.value.registry import ValueEstimators
 
 __all__ = ["MPOLoss"]
 
@@ -31,7 +37,8 @@ _SMALLEST_DUAL = 1e-8
 _LOWEST_RAW_DUAL = -18.0
 
 
-class MPOLoss(OffPolicyLoss):
+@with_all_arguments
+class MPOLoss(LossModule):
     """MPO (Abdolmaleki et al., 2018), with the decoupled constraints of their follow-up, 2018b::
 
         q(a)             = pi'(a | s) exp(Q'(s, a) / eta) / Z
@@ -53,6 +60,16 @@ class MPOLoss(OffPolicyLoss):
     >>> loss = MPOLoss(toy.gaussian_actor(), toy.action_critic()).make_value_estimator("retrace")
     >>> updater = HardUpdate(loss, value_network_update_interval=100)
     >>> loss.total(loss(toy.batch())).backward()
+
+    Args:
+        qvalue_network: Q(s, a): one TensorDict module.
+        num_samples: how many actions are drawn for each state, from a Gaussian policy.
+        epsilon: the bound on ``KL(q || pi')``.
+        epsilon_mean: the bound on ``KL_mean``.
+        epsilon_std: the bound on ``KL_std``.
+        temperature_init: the first ``eta``.
+        alpha_mean_init: the first ``alpha_mean``.
+        alpha_std_init: the first ``alpha_std``.
     """
 
     @dataclass
@@ -62,15 +79,18 @@ class MPOLoss(OffPolicyLoss):
         state_action_value: Key = "state_action_value"
         action_value: Key = "action_value"
 
-    _value_role = "state_action_value"
-    epsilon: Tensor
-    epsilon_mean: Tensor
-    epsilon_std: Tensor
+    default_value_estimator = ValueEstimators.TD0
+    value_role = "state_action_value"
+    actor_network: TensorDictModuleBase
+    qvalue_network: TensorDictModuleBase
+    epsilon: Coefficient
+    epsilon_mean: Coefficient
+    epsilon_std: Coefficient
 
     def __init__(
         self,
-        actor_network: Any,
-        qvalue_network: Any,
+        actor_network: TensorDictModuleBase,
+        qvalue_network: TensorDictModuleBase,
         *,
         num_samples: int = 20,
         epsilon: float = 0.1,
@@ -79,19 +99,20 @@ class MPOLoss(OffPolicyLoss):
         temperature_init: float = 1.0,
         alpha_mean_init: float = 1.0,
         alpha_std_init: float = 10.0,
-        loss_function: str = "l2",
-        reduction: str | None = None,
-        use_prioritized_weights: str | bool = "auto",
+        loss_function: Distance = "l2",
+        reduction: Reduction | None = None,
+        use_prioritized_weights: Prioritized = "auto",
         encoder_trained_by: Trainers = "both",
     ) -> None:
-        super().__init__(loss_function, reduction, use_prioritized_weights)
+        super().__init__(reduction=reduction, use_prioritized_weights=use_prioritized_weights)
+        self.loss_function = checked_distance("loss_function", loss_function)
         duals = (temperature_init, alpha_mean_init, alpha_std_init)
         if min(duals) <= 0 or num_samples < 2:
             raise InputError(
                 f"the duals start at {duals}, with {num_samples} sample(s). Pass positive duals, and 2 or more samples."
             )
         self.actor = self.add_network("actor_network", actor_network, "action", target=True)
-        self._adopt_keys(**policy_keys(actor_network, "sample_log_prob"))
+        self.adopt_keys(**policy_keys(actor_network, "sample_log_prob"))
         self._reads_action = self.tensor_keys.action in getattr(qvalue_network, "in_keys", ())
         output = "state_action_value" if self._reads_action else "action_value"
         self.critic = self.add_network("qvalue_network", qvalue_network, output, target=True)
@@ -104,7 +125,7 @@ class MPOLoss(OffPolicyLoss):
         )
 
     def compute(self, step: Transitions) -> Outputs:
-        if self.training and torch.is_grad_enabled():
+        if self.is_adapting():
             self.raw_duals.data.clamp_(min=_LOWEST_RAW_DUAL)  # Below it, softplus has no gradient to come back on.
         with torch.no_grad():
             old, points, values, log_prior = self._candidates(step.now)
@@ -120,8 +141,10 @@ class MPOLoss(OffPolicyLoss):
             slack = slack + alphas[1] * (self.epsilon_std - kl_std.detach())
 
         value = self._taken(step, self.critic, old, step)
-        taken = partial(self._taken, step, self.critic.target, old, step.acted)
-        target = self._target(step, next_value, taken, self.actor.target)
+        taken = torch.no_grad()(lambda: self._taken(step, self.critic.target, old, step.acted))
+        target = self.value_estimator.target(
+            step, next_value, taken, lambda: self.actor.target.policy(step.now, next_value).log_ratio(next_value.ndim)
+        )
         self.write_priority(step, (value - target).abs())
         return {
             "loss_actor": step.reduce(penalty - fit),
@@ -160,13 +183,15 @@ class MPOLoss(OffPolicyLoss):
         return old, points, values, torch.full_like(values, -math.log(self.num_samples))
 
     def _m_step(
-        self, step: Transitions, old: Any, points: Tensor | None, weights: Tensor
+        self, step: Transitions, old: Gaussian | Discrete, points: Tensor | None, weights: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Return the weighted log-likelihood and the two KLs. A squashing changes none of their gradients."""
-        new: Any = self.actor.policy(step.now).head.closed_form()
+        new = self.actor.policy(step.now).head.closed_form()
         if points is None:
+            assert isinstance(new, Discrete)
             kl = old.kl(new, 1)
             return (weights * new.log_probs.movedim(-1, 0)).sum(0), kl, torch.zeros_like(kl)
+        assert isinstance(old, Gaussian) and isinstance(new, Gaussian)
         ndim = weights.ndim - 1
         log_prob = normal_log_prob(points, new.loc, old.scale) + normal_log_prob(points, old.loc, new.scale)
         fit = (weights * sum_to(step.acted.keep_each(log_prob), ndim + 1)).sum(0)
@@ -181,13 +206,5 @@ class MPOLoss(OffPolicyLoss):
         action = step.action_at(self.tensor_keys.action, steps)
         return steps.keep(old.pick(critic(step.now), action, None if steps is step else step.mask))
 
-    def _output_keys(self) -> list[Key]:
-        return [
-            "loss_actor",
-            "loss_qvalue",
-            "loss_temperature",
-            "loss_alpha",
-            "temperature",
-            "kl_mean",
-            "kl_std",
-        ]
+    def list_outputs(self) -> list[Key]:
+        return ["loss_actor", "loss_qvalue", "loss_temperature", "loss_alpha", "temperature", "kl_mean", "kl_std"]

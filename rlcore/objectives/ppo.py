@@ -2,31 +2,53 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Unpack
 
 import torch
-from torch import Tensor
+from tensordict.nn import TensorDictModuleBase
+from torch import Tensor, nn
 
-from rlcore.batch.keys import Key, each
-from rlcore.batch.transitions import Frame, Transitions
+from rlcore.batch.keys import Key
+from rlcore.batch.transitions import Transitions
+from rlcore.compat.members import actor_and_critic
+from rlcore.core.arguments import with_all_arguments
+from rlcore.core.coefficients import Coefficient, OptionalCoefficient
 from rlcore.core.network_set import Trainers
+from rlcore.core.terms import Outputs, term
 from rlcore.functional.policy import clipped_surrogate, ratio_of
-from rlcore.functional.shapes import InputError, expand, pair
-from rlcore.networks.calling import find_sampler
-from rlcore.networks.policy import Policy
-from rlcore.objectives.common import Outputs, term
-from rlcore.objectives.parts.advantages import OnPolicyLoss
+from rlcore.functional.reduction import Reduction
+from rlcore.functional.shapes import (
+    InputError,
+    expand,
+    pair,
+)
+from rlcore.functional.value import Distance
+from rlcore.networks.calling import find_sampler, reads
+from rlcore.networks.policy import Policy, policy_keys
+from rlcore.objectives.common import LossModule
+from rlcore.objectives.parts.advantages import AdvantageKeys, standardized_advantage, with_advantage
+from rlcore.objectives.parts.bellman import checked_distance
+from rlcore.objectives.parts.critic_fit import after_actor, as_column, explained_variance, fit_critic, reduce_column
+from rlcore.objectives.parts.entropy_bonus import add_entropy_coeff, entropy_terms, entropy_terms_by_head
+from rlcore.objectives.parts.options import PPOOptions
+from rlcore.objectives.value.registry import ValueEstimators
 
 __all__ = ["ClipPPOLoss", "KLPENPPOLoss", "PPOLoss"]
 
 
-class PPOLoss(OnPolicyLoss):
-    """The unclipped surrogate ``-r A``, with ``r = pi(a) / pi_old(a)`` (Schulman et al., 2017).
+@with_all_arguments
+class PPOLoss(LossModule):
+    """The unclipped surrogate of proximal policy optimisation (Schulman et al., 2017)::
+
+        loss_objective = -r A,    r = pi(a | s) / pi_old(a | s)
+        loss_entropy   = -entropy_coeff H(pi(s))
+        loss_critic    = critic_coeff d(V(s), value_target)
 
     Reads the networks' inputs, ``action``, ``sample_log_prob``, and ``advantage`` with ``value_target``; without
-    an advantage it estimates both from reward and flags. Returns ``loss_objective``, ``loss_entropy``,
-    ``loss_critic``, ``entropy``, ``kl_approx`` and ``explained_variance``.
+    an advantage it estimates both from reward and flags. Also returns ``entropy``, ``kl_approx`` and
+    ``explained_variance``. A subclass changes ``A`` in ``advantage_of``, and ``r`` in ``log_ratio_of``.
 
     >>> from rlcore import toy
     >>> loss = PPOLoss(toy.gaussian_actor(), toy.state_critic())
@@ -34,150 +56,156 @@ class PPOLoss(OnPolicyLoss):
 
     Args:
         entropy_coeff: 0.01 by default; for composite actions also a mapping from each head to its own.
-        critic_coeff: 1 by default; 0 leaves the critic's loss out.
-        loss_critic_type: the paper uses "l2".
-        normalize_advantage: standardise it in each batch, separately along ``normalize_advantage_exclude_dims``.
-        advantage_norm: a torchrl ``ValueNorm`` of the returns, whose scale divides the advantage.
-        encoder_trained_by: whose losses train what actor and critics share: "actor", "critics" or "both" (the default).
-        separate_losses: TorchRL's name for ``encoder_trained_by="actor"``.
-        clip_value: keep the value this close to the stored one.
+        log_explained_variance: also return ``explained_variance``.
+        critic_coeff: the weight of the critic's loss, 1 by default; 0 leaves it out.
+        loss_critic_type: the distance ``d``: "l1", "l2" (the paper's) or "smooth_l1".
+        normalize_advantage: standardise the advantage in each batch.
+        normalize_advantage_exclude_dims: the dimensions that have statistics of their own; -2 is the agents'.
         delay_actor: measure ``r`` against a target actor, and weigh by its ratio to the behaviour policy
-            (Hilton et al., 2021). ``max_importance_ratio`` caps the product of the two.
-        actor, critic: older names of the networks.
-        functional: accepted for TorchRL's sake.
+            (Hilton et al., 2021).
+        max_importance_ratio: a cap on the ratio of the policy to the behaviour policy.
+        device: where the coefficients start. They follow the networks.
     """
 
-    critic_coeff: Tensor | None
-    max_importance_ratio: Tensor | None
+    @dataclass
+    class _AcceptedKeys(AdvantageKeys):
+        pass
+
+    default_value_estimator = ValueEstimators.GAE
+    learns = "state"
+    actor_terms = ("loss_objective", "loss_entropy")
+    actor_network: TensorDictModuleBase
+    critic_network: TensorDictModuleBase | None
+    entropy_coeff: Coefficient
+    critic_coeff: OptionalCoefficient
+    clip_value: OptionalCoefficient
+    max_importance_ratio: OptionalCoefficient
 
     def __init__(
         self,
-        actor_network: Any = None,
-        critic_network: Any = None,
+        actor_network: TensorDictModuleBase | None = None,
+        critic_network: TensorDictModuleBase | None = None,
         *,
         entropy_bonus: bool = True,
         samples_mc_entropy: int = 1,
         entropy_coeff: float | Mapping[Key, float] | None = None,
         log_explained_variance: bool = True,
         critic_coeff: float | None = None,
-        loss_critic_type: str = "smooth_l1",
+        loss_critic_type: Distance = "smooth_l1",
         normalize_advantage: bool = False,
-        normalize_advantage_exclude_dims: tuple[int, ...] = (),
-        advantage_norm: Any = None,
+        normalize_advantage_exclude_dims: Sequence[int] = (),
+        advantage_norm: nn.Module | None = None,
+        value_norm: nn.Module | None = None,
         separate_losses: bool = False,
         encoder_trained_by: Trainers | None = None,
         functional: bool = True,
-        actor: Any = None,
-        critic: Any = None,
-        reduction: str | None = None,
+        actor: TensorDictModuleBase | None = None,
+        critic: TensorDictModuleBase | None = None,
+        reduction: Reduction | None = None,
         clip_value: float | None = None,
         delay_actor: bool = False,
         max_importance_ratio: float | None = None,
         device: torch.device | str | None = None,
     ) -> None:
-        critic = critic_network if critic is None else critic
+        actor, critic = actor_and_critic(self, actor_network, actor, critic_network, critic)
         if critic is None and critic_coeff:
             raise TypeError(f"{type(self).__name__}: critic_coeff is {critic_coeff}. Pass a critic_network too.")
         if normalize_advantage and advantage_norm is not None:
             raise InputError("normalize_advantage and advantage_norm both scale the advantage. Choose one.")
         if max_importance_ratio is not None and max_importance_ratio <= 0:
             raise InputError(f"max_importance_ratio is {max_importance_ratio}. Pass a positive number.")
-        super().__init__(
-            actor_network if actor is None else actor,
-            critic,
-            loss_critic_type=loss_critic_type,
-            separate_losses=separate_losses,
-            encoder_trained_by=encoder_trained_by,
-            reduction=reduction,
-            clip_value=clip_value,
-            advantage_norm=advantage_norm,
-            delay_actor=delay_actor,
-        )
-        self.log_explained_variance = log_explained_variance
+        super().__init__(reduction=reduction)
+        self.actor = self.add_network("actor_network", actor, "action", target=delay_actor)
+        self.critic = self.add_optional_network("critic_network", critic, "value")
+        self.network_set.choose_trainers(separate_losses, encoder_trained_by)
+        self.adopt_keys(**policy_keys(actor, "sample_log_prob"))
+        self.advantage_norm, self.value_norm = advantage_norm, value_norm
         self.normalize_advantage = normalize_advantage
         self.normalize_advantage_exclude_dims = tuple(normalize_advantage_exclude_dims)
-        self._add_entropy_bonus(entropy_bonus, samples_mc_entropy, entropy_coeff)
+        self.loss_critic_type = checked_distance("loss_critic_type", loss_critic_type)
+        self.entropy_bonus, self.samples_mc_entropy = entropy_bonus, samples_mc_entropy
+        self.log_explained_variance, self.delay_actor, self.delay_value = log_explained_variance, delay_actor, False
+        self.refuse_changes("delay_value", *([] if delay_actor else ["delay_actor"]))
+        self.entropy_coeff_by_head = add_entropy_coeff(self, entropy_coeff)
         weight = None if critic is None or critic_coeff == 0 else 1.0 if critic_coeff is None else critic_coeff
-        self.add_coefficients(critic_coeff=weight, max_importance_ratio=max_importance_ratio)
+        self.add_coefficients(
+            critic_coeff=weight, clip_value=clip_value or None, max_importance_ratio=max_importance_ratio
+        )
         if device is not None:
-            self._follow(torch.device(device), torch.float32)
+            self.placement.move_to(torch.device(device), torch.float32)
 
     def compute(self, step: Transitions) -> Outputs:
-        advantage = self._advantage(step)
+        step = with_advantage(self, step, self.critic, self.advantage_norm)
+        advantage = step.keep(self.advantage_of(step))
         policy = self.actor.policy(step.now, like=advantage)
         log_prob, log_behaviour = policy.log_prob(), policy.behaviour_log_prob()
         if self.normalize_advantage:
-            advantage = self._standardized(step, advantage, log_prob)
+            advantage = standardized_advantage(step, advantage, log_prob, self.normalize_advantage_exclude_dims)
         proximal = self.actor.target.policy(step.now, like=advantage) if self.delay_actor else None
         log_proximal = log_behaviour if proximal is None else proximal.log_prob()
-        log_ratio = log_prob - log_proximal
+        log_ratio = self.log_ratio_of(step, log_prob, log_proximal)
 
         # The ratio to the behaviour policy, which is log_ratio itself unless an option parts them.
         log_weight = fixed = log_ratio.detach()
         if proximal is not None or self.max_importance_ratio is not None:
-            log_weight = log_prob.detach() - log_behaviour
+            log_weight = self.log_ratio_of(step, log_prob, log_behaviour).detach()
             if self.max_importance_ratio is not None:
                 log_weight = log_weight.clamp_max(self.max_importance_ratio.log())
             advantage, correction = pair(advantage, ratio_of(log_weight - fixed), "the advantage")
             advantage = advantage * correction
 
-        out = self._objective(step, *pair(log_ratio, advantage, "the advantage"), policy, proximal)
+        out = self.surrogate_terms(step, *pair(log_ratio, advantage, "the advantage"), policy, proximal)
         out["kl_approx"] = step.mean(fixed).neg()
-        out.update(self._entropy_terms(step, policy, by_head=True))
+        samples, by_head = self.samples_mc_entropy, self.entropy_coeff_by_head
+        if self.entropy_bonus and (policy.composite or by_head):
+            out.update(entropy_terms_by_head(policy, samples, self.entropy_coeff, by_head))
+        elif self.entropy_bonus:
+            out.update(entropy_terms(step, policy.entropy(samples), self.entropy_coeff))
         if self.critic_coeff is not None:
-            error, clipped, explained = self._critic_terms(step, policy.frame)
+            error, clipped, explained = self.loss_critic(after_actor(self, step, policy.frame))
             optional = {"value_clip_fraction": clipped, "explained_variance": explained}
-            out["loss_critic"] = step.states.reduce(error)
+            out["loss_critic"] = reduce_column(step, error)
             out.update({name: value for name, value in optional.items() if value is not None})
-        out.update(self._ratio_statistics(step, log_weight))
+        out.update(self.ratio_statistics(step, log_weight))
         return out
 
-    def _objective(
+    def advantage_of(self, step: Transitions) -> Tensor:
+        """Return ``A`` for each step and agent, before ``normalize_advantage``."""
+        return step.scalar("advantage")
+
+    def log_ratio_of(self, step: Transitions, log_prob: Tensor, old_log_prob: Tensor) -> Tensor:
+        """Return ``log r`` for each step and agent."""
+        return log_prob - old_log_prob
+
+    def surrogate_terms(
         self, step: Transitions, log_ratio: Tensor, advantage: Tensor, policy: Policy, proximal: Policy | None
     ) -> Outputs:
+        """Return ``loss_objective`` and its statistics. ``proximal`` is the target actor's policy, if there is one."""
         return {"loss_objective": step.reduce(ratio_of(log_ratio) * -advantage)}
 
-    def _ratio_statistics(self, step: Transitions, log_weight: Tensor) -> Outputs:
+    def ratio_statistics(self, step: Transitions, log_weight: Tensor) -> Outputs:
+        """Return further outputs about the ratio of the policy to the behaviour policy."""
         return {}
-
-    def _standardized(self, step: Transitions, advantage: Tensor, log_prob: Tensor) -> Tensor:
-        excluded = self.normalize_advantage_exclude_dims
-        has_streams = advantage.ndim > max(log_prob.ndim, step.ndim + step.layout.agent_dims)
-        if has_streams and (-1 in excluded or advantage.ndim > step.ndim + 1):
-            return step.standardize(advantage, 1e-6, excluded)
-        if -2 in excluded and log_prob.ndim > advantage.ndim:
-            advantage = expand(advantage, log_prob.shape, "the advantage")
-        elif advantage.ndim == 1:
-            excluded = ()  # There are no agents to keep apart.
-        return step.standardize(advantage.unsqueeze(-1), 1e-6, excluded).squeeze(-1)
-
-    def _critic_terms(self, step: Transitions, frame: Frame) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        error, value, target, clipped = self._critic_error(step, frame)
-        explained = None
-        if self.log_explained_variance:
-            target = target.detach()
-            both = torch.stack([target, target - value.detach()])
-            centred = both - step.states.column_means(both).unsqueeze(1)
-            total, residual = step.states.column_means(centred * centred)
-            explained = (1 - residual / (total + torch.finfo(target.dtype).eps)).unsqueeze(-1)
-        return error if self.critic_coeff is None else error * self.critic_coeff, clipped, explained
 
     @term
     def loss_critic(self, step: Transitions) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """Return the critic's loss for each step, the share of clipped values, and the explained variance."""
-        error, clipped, explained = self._critic_terms(step, step.now)
-        return step.states.reduce(error, "none").unsqueeze(-1), clipped, explained
+        fit = fit_critic(self, step, self.critic, self.loss_critic_type, self.clip_value, self.value_norm)
+        error = fit.error if self.critic_coeff is None else fit.error * self.critic_coeff
+        explained = explained_variance(step, fit) if self.log_explained_variance else None
+        return as_column(step, error), fit.clip_fraction, explained
 
-    def _input_keys(self) -> list[Key]:
-        return super()._input_keys() + each(self.tensor_keys.sample_log_prob)
+    def list_inputs(self) -> list[Key]:
+        return super().list_inputs() + self.batch_reader.named("sample_log_prob")
 
-    def _output_keys(self) -> list[Key]:
+    def list_outputs(self) -> list[Key]:
         keys: list[Key] = ["loss_objective", *(["entropy", "loss_entropy"] if self.entropy_bonus else [])]
         if self.critic_coeff is None:
             return keys
         return [*keys, "loss_critic", *([] if self.clip_value is None else ["value_clip_fraction"])]
 
 
+@with_all_arguments
 class ClipPPOLoss(PPOLoss):
     """PPO's clipped surrogate ``-min(r A, clip(r, 1 - eps, 1 + eps) A)`` (Schulman et al., 2017).
 
@@ -190,61 +218,57 @@ class ClipPPOLoss(PPOLoss):
     >>> loss.total(loss(toy.batch())).backward()
 
     Args:
-        clip_epsilon: one number, or a pair that becomes ``clip_epsilon_low`` and ``clip_epsilon_high``.
-        clip_value: ``True`` clips the value by ``clip_epsilon``.
+        clip_epsilon: ``eps``: one number, or a pair that becomes ``clip_epsilon_low`` and ``clip_epsilon_high``.
+        clip_value: keep the value this close to the stored one; ``True`` means ``clip_epsilon``.
     """
+
+    clip_epsilon: Coefficient
+    clip_epsilon_low: Coefficient
+    clip_epsilon_high: Coefficient
 
     def __init__(
         self,
-        actor_network: Any = None,
-        critic_network: Any = None,
+        actor_network: TensorDictModuleBase | None = None,
+        critic_network: TensorDictModuleBase | None = None,
         *,
         clip_epsilon: float | tuple[float, float] = 0.2,
         clip_value: bool | float | None = None,
-        **kwargs: Any,
+        **options: Unpack[PPOOptions],
     ) -> None:
-        bounds: dict[str, Any] = {"clip_epsilon": clip_epsilon}
-        if isinstance(clip_epsilon, tuple | list):
-            if len(clip_epsilon) != 2 or clip_value is True:
-                raise InputError(f"clip_epsilon is {clip_epsilon}. Pass (low, high), and a number as clip_value.")
+        if not isinstance(clip_epsilon, tuple | list):
+            bounds = {"clip_epsilon": clip_epsilon}
+        elif len(clip_epsilon) == 2 and clip_value is not True:
             bounds = {"clip_epsilon_low": clip_epsilon[0], "clip_epsilon_high": clip_epsilon[1]}
+        else:
+            raise InputError(f"clip_epsilon is {clip_epsilon}. Pass (low, high), and a number as clip_value.")
         if any(bound < 0 for bound in bounds.values()):
             raise InputError(f"clip_epsilon is {clip_epsilon}. It cannot be negative.")
         value_clip = bounds["clip_epsilon"] if clip_value is True else clip_value
-        super().__init__(actor_network, critic_network, clip_value=value_clip, **kwargs)
+        super().__init__(actor_network, critic_network, clip_value=value_clip, **options)
         self.add_coefficients(**bounds)
         self._bounds = list(bounds)
+        unused = {"clip_epsilon", "clip_epsilon_low", "clip_epsilon_high"} - bounds.keys()
+        self.refuse_changes(*unused, advice=f"Assign to {' and '.join(bounds)}.")
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name.startswith("clip_epsilon") and name not in self._coefficients:
-            raise AttributeError(f"{type(self).__name__} has no {name}. Assign to {' and '.join(self._bounds)}.")
-        super().__setattr__(name, value)
-
-    def _objective(
+    def surrogate_terms(
         self, step: Transitions, log_ratio: Tensor, advantage: Tensor, policy: Policy, proximal: Policy | None
     ) -> Outputs:
         low, high = getattr(self, self._bounds[0]), getattr(self, self._bounds[-1])
         surrogate, clipped = clipped_surrogate(log_ratio, advantage, low, high)
-        return {
-            "loss_objective": step.reduce(surrogate),
-            "clip_fraction": step.mean(clipped.to(surrogate.dtype)),
-        }
+        return {"loss_objective": step.reduce(surrogate), "clip_fraction": step.mean(clipped.to(surrogate.dtype))}
 
-    def _ratio_statistics(self, step: Transitions, log_weight: Tensor) -> Outputs:
+    def ratio_statistics(self, step: Transitions, log_weight: Tensor) -> Outputs:
         weight = ratio_of(log_weight)
         mean, power = step.column_means(torch.stack([weight, weight * weight]))
         ess = mean * mean / power.clamp_min(torch.finfo(weight.dtype).tiny)
-        return {
-            "ESS": ess,
-            "max_ratio": step.max(weight),
-            "mean_ratio": step.mean(weight) if mean.ndim else mean,
-        }
+        return {"ESS": ess, "max_ratio": step.max(weight), "mean_ratio": step.mean(weight) if mean.ndim else mean}
 
-    def _output_keys(self) -> list[Key]:
-        objective, *rest = super()._output_keys()
+    def list_outputs(self) -> list[Key]:
+        objective, *rest = super().list_outputs()
         return [objective, "clip_fraction", *rest, "ESS", "kl_approx", "max_ratio", "mean_ratio"]
 
 
+@with_all_arguments
 class KLPENPPOLoss(PPOLoss):
     """PPO's adaptive penalty ``-r A + beta KL(pi_old || pi)`` (Schulman et al., 2017).
 
@@ -258,53 +282,60 @@ class KLPENPPOLoss(PPOLoss):
     >>> _ = loss(actor(toy.batch()).detach())
     >>> float(loss.beta)
     0.5
+
+    Args:
+        dtarg: the KL divergence to aim at.
+        beta: the penalty's first weight.
+        increment: the factor by which ``beta`` rises, 1 or more.
+        decrement: the factor by which it falls, at most 1.
+        samples_mc_kl: how many draws estimate a KL divergence that has no closed form.
     """
 
-    beta: Tensor
-    dtarg: Tensor
+    beta: Coefficient
+    dtarg: Coefficient
 
     def __init__(
         self,
-        actor_network: Any = None,
-        critic_network: Any = None,
+        actor_network: TensorDictModuleBase | None = None,
+        critic_network: TensorDictModuleBase | None = None,
         *,
         dtarg: float = 0.01,
         beta: float = 1.0,
         increment: float = 2,
         decrement: float = 0.5,
         samples_mc_kl: int = 1,
-        **kwargs: Any,
+        clip_value: float | None = None,
+        **options: Unpack[PPOOptions],
     ) -> None:
         if increment < 1 or decrement > 1:
             raise InputError(
                 f"increment is {increment} and decrement is {decrement}. Keep decrement <= 1 <= increment."
             )
-        super().__init__(actor_network, critic_network, **kwargs)
+        super().__init__(actor_network, critic_network, clip_value=clip_value, **options)
         self.add_coefficients(beta=beta, dtarg=dtarg)
         self.increment, self.decrement, self.samples_mc_kl = increment, decrement, samples_mc_kl
         self._initial_beta = float(beta)
 
-    def _objective(
+    def surrogate_terms(
         self, step: Transitions, log_ratio: Tensor, advantage: Tensor, policy: Policy, proximal: Policy | None
     ) -> Outputs:
-        old = proximal or self.actor.stored_policy(step.now, like=advantage)
+        old, beta = proximal or self.actor.stored_policy(step.now, like=advantage), self.beta
         kl = old.kl(policy, self.samples_mc_kl)
-        surrogate = ratio_of(log_ratio) * -advantage + self.beta * expand(kl, advantage.shape, "the KL")
+        surrogate = ratio_of(log_ratio) * -advantage + beta * expand(kl, advantage.shape, "the KL")
         kl = step.keep(kl.detach())
-        if self._adapts():
-            mean, now = step.mean(kl), self.beta
-            lowered = torch.where((mean < self.dtarg / 1.5) & (step.count(kl) > 0), now * self.decrement, now)
-            # A new tensor, because the backward pass must see the value that was used.
-            self._buffers["beta"] = torch.where(mean > self.dtarg * 1.5, now * self.increment, lowered).reshape(1)
+        if self.is_adapting():
+            mean = step.mean(kl)
+            lowered = torch.where((mean < self.dtarg / 1.5) & (step.count(kl) > 0), beta * self.decrement, beta)
+            self.adapt(beta=torch.where(mean > self.dtarg * 1.5, beta * self.increment, lowered))
         return {"loss_objective": step.reduce(surrogate), "kl": kl.unsqueeze(-1)}
 
     def reset(self) -> None:
         """Return ``beta`` to its initial value."""
-        self.beta.fill_(self._initial_beta)
+        self.beta = self._initial_beta
 
-    def _input_keys(self) -> list[Key]:
-        return super()._input_keys() + list(find_sampler(self.actor_network).in_keys)
+    def list_inputs(self) -> list[Key]:
+        return super().list_inputs() + reads(find_sampler(self.actor_network))
 
-    def _output_keys(self) -> list[Key]:
-        objective, *rest = super()._output_keys()
+    def list_outputs(self) -> list[Key]:
+        objective, *rest = super().list_outputs()
         return [objective, "kl", *rest]

@@ -2,26 +2,40 @@
 
 from __future__ import annotations
 
+import warnings
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
+from tensordict import TensorDict
+from tensordict.nn import TensorDictModuleBase
+from torch import Tensor
 
-from rlcore.batch.keys import Key, each
+from rlcore.batch.keys import Key
 from rlcore.batch.transitions import Transitions
-from rlcore.core.network_set import Trainers
-from rlcore.core.reader import default_log_prob_key
-from rlcore.functional.shapes import all_to, expand
-from rlcore.functional.value import ensemble_distance
+from rlcore.compat.outputs import ScalarOutputMode, checked_output_mode, with_summaries
+from rlcore.core.arguments import with_all_arguments
+from rlcore.core.network_set import Ensemble, Trainers
+from rlcore.core.reader import Prioritized, default_log_prob_key
+from rlcore.core.terms import Outputs
+from rlcore.functional.reduction import Reduction
+from rlcore.functional.shapes import (
+    all_to,
+    expand,
+)
+from rlcore.functional.value import Distance, ensemble_distance
+from rlcore.networks.actions import Spec
 from rlcore.networks.policy import policy_keys
-from rlcore.objectives.common import Outputs
-from rlcore.objectives.parts.bellman import TransitionKeys
-from rlcore.objectives.parts.temperature import EntropyLoss
+from rlcore.objectives.common import LossModule
+from rlcore.objectives.parts.bellman import TransitionKeys, checked_distance, stored_q
+from rlcore.objectives.parts.draws import draw, per_value, value_of_draw
+from rlcore.objectives.parts.temperature import TargetEntropy, Temperature, alpha_attribute, target_entropy_attribute
+from rlcore.objectives.value.registry import ValueEstimators
 
 __all__ = ["REDQLoss"]
 
 
-class REDQLoss(EntropyLoss):
+@with_all_arguments
+class REDQLoss(LossModule):
     """SAC with many critics, of which a random few make each target (Chen et al., 2021)::
 
         loss_qvalue = mean_i d(Q_i(s, a), r + gamma (min_{j in subset} Q'_j(s', a') - alpha log pi(a' | s')))
@@ -38,7 +52,7 @@ class REDQLoss(EntropyLoss):
     >>> loss.total(loss(toy.batch())).backward()
 
     Args:
-        sub_sample_len: the size of the subset.
+        sub_sample_len: the size of the subset. As in TorchRL, it is at most ``num_qvalue_nets - 1``.
         gSDE: the actor uses state-dependent exploration, whose stored noise is then drawn anew.
     """
 
@@ -49,51 +63,65 @@ class REDQLoss(EntropyLoss):
         sample_log_prob: Key = field(default_factory=default_log_prob_key)
         state_action_value: Key = "state_action_value"
 
-    _output_has_batch_size = False
+    default_value_estimator = ValueEstimators.TD0
+    actor_network: TensorDictModuleBase
+    qvalue_network: TensorDictModuleBase
+    log_alpha: Tensor
+    alpha, target_entropy = alpha_attribute(), target_entropy_attribute()
 
     def __init__(
         self,
-        actor_network: Any,
-        qvalue_network: Any,
+        actor_network: TensorDictModuleBase,
+        qvalue_network: Ensemble,
         *,
         num_qvalue_nets: int = 10,
         sub_sample_len: int = 2,
-        loss_function: str = "smooth_l1",
+        loss_function: Distance = "smooth_l1",
         alpha_init: float = 1.0,
-        min_alpha: float = 0.1,
-        max_alpha: float = 10.0,
-        action_spec: Any = None,
+        min_alpha: float | None = 0.1,
+        max_alpha: float | None = 10.0,
+        action_spec: Spec | None = None,
         fixed_alpha: bool = False,
-        target_entropy: str | float = "auto",
+        target_entropy: TargetEntropy = "auto",
         delay_qvalue: bool = True,
         gSDE: bool = False,
         separate_losses: bool = False,
         encoder_trained_by: Trainers | None = None,
-        reduction: str | None = None,
+        reduction: Reduction | None = None,
         deactivate_vmap: bool = False,
-        scalar_output_mode: str | None = None,
-        use_prioritized_weights: str | bool = "auto",
+        scalar_output_mode: ScalarOutputMode | None = None,
+        use_prioritized_weights: Prioritized = "auto",
     ) -> None:
-        super().__init__(scalar_output_mode, loss_function, reduction, use_prioritized_weights)
+        super().__init__(reduction=reduction, use_prioritized_weights=use_prioritized_weights)
+        self.loss_function = checked_distance("loss_function", loss_function)
         self.actor = self.add_network("actor_network", actor_network, "action")
-        self._add_critics(qvalue_network, num_qvalue_nets, "state_action_value", target=delay_qvalue)
-        self._choose_trainers(separate_losses, encoder_trained_by)
-        self._add_temperature(alpha_init, min_alpha, max_alpha, fixed_alpha, target_entropy, action_spec)
+        self.critic = self.add_network(
+            "qvalue_network", qvalue_network, "state_action_value", copies=num_qvalue_nets, target=delay_qvalue
+        )
+        self.network_set.choose_trainers(separate_losses, encoder_trained_by)
+        self.entropy_temperature = Temperature(self, alpha_init, min_alpha, max_alpha, fixed_alpha, target_entropy)
+        self.adopt_keys(**policy_keys(actor_network, "sample_log_prob"))
         self.sub_sample_len, self.gSDE = max(1, min(sub_sample_len, num_qvalue_nets - 1)), gSDE
-        self._adopt_keys(**policy_keys(actor_network, "sample_log_prob"))
+        if self.sub_sample_len != sub_sample_len:
+            said = f"REDQLoss: of {num_qvalue_nets} critics it samples {self.sub_sample_len}, and not {sub_sample_len}."
+            warnings.warn(f"{said} Pass a sub_sample_len below num_qvalue_nets.", stacklevel=3)
+        self.action_spec, self.scalar_output_mode = action_spec, checked_output_mode(scalar_output_mode)
+        self.num_qvalue_nets, self.delay_actor, self.delay_qvalue = num_qvalue_nets, False, delay_qvalue
+        self.refuse_changes("num_qvalue_nets", "delay_actor", "delay_qvalue")
 
     def compute(self, step: Transitions) -> Outputs:
-        alpha = self.alpha
+        alpha, shortfall = self.alpha, self.entropy_temperature.shortfall
         subset = step.from_first_rank(torch.randperm(self.num_qvalue_nets, device=alpha.device)[: self.sub_sample_len])
-        noise: dict[Key, Any] = {"_eps_gSDE": alpha.new_zeros(step.batch_size)} if self.gSDE else {}
+        noise: dict[Key, Tensor] = {"_eps_gSDE": alpha.new_zeros(step.batch_size)} if self.gSDE else {}
         now = step.now.with_entries(noise)
-        actor_values, log_prob = self._drawn_value(now, self.actor, self.critic.frozen.value, lead=1)
+        actor_values, log_prob = value_of_draw(self.actor, now, self.critic.frozen.value, alpha, lead=1)
         with torch.no_grad():
-            acted, next_log_prob = self._explore(step.next.with_entries(noise))
+            acted, next_log_prob = draw(self.actor, step.next.with_entries(noise))
             lowest = self.critic.target.value(acted, members=subset).amin(0)
-            next_log_prob = self._per_value(step.next, next_log_prob, lowest)
+            next_log_prob = per_value(step.next, next_log_prob, lowest)
             next_value = lowest - alpha * next_log_prob
-        values, target = self.critic.value(step.now), self._target(step, next_value)
+        values = self.critic.value(step.now)
+        target = self.value_estimator.target(step, next_value, stored_q(self.critic, step))
         self.write_priority(step, (values.detach() - target).square().amax(0))
 
         # Where an agent has no next state to act in, the entropy in its own stands in.
@@ -102,7 +130,7 @@ class REDQLoss(EntropyLoss):
         if step.masks.acting is not None:
             ended = ended | ~step.acting_next.live(drawn)
         both = torch.stack([drawn, torch.where(ended, drawn, next_log_prob)])
-        gap, next_gap = self._entropy_gap(step, drawn), self._entropy_gap(step, next_log_prob, step.acting_next)
+        gap, next_gap = shortfall(drawn, step), shortfall(next_log_prob, step, step.acting_next)
         gap = torch.stack([gap, torch.where(ended, gap, next_gap)])
         bounded_alpha = alpha * (self.log_alpha - self.log_alpha.detach()).exp()  # Learns at its bounds too.
         return {
@@ -117,15 +145,12 @@ class REDQLoss(EntropyLoss):
             "target_value": target.detach(),
         }
 
-    def _input_keys(self) -> list[Key]:
-        return super()._input_keys() + each(self.tensor_keys.sample_log_prob)
+    def pack_outputs(self, outputs: Outputs, size: torch.Size) -> TensorDict:
+        return with_summaries(outputs, self.reduction, self.scalar_output_mode, torch.Size())
 
-    def _output_keys(self) -> list[Key]:
+    def list_inputs(self) -> list[Key]:
+        return super().list_inputs() + self.batch_reader.named("sample_log_prob")
+
+    def list_outputs(self) -> list[Key]:
         losses: list[Key] = ["loss_actor", "loss_qvalue", "loss_alpha", "alpha", "entropy"]
-        return [
-            *losses,
-            "state_action_value_actor",
-            "action_log_prob_actor",
-            "next.state_value",
-            "target_value",
-        ]
+        return [*losses, "state_action_value_actor", "action_log_prob_actor", "next.state_value", "target_value"]

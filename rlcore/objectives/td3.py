@@ -3,25 +3,39 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Unpack
 
 import torch
+from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 
 from rlcore.batch.keys import Key
 from rlcore.batch.transitions import Transitions
-from rlcore.core.network_set import Trainers
+from rlcore.core.arguments import with_all_arguments
+from rlcore.core.coefficients import Coefficient
+from rlcore.core.network_set import Ensemble, Trainers
+from rlcore.core.reader import Prioritized
+from rlcore.core.terms import Outputs, Term, term
 from rlcore.functional.policy import noise_like
-from rlcore.functional.shapes import InputError, widen
-from rlcore.functional.value import distance_loss
-from rlcore.networks.specs import action_bounds, as_bounds, fit_bound
-from rlcore.objectives.common import Outputs, Term, term
-from rlcore.objectives.parts.bellman import OffPolicyLoss, TransitionKeys
+from rlcore.functional.reduction import Reduction
+from rlcore.functional.shapes import (
+    InputError,
+    widen,
+)
+from rlcore.functional.value import Distance, distance_loss
+from rlcore.networks.actions import Spec
+from rlcore.networks.calling import writes
+from rlcore.networks.specs import Bound, action_bounds, as_bounds, fit_bound
+from rlcore.objectives.common import LossModule
+from rlcore.objectives.parts.bellman import TransitionKeys, bellman_loss, checked_distance, stored_q
+from rlcore.objectives.parts.options import TD3Options
+from rlcore.objectives.value.registry import ValueEstimators
 
 __all__ = ["TD3BCLoss", "TD3Loss"]
 
 
-class TD3Loss(OffPolicyLoss):
+@with_all_arguments
+class TD3Loss(LossModule):
     """Twin delayed DDPG (Fujimoto et al., 2018)::
 
         a'          = clip(mu'(s') + clip(policy_noise * N(0, 1), -noise_clip, noise_clip), low, high)
@@ -37,6 +51,13 @@ class TD3Loss(OffPolicyLoss):
     >>> loss = TD3Loss(toy.deterministic_actor(), toy.action_critic(), bounds=(-1, 1))
     >>> updater = SoftUpdate(loss, tau=0.005)
     >>> loss.total(loss(toy.batch())).backward()
+
+    Args:
+        action_spec: a ``Bounded`` spec, which gives ``low`` and ``high``. Pass this or ``bounds``.
+        bounds: ``(low, high)``.
+        policy_noise: the deviation of the noise on the next action.
+        noise_clip: the largest size of that noise.
+        delay_actor: bootstrap with the action of a target of the actor.
     """
 
     @dataclass
@@ -44,47 +65,58 @@ class TD3Loss(OffPolicyLoss):
         action: Key = "action"
         state_action_value: Key = "state_action_value"
 
-    _value_role = "state_action_value"
-    policy_noise: Tensor
-    noise_clip: Tensor
+    default_value_estimator = ValueEstimators.TD0
+    value_role = "state_action_value"
+    actor_network: TensorDictModuleBase
+    qvalue_network: TensorDictModuleBase
+    policy_noise: Coefficient
+    noise_clip: Coefficient
+    min_action: Tensor
+    max_action: Tensor
 
     def __init__(
         self,
-        actor_network: Any,
-        qvalue_network: Any,
+        actor_network: TensorDictModuleBase,
+        qvalue_network: Ensemble,
         *,
-        action_spec: Any = None,
-        bounds: tuple[Any, Any] | None = None,
+        action_spec: Spec | None = None,
+        bounds: tuple[Bound, Bound] | None = None,
         num_qvalue_nets: int = 2,
         policy_noise: float = 0.2,
         noise_clip: float = 0.5,
-        loss_function: str = "smooth_l1",
+        loss_function: Distance = "smooth_l1",
         delay_actor: bool = True,
         delay_qvalue: bool = True,
         separate_losses: bool = False,
         encoder_trained_by: Trainers | None = None,
-        reduction: str | None = None,
+        reduction: Reduction | None = None,
         deactivate_vmap: bool = False,
-        use_prioritized_weights: str | bool = "auto",
+        use_prioritized_weights: Prioritized = "auto",
     ) -> None:
-        super().__init__(loss_function, reduction, use_prioritized_weights)
-        self.delay_actor = delay_actor
+        super().__init__(reduction=reduction, use_prioritized_weights=use_prioritized_weights)
+        self.loss_function = checked_distance("loss_function", loss_function)
         self.actor = self.add_network("actor_network", actor_network, "action", target=delay_actor)
-        self._add_critics(qvalue_network, num_qvalue_nets, "state_action_value", target=delay_qvalue)
-        self._choose_trainers(separate_losses, encoder_trained_by)
+        self.critic = self.add_network(
+            "qvalue_network", qvalue_network, "state_action_value", copies=num_qvalue_nets, target=delay_qvalue
+        )
+        self.network_set.choose_trainers(separate_losses, encoder_trained_by)
+        self.num_qvalue_nets, self.delay_actor, self.delay_qvalue = num_qvalue_nets, delay_actor, delay_qvalue
+        self.refuse_changes("num_qvalue_nets", "delay_actor", "delay_qvalue")
         self.add_coefficients(policy_noise=policy_noise, noise_clip=noise_clip)
-        limits = bounds if action_spec is None else action_bounds(action_spec, actor_network.out_keys)
+        limits = bounds if action_spec is None else action_bounds(action_spec, writes(actor_network))
         if limits is None or (bounds is not None and action_spec is not None):
             raise InputError("the action's range is needed once. Pass a Bounded action_spec, or bounds=(low, high).")
-        device = next((parameter.device for parameter in self.parameters()), None)
         for name, bound in zip(("min_action", "max_action"), as_bounds(*limits), strict=True):
-            self.register_buffer(name, bound.to(device))
+            self.register_buffer(name, bound.to(self.placement.device))
 
     def compute(self, step: Transitions) -> Outputs:
         loss_actor, actor_statistics = self.actor_loss(step)
-        loss_qvalue, statistics = self.value_loss(step)
+        loss_qvalue, statistics = self._critics_term(step)
         self.write_priority(step, statistics.pop("td_error").amax(0))
         return {"loss_actor": loss_actor, "loss_qvalue": loss_qvalue, **actor_statistics, **statistics}
+
+    def _critics_term(self, step: Transitions) -> Term:
+        return self.value_loss(step)
 
     @term
     def actor_loss(self, step: Transitions) -> Term:
@@ -107,16 +139,12 @@ class TD3Loss(OffPolicyLoss):
             next_value = self.critic.target.value(ahead.with_action((action + noise).clamp(low, high))).amin(0)
         step.find("action")
         values = self.critic.value(step.now)
-        target = self._target(step, next_value)
-        loss, errors = self._fit(step, values, target)
-        statistics = {
-            "next_state_value": next_value,
-            "pred_value": values.detach(),
-            "target_value": target.detach(),
-        }
+        target = self.value_estimator.target(step, next_value, stored_q(self.critic, step))
+        loss, errors = bellman_loss(step, values, target, self.loss_function)
+        statistics = {"next_state_value": next_value, "pred_value": values.detach(), "target_value": target.detach()}
         return loss, {"td_error": step.keep_each(errors.square()), **statistics}
 
-    def _output_keys(self) -> list[Key]:
+    def list_outputs(self) -> list[Key]:
         return [
             "loss_actor",
             "loss_qvalue",
@@ -127,6 +155,7 @@ class TD3Loss(OffPolicyLoss):
         ]
 
 
+@with_all_arguments
 class TD3BCLoss(TD3Loss):
     """TD3 for offline data, with the actor held near the stored actions (Fujimoto and Gu, 2021)::
 
@@ -139,13 +168,26 @@ class TD3BCLoss(TD3Loss):
     >>> loss = TD3BCLoss(toy.deterministic_actor(), toy.action_critic(), bounds=(-1, 1))
     >>> updater = SoftUpdate(loss, tau=0.005)
     >>> loss.total(loss(toy.batch())).backward()
+
+    Args:
+        alpha: the weight of the critic against the cloning.
     """
 
-    alpha: Tensor
+    alpha: Coefficient
 
-    def __init__(self, actor_network: Any, qvalue_network: Any, *, alpha: float = 2.5, **kwargs: Any) -> None:
-        super().__init__(actor_network, qvalue_network, **kwargs)
+    def __init__(
+        self,
+        actor_network: TensorDictModuleBase,
+        qvalue_network: Ensemble,
+        *,
+        alpha: float = 2.5,
+        **options: Unpack[TD3Options],
+    ) -> None:
+        super().__init__(actor_network, qvalue_network, **options)
         self.add_coefficients(alpha=alpha)
+
+    def _critics_term(self, step: Transitions) -> Term:
+        return self.qvalue_loss(step)
 
     @term
     def actor_loss(self, step: Transitions) -> Term:
@@ -163,6 +205,6 @@ class TD3BCLoss(TD3Loss):
         """Return the critics' loss and their statistics, as ``TD3Loss.value_loss`` does."""
         return self.value_loss(step)
 
-    def _output_keys(self) -> list[Key]:
-        keys = super()._output_keys()
+    def list_outputs(self) -> list[Key]:
+        keys = super().list_outputs()
         return [*keys[:2], "bc_loss", "lmbd", *keys[2:]]

@@ -2,20 +2,28 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Unpack
 
 import torch
+from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 
 from rlcore.batch.transitions import Frame, Transitions
+from rlcore.core.arguments import with_all_arguments
+from rlcore.core.network_set import Ensemble
+from rlcore.core.terms import Term, term
 from rlcore.functional.distributional import quantile_huber
-from rlcore.functional.shapes import InputError
-from rlcore.objectives.common import Term, term
+from rlcore.functional.shapes import (
+    InputError,
+)
+from rlcore.objectives.parts.draws import draw, per_value, value_of_draw
+from rlcore.objectives.parts.options import SACOptions
 from rlcore.objectives.sac import SACLoss
 
 __all__ = ["TQCLoss"]
 
 
+@with_all_arguments
 class TQCLoss(SACLoss):
     """SAC with critics of quantiles, whose highest are left out of the target (Kuznetsov et al., 2020)::
 
@@ -31,23 +39,25 @@ class TQCLoss(SACLoss):
     >>> loss = TQCLoss(toy.gaussian_actor(), toy.action_critic(outputs=25))
     >>> updater = SoftUpdate(loss, tau=0.005)
     >>> loss.total(loss(toy.batch())).backward()
+
+    Args:
+        top_quantiles_to_drop_per_net: how many of the highest pooled quantiles are left out, for each critic.
     """
 
     def __init__(
         self,
-        actor_network: Any,
-        qvalue_network: Any,
+        actor_network: TensorDictModuleBase,
+        qvalue_network: Ensemble,
         *,
         num_qvalue_nets: int = 5,
         top_quantiles_to_drop_per_net: int = 2,
-        **kwargs: Any,
+        **options: Unpack[SACOptions],
     ) -> None:
-        for name in {"loss_function", "delay_actor", "delay_value"} & set(kwargs):
-            raise TypeError(f"TQCLoss: {name} has no meaning here. Leave it out.")
         if top_quantiles_to_drop_per_net < 0:
             raise InputError(f"top_quantiles_to_drop_per_net is {top_quantiles_to_drop_per_net}. Pass 0 or more.")
-        super().__init__(actor_network, qvalue_network, num_qvalue_nets=num_qvalue_nets, **kwargs)
+        super().__init__(actor_network, qvalue_network, num_qvalue_nets=num_qvalue_nets, **options)
         self.top_quantiles_to_drop_per_net = top_quantiles_to_drop_per_net
+        self.refuse_changes("loss_function", advice="Quantiles are fitted with Huber's loss.")
 
     @term
     def actor_loss(self, step: Transitions) -> Term:
@@ -58,7 +68,7 @@ class TQCLoss(SACLoss):
             step.layout.observe(quantiles, lead=1)
             return quantiles.mean((0, -1))
 
-        value, log_prob = self._drawn_value(step.now, self.actor, mean_value)
+        value, log_prob = value_of_draw(self.actor, step.now, mean_value, self.alpha)
         return step.reduce(self.alpha * log_prob - value), {"log_prob": log_prob.detach()}
 
     def _lowest(self, quantiles: Tensor) -> Tensor:
@@ -75,11 +85,12 @@ class TQCLoss(SACLoss):
     def compute_target(self, step: Transitions) -> Tensor:
         """Return the target quantiles."""
         with torch.no_grad():
-            acted, log_prob = self._explore(self._ahead(step))
+            acted, log_prob = draw(self.actor, self.next_states(step))
             quantiles = self._lowest(self.critic.target(acted))
             step.layout.observe(quantiles)
-            next_value = quantiles - self.alpha * self._per_value(acted, log_prob, quantiles[..., 0]).unsqueeze(-1)
-        return self._target(step, next_value, lambda: self._lowest(self.critic.target(step.now)), outcomes=True)
+            next_value = quantiles - self.alpha * per_value(acted, log_prob, quantiles[..., 0]).unsqueeze(-1)
+        stored = torch.no_grad()(lambda: self._lowest(self.critic.target(step.now)))
+        return self.value_estimator.target(step, next_value, stored, outcomes=True)
 
     @term
     def qvalue_v2_loss(self, step: Transitions) -> Term:

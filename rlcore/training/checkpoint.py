@@ -9,17 +9,17 @@ import random
 import struct
 import zipfile
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from rlcore.core.stored import is_optional
+from rlcore.core.updaters import TargetNetUpdater
+from rlcore.objectives.common import LossModule
 from rlcore.training.files import StrPath, replace_file
-
-if TYPE_CHECKING:
-    from rlcore.training.learner import Learner
 
 FORMAT = "rlcore.Learner"
 VERSION = 1
@@ -28,6 +28,15 @@ _KERNEL_OPTIONS = ("fused", "foreach", "capturable")
 
 class CheckpointError(ValueError):
     """A checkpoint or an exported policy cannot be used. Nothing was changed."""
+
+
+class Learning(Protocol):
+    """What a checkpoint holds of a ``Learner``."""
+
+    loss: LossModule
+    optimizer: torch.optim.Optimizer
+    target_updater: TargetNetUpdater | None
+    steps: int
 
 
 def _rank() -> int:
@@ -55,7 +64,7 @@ def _restore_random(state: dict[str, Any]) -> None:
     np.random.set_state(state["numpy"])
 
 
-def _snapshot(learner: Learner) -> dict[str, Any]:
+def _snapshot(learner: Learning) -> dict[str, Any]:
     updater = learner.target_updater
     return {
         "format": FORMAT,
@@ -73,7 +82,7 @@ def _snapshot(learner: Learner) -> dict[str, Any]:
     }
 
 
-def _restore(learner: Learner, state: Mapping[str, Any]) -> None:
+def _restore(learner: Learning, state: Mapping[str, Any]) -> None:
     learner.loss.load_state_dict(state["loss"])
     # Which kernel does the step belongs to this machine's device, not to the run.
     groups = [
@@ -87,7 +96,7 @@ def _restore(learner: Learner, state: Mapping[str, Any]) -> None:
     _restore_random(state["random"])
 
 
-def save(learner: Learner, path: StrPath, extra: Mapping[str, Any] | None) -> None:
+def save(learner: Learning, path: StrPath, extra: Mapping[str, Any] | None) -> None:
     """Write the learner's checkpoint."""
     content = io.BytesIO()
     torch.save({**_snapshot(learner), "extra": dict(extra or {})}, content)
@@ -135,11 +144,11 @@ def _mismatch(saved: dict[str, Any], own: dict[str, Any]) -> str | None:
     for part, kind in own["kinds"].items():
         if saved["kinds"][part] != kind:
             return f"its {part} is {saved['kinds'][part]} and this learner's is {kind}"
-    for name in sorted(saved["loss"].keys() ^ own["loss"].keys()):
+    for name in sorted(name for name in saved["loss"].keys() ^ own["loss"].keys() if not is_optional(name)):
         return f"only {'the file' if name in saved['loss'] else 'this loss'} has the entry {name}"
     for name, value in own["loss"].items():
         built = isinstance(value, Tensor) and not torch.nn.parameter.is_lazy(value)
-        if built and saved["loss"][name].shape != value.shape:
+        if built and name in saved["loss"] and saved["loss"][name].shape != value.shape:
             return f"{name} has shape {list(saved['loss'][name].shape)} in the file and {list(value.shape)} here"
     sizes = [[len(group["params"]) for group in state["optimizer"]["param_groups"]] for state in (saved, own)]
     return (
@@ -149,7 +158,7 @@ def _mismatch(saved: dict[str, Any], own: dict[str, Any]) -> str | None:
     )
 
 
-def load(learner: Learner, path: StrPath) -> dict[str, Any]:
+def load(learner: Learning, path: StrPath) -> dict[str, Any]:
     """Restore the learner, wholly or not at all, and return the checkpoint's ``extra``."""
     saved, before = _read(path), copy.deepcopy(_snapshot(learner))
     try:

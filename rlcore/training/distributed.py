@@ -12,6 +12,7 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from rlcore.core.network_set import network_sets
 from rlcore.networks.direct.slots import is_unbuilt, slots, tensor_at
 from rlcore.objectives.common import LossModule
 
@@ -23,10 +24,7 @@ class DistributedLoss(DistributedDataParallel):
     """A loss under ``DistributedDataParallel``. ``module`` is the loss, whose attributes it also shows."""
 
     def __init__(self, loss: LossModule, **options: Any) -> None:
-        networks = [
-            network for owner in loss.modules() if isinstance(owner, LossModule) for network in owner._networks.values()
-        ]
-        loss._keep_up()
+        loss.sync_networks()
         if is_unbuilt(loss):
             raise ValueError("distribute: a lazy layer has not been built. Call the loss on one batch first.")
         # DDP does not see the targets, and would not keep running statistics equal after a forward pass.
@@ -37,8 +35,10 @@ class DistributedLoss(DistributedDataParallel):
                 tensor.copy_(shared)
         unsynced = {} if "broadcast_buffers" in options else {_BUFFER_OPTION: False}
         super().__init__(loss, **{**unsynced, "find_unused_parameters": True, **options})
-        self._networks = networks
-        loss._distributed = True
+        self._networks = [network for one in network_sets(loss) for network in one.by_name.values()]
+        for owner in loss.modules():
+            if isinstance(owner, LossModule):
+                owner.batch_reader.distributed = True
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Return the loss's outputs for the union of all ranks' batches."""
@@ -89,7 +89,7 @@ class DistributedLoss(DistributedDataParallel):
 
 
 def _join(loss: LossModule) -> None:
-    loss._keep_up()
+    loss.sync_networks()
     device = next(loss.parameters(), torch.empty(0)).device
     if device.type == getattr(torch.accelerator.current_accelerator(), "type", None) and "LOCAL_RANK" in os.environ:
         # A launcher may show each process only its own accelerator.
@@ -106,8 +106,11 @@ def distribute(loss: LossModule, **options: Any) -> DistributedLoss:
     they are masked. Every rank must make the same calls in the same order, those of ``loss.value_estimator``
     included. It starts from rank 0's weights and targets. Under ``torchrun`` it joins the default process group if
     the program has not, with the backend of the loss's device, and puts a loss that is on an accelerator on the
-    one of this process's ``LOCAL_RANK``. ``options`` go to ``DistributedDataParallel``. ``docs/training.md`` has an
-    example.
+    one of this process's ``LOCAL_RANK``. ``docs/training.md`` has an example.
+
+    Args:
+        loss: an rlcore loss.
+        options: arguments of ``DistributedDataParallel``.
     """
     if not isinstance(loss, LossModule):
         raise TypeError(f"distribute: {type(loss).__name__} is not an rlcore loss. Import it from rlcore.objectives.")

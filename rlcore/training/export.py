@@ -79,7 +79,8 @@ def _action_keys(policy: Any, outputs: TensorDictBase) -> list[Key]:
 
 def _step(policy: Any, batch: TensorDictBase) -> TensorDictBase:
     with torch.no_grad(), interaction(InteractionType.DETERMINISTIC), set_recurrent_mode(False):
-        return policy(batch.copy())
+        acted: TensorDictBase = policy(batch.copy())
+        return acted
 
 
 def _to_cpu(value: Any) -> Any:

@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import math
-import operator
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, cast
 
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
+from rlcore.core.adaptive import AdaptiveState
+from rlcore.core.network_set import network_sets, target_networks
+from rlcore.core.terms import without_data
 from rlcore.core.updaters import SoftUpdate, TargetNetUpdater, UpdaterGroup
 from rlcore.networks.direct.adam import step_optimizer
-from rlcore.networks.direct.slots import Slot, paired, tensor_at
+from rlcore.networks.direct.tensordicts import of_scalars
 from rlcore.networks.sharing import one_backward_pass
 from rlcore.objectives.common import LossModule
 from rlcore.training import checkpoint
 from rlcore.training.distributed import DistributedLoss
 from rlcore.training.files import StrPath
+from rlcore.training.trained import TrainedParameters
 
 _DEFAULT_LR = 3e-4
 _DEFAULT_TAU = 0.005
@@ -40,7 +43,8 @@ class Learner:
 
     Args:
         loss: an rlcore loss, or what ``distribute`` made of one.
-        optimizer: by default fused Adam on all of the loss's parameters.
+        optimizer: by default fused Adam on all of the loss's parameters, also those of a layer that is replaced later.
+            A warning names the parameters that another lacks.
         lr: that Adam's learning rate, by default 3e-4.
         max_grad_norm: the largest norm of the whole gradient.
         target_updater: by default the one that was made for the loss, else ``SoftUpdate(loss, tau=0.005)``.
@@ -49,6 +53,7 @@ class Learner:
 
     Attributes:
         steps: the number of updates so far.
+        handed_on: the data that the loss handed on in the latest update, as Dreamer's do; else ``None``.
     """
 
     def __init__(
@@ -67,60 +72,43 @@ class Learner:
             raise TypeError(f"Learner: {type(loss).__name__} is not an rlcore loss. Import it from rlcore.objectives.")
         if optimizer is not None and lr is not None:
             raise TypeError("Learner: lr is for the default optimiser. Set it in the optimiser that you pass.")
-        if actor_delay < 1 or (actor_delay > 1 and not self.loss._actor_terms()):
-            raise ValueError(f"Learner: actor_delay is {actor_delay}. Pass 1, or more for a loss with a loss_actor.")
         if max_grad_norm is not None and not max_grad_norm > 0:
             raise ValueError(f"Learner: max_grad_norm is {max_grad_norm}. Pass a positive number, or None.")
-        self.loss._keep_up()
-        self._parameters = list(self.loss.parameters())
-        fused = all(p.device.type in ("cpu", "cuda", "mps", "xpu") for p in self._parameters)
-        self.optimizer = optimizer or torch.optim.Adam(
-            self._parameters, lr=_DEFAULT_LR if lr is None else lr, fused=fused or None
-        )
+        self.loss.sync_networks()
+        self._trained = TrainedParameters(self.loss, optimizer, _DEFAULT_LR if lr is None else lr)
+        if actor_delay < 1 or (actor_delay > 1 and not self._trained.can_hold_the_actor()):
+            raise ValueError(
+                f"Learner: actor_delay is {actor_delay}. Pass 1, or more for a loss with an actor and a critic."
+            )
         self.target_updater = target_updater or self._find_updater()
         self.max_grad_norm, self.actor_delay, self.steps = max_grad_norm, actor_delay, 0
+        self.handed_on: TensorDictBase | None = None
         # All losses share one forward method, and must not share its limit on recompiles.
         options: dict[str, Any] = {"isolate_recompiles": True}
-        self._forward: Any = torch.compile(loss, **options) if compile else loss
-        self._distributed = loss is not self.loss
-        self._compiled = compile
-        self._networks = [
-            network
-            for owner in self.loss.modules()
-            if isinstance(owner, LossModule)
-            for network in owner._networks.values()
-        ]
-        self._fitted: list[Any] | None = None
-        self._adaptive: list[Slot] = []
+        self._forward = torch.compile(loss, **options) if compile else loss
+        self._distributed, self._compiled = loss is not self.loss, compile
+        self._adaptive = AdaptiveState(self.loss)
 
-    def _running_state(self) -> list[Tensor]:
-        """Return what a forward pass may move: BatchNorm's statistics, a value normaliser, the KL coefficient."""
-        fitted = [network.members.trained for network in self._networks]
-        if self._fitted is None or not all(map(operator.is_, fitted, self._fitted)):
-            self._fitted = fitted
-            self._adaptive = [
-                (owner, "_buffers", name)
-                for owner in dict.fromkeys(
-                    owner for owner, _ in paired(self.loss, None) if not isinstance(owner, TensorDictBase)
-                )
-                for name, buffer in owner._buffers.items()
-                if buffer is not None and name != "_format"
-                if name == "beta" or name not in owner.__dict__.get("_coefficients", ())
-            ]
-        return [tensor_at(slot) for slot in self._adaptive]
+    @property
+    def optimizer(self) -> torch.optim.Optimizer:
+        """The optimiser."""
+        return self._trained.optimizer
+
+    @optimizer.setter
+    def optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        self._trained = TrainedParameters(self.loss, optimizer, _DEFAULT_LR)
 
     def _find_updater(self) -> TargetNetUpdater | None:
-        if self.loss._updater is not None or not self.loss._target_networks():
-            found: TargetNetUpdater | None = self.loss._updater
-            return found
-        owners = [module for module in self.loss.modules() if isinstance(module, LossModule)]
-        if all(owner._updater is None for owner in owners):
+        if self.loss.network_set.updater is not None or not target_networks(self.loss):
+            return cast("TargetNetUpdater | None", self.loss.network_set.updater)
+        if all(one.updater is None for one in network_sets(self.loss)):
             return SoftUpdate(self.loss, tau=_DEFAULT_TAU)
         # Parts of a combined loss have updaters of their own, and keep them.
-        for owner in owners:
-            if owner._updater is None and any(network.targets for network in owner._networks.values()):
+        for owner in self.loss.modules():
+            if isinstance(owner, LossModule) and owner.network_set.updater is None and owner.network_set.with_targets:
                 SoftUpdate(owner, tau=_DEFAULT_TAU)
-        return UpdaterGroup(list({id(owner._updater): owner._updater for owner in owners if owner._updater}.values()))
+        updaters = [one.updater for one in network_sets(self.loss) if isinstance(one.updater, TargetNetUpdater)]
+        return UpdaterGroup(list(dict.fromkeys(updaters)))
 
     def step(self, batch: TensorDictBase) -> TensorDict:
         """Do one update, and return the loss's outputs and ``grad_norm``, detached.
@@ -128,19 +116,21 @@ class Learner:
         Raises:
             NonFiniteGradientError: before anything has changed. It names the loss term.
         """
-        actor_is_due = (self.steps + 1) % self.actor_delay == 0
+        actor_is_due, trained = (self.steps + 1) % self.actor_delay == 0, self._trained
         if self._compiled:  # Compiled code does not look whether a network has changed.
-            self.loss._keep_up()
-        buffers = self._running_state()
-        before = [None if torch.nn.parameter.is_lazy(buffer) else buffer.clone() for buffer in buffers]
-        noise = torch.get_rng_state()
-        self._clear_gradients()
+            self.loss.sync_networks()
+        restore, noise = self._adaptive.remember(), torch.get_rng_state()
+        trained.clear_gradients()
         with one_backward_pass():
-            out = self._forward(batch)
-        out = out[0] if isinstance(out, tuple) else out
-        self._backward(out, actor_is_due)
+            returned = self._forward(batch)
+        out = without_data(returned)
+        trained.follow_the_loss()
+        if actor_is_due:
+            self.loss.total(returned).backward()
+        else:
+            trained.backward_without_the_actor(self.loss.terms_of(out), self._distributed)
 
-        grads = [p.grad for group in self.optimizer.param_groups for p in group["params"] if p.grad is not None]
+        grads = trained.gradients()
         if not grads:
             raise ValueError("Learner: no parameter of the optimiser got a gradient. Build it from loss.parameters().")
         norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(grads)))
@@ -150,60 +140,31 @@ class Learner:
             relative = torch.stack([(grad / largest).norm() for grad in grads]).norm()
             norm, size = relative * largest, float(relative) * float(largest)
         if not math.isfinite(size):
-            self._refuse(batch, noise, before)
+            self._refuse(batch, noise, restore)
         if self.max_grad_norm is not None and size > self.max_grad_norm:
             torch._foreach_mul_(grads, self.max_grad_norm / (size + 1e-6))
-        step_optimizer(self.optimizer)
+        step_optimizer(trained.optimizer)
         self.steps += 1
         if self.target_updater is not None and actor_is_due:
             self.target_updater.step()
-        metrics = {name: value.detach() for name, value in out.items()}
-        return LossModule._pack(self.loss, {**metrics, "grad_norm": norm}, batch)
+        self.handed_on = returned[1] if isinstance(returned, tuple) else None
+        return of_scalars({**{name: value.detach() for name, value in out.items()}, "grad_norm": norm})
 
-    def _clear_gradients(self) -> None:
-        for parameter in self._parameters:
-            parameter.grad = None
-        for group in self.optimizer.param_groups:
-            for parameter in group["params"]:
-                parameter.grad = None
-
-    def _backward(self, out: TensorDictBase, actor_is_due: bool) -> None:
-        if actor_is_due:
-            self.loss.total(out).backward()
-            return
-        terms = self.loss._terms(out)
-        delayed = [terms.pop(name) for name in self.loss._actor_terms() if name in terms]
-        total = torch.stack(list(terms.values())).sum()
-        # DDP waits for every gradient, and a compiled graph returns zeros for those that were not asked for.
-        # Adam would move the actor on a zero, by momentum.
-        (total + 0 * torch.stack(delayed).sum() if self._distributed else total).backward()
-        for owner in self.loss.modules():
-            actor = owner._networks.get("actor_network") if isinstance(owner, LossModule) else None
-            for parameter in () if actor is None else actor.module.parameters():
-                if parameter.grad is not None and not parameter.grad.any():
-                    parameter.grad = None
-
-    def _refuse(self, batch: TensorDictBase, noise: Tensor, before: list[Tensor | None]) -> None:
+    def _refuse(self, batch: TensorDictBase, noise: Tensor, restore: Callable[[], None]) -> None:
         """Find the terms at fault by doing the pass again, undo both passes, and raise."""
-
-        def undo() -> None:
-            torch.set_rng_state(noise)
-            for slot, old in zip(self._adaptive, before, strict=True):
-                if old is not None:
-                    tensor_at(slot).data.copy_(old)
-
         after = torch.get_rng_state()
-        undo()
-        trained, faulty = [p for p in self._parameters if p.requires_grad], []
-        for name, value in self.loss._terms(self.loss(batch)).items():
+        restore()
+        torch.set_rng_state(noise)
+        trained, faulty = [p for p in self._trained.all if p.requires_grad], []
+        for name, value in self.loss.terms_of(self.loss(batch)).items():
             grads = (
                 torch.autograd.grad(value, trained, retain_graph=True, allow_unused=True) if value.requires_grad else ()
             )
-            if not all(x is None or x.isfinite().all() for x in (value, *grads)):
+            if not all(x is None or x.to_dense().isfinite().all() for x in (value, *grads)):
                 faulty.append(name)
-        undo()
+        restore()
         torch.set_rng_state(after)
-        self._clear_gradients()
+        self._trained.clear_gradients()
         raise NonFiniteGradientError(
             f"{type(self.loss).__name__}: the gradient of {' and '.join(faulty) or 'the total'} is not finite at step "
             f"{self.steps + 1}. The weights are unchanged. Call loss.check(batch) to find the cause."

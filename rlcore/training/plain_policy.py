@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torchrl import modules as rl
 from torchrl.data import Bounded
 
-from rlcore.batch.keys import Key, join, parts
+from rlcore.batch.keys import Key, join, normalise, parts
 from rlcore.networks.call import Call
 from rlcore.networks.calling import run_module
 from rlcore.networks.direct.known import WRAPPERS
@@ -57,7 +57,7 @@ def _act(module: Any, scope: Scope) -> None:
     elif isinstance(module, ProbabilisticTensorDictModule):
         heads = build_heads(module, None, scope, Call(True))
         for key, head in (heads if isinstance(heads, dict) else {module.dist_sample_keys[0]: heads}).items():
-            scope.write(key, head.mode())
+            scope.write(normalise(key, "an action"), head.mode())
     elif type(module) in (rl.QValueModule, rl.DistributionalQValueModule) and module.action_space in (
         "categorical",
         "one_hot",

@@ -5,6 +5,7 @@ from devices.pretend import never_waiting, put
 from support import gradients, outputs
 
 from rlcore import objectives
+from rlcore.core.network_set import target_networks
 
 
 def build(case, device, group=None, dtype=torch.float32, modules=None, **options):
@@ -15,7 +16,7 @@ def build(case, device, group=None, dtype=torch.float32, modules=None, **options
     loss = getattr(objectives, case.name)(*modules, **{**case.options, **case.own_options, **options})
     if group is not None:
         loss.set_group(group)
-    if loss._target_networks():
+    if target_networks(loss):
         objectives.SoftUpdate(loss, tau=0.1)
     return loss
 

@@ -29,7 +29,7 @@ VARIANTS = [
 
 def anneal(loss):
     for owner in loss.modules():
-        for name in getattr(owner, "_coefficients", ()):
+        for name in owner.coefficient_set.names if hasattr(owner, "coefficient_set") else ():
             if getattr(owner, name) is not None and getattr(owner, name).numel() == 1:
                 setattr(owner, name, 0.75 * float(getattr(owner, name)))
 

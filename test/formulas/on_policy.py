@@ -125,6 +125,7 @@ PPO = (
     *BONUS,
     *({**setting, "normalize_advantage": False} for setting in SCALED),
     {"log_explained_variance": False},
+    {"value_norm": used_norm(), "clip_value": 0.2},
     {"group": "agents", "normalize_advantage": True, "normalize_advantage_exclude_dims": ()},
     {"group": "agents", "normalize_advantage": True, "normalize_advantage_exclude_dims": (-2,), "size": (3, 6)},
     {"delay_actor": True},

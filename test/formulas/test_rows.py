@@ -109,7 +109,7 @@ def test_a_row_has_one_formula(case):
 
 def test_every_loss_has_a_row():
     losses = {name for name in objectives.__all__ if name.endswith("Loss")}
-    apart = {"CombinedLoss", "DreamerModelLoss", "DreamerActorLoss", "DreamerValueLoss"}
+    apart = {"CombinedLoss", "DreamerModelLoss", "DreamerActorLoss", "DreamerValueLoss", "ValueLoss"}
     assert losses - apart == {case.name for case in CASES}
 
 
@@ -122,7 +122,6 @@ ELSEWHERE = {
     "CrossQLoss": {"action_spec"},
     "TQCLoss": {"action_spec"},
 }
-REFUSED = {"TQCLoss": {"loss_function", "delay_actor", "delay_value"}}
 
 
 @pytest.mark.parametrize("name", sorted({case.name for case in CASES}))
@@ -132,4 +131,4 @@ def test_every_option_is_tried(name):
         tried.update(case.options, case.own_options, *settings_of(case).values())
     parameters = inspect.signature(getattr(objectives, name).__init__).parameters.values()
     options = {p.name for p in parameters if p.kind is p.KEYWORD_ONLY}
-    assert not options - tried - NO_NUMBER - ELSEWHERE.get(name, set()) - REFUSED.get(name, set())
+    assert not options - tried - NO_NUMBER - ELSEWHERE.get(name, set())

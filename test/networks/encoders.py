@@ -11,6 +11,7 @@ from torch import nn
 from torchrl.modules import ActorValueOperator, OneHotCategorical, ProbabilisticActor, TanhNormal
 
 from rlcore import objectives as O
+from rlcore.core.network_set import target_networks
 
 FORMS = ["sequence", "operator", "two wrappers", "inside"]
 TRAINERS = ["actor", "critics", "both"]
@@ -116,7 +117,7 @@ LOSSES = {
 
 def build(name, networks, **options):
     loss = LOSSES[name][0](networks, **options)
-    if loss._target_networks():
+    if target_networks(loss):
         O.SoftUpdate(loss, tau=0.1)
     return loss
 

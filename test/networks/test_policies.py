@@ -18,6 +18,7 @@ from torchrl import modules as rl
 from torchrl.modules.distributions.discrete import LLMMaskedCategorical, ReparamGradientStrategy
 
 from rlcore import objectives as O
+from rlcore.core.network_set import target_networks
 
 RANDOM = InteractionType.RANDOM
 LOW, HIGH = torch.tensor([-1.0, 0.0, -3.0]), torch.tensor([2.0, 1.0, 3.0])
@@ -165,7 +166,7 @@ def joint(log_prob):
 def sac(actor, *actions, kind=O.SACLoss, **options):
     critic = Module(Critic(), ["observation", *actions], ["state_action_value"])
     loss = kind(actor, [critic, copy.deepcopy(critic)], **{"num_qvalue_nets": 2, **options})
-    if loss._target_networks():
+    if target_networks(loss):
         O.SoftUpdate(loss, tau=0.1)
     return loss, critic.module
 

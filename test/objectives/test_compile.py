@@ -31,7 +31,7 @@ def run(loss, call, batch):
 
 def anneal(loss):
     for module in loss.modules():
-        for name in getattr(module, "_coefficients", ()):
+        for name in module.coefficient_set.names if hasattr(module, "coefficient_set") else ():
             if getattr(module, name) is not None:
                 setattr(module, name, 0.9 * float(getattr(module, name)))
 

@@ -425,7 +425,7 @@ def test_state_moves_only_in_training(case):
 def test_bootstraps_read_the_target_and_it_needs_an_updater(case):
     loss, batch = still(case), case.batch()
     before = loss.total(evaluate(loss, batch)[0])
-    loss._updater.init_()
+    loss.network_set.updater.init_()
     assert loss.total(evaluate(loss, batch)[0]) != before
     bare = getattr(objectives, case.name)(*case.modules(), **case.options, **case.own_options).double()
     with warnings.catch_warnings(record=True, action="always") as caught:

@@ -11,6 +11,7 @@ from torchrl import modules as rl
 
 import rlcore
 from rlcore import objectives, toy
+from rlcore.core.network_set import target_networks
 
 GAMMA = 0.5
 SETTINGS = {
@@ -38,7 +39,7 @@ def setup(case):
         loss.set_group(case.group)
     if case.bootstraps:
         loss.value_estimator.gamma = GAMMA
-    updater = objectives.SoftUpdate(loss, tau=0.2) if loss._target_networks() else None
+    updater = objectives.SoftUpdate(loss, tau=0.2) if target_networks(loss) else None
     return loss, rlcore.Learner(loss, lr=0.01, target_updater=updater)
 
 
@@ -53,7 +54,7 @@ def one_state(case, size=64):
 def test_the_best_action_of_a_bandit(case):
     """Action 2, or (0.3, 0.3), earns most. Behaviour cloning is shown it."""
     (loss, learner), action_key = setup(case), key(case.group, "action")
-    policy = loss._modules_in_use()[0]
+    policy = loss.network_modules()[0]
     for _ in range(250):
         batch = one_state(case)
         if case.on_policy:
@@ -86,7 +87,7 @@ def test_a_constant_reward_under_a_time_limit_is_worth_one_over_one_minus_gamma(
             with torch.no_grad(), set_interaction_type(InteractionType.RANDOM):
                 loss.actor_network(batch)
         learner.step(batch)
-    step = loss._read(batch)
+    step = loss.read_batch(batch)
     if case.name == "QMixerLoss":
         value = loss.mixer_network(loss.local_value_network(batch))["chosen_action_value"]
     elif case.name == "DistributionalDQNLoss":

@@ -12,6 +12,7 @@ from torch.testing import assert_close
 
 import rlcore
 from rlcore import objectives, toy
+from rlcore.core.network_set import target_networks
 
 STORED = Path(__file__).parents[1] / "data"
 
@@ -28,7 +29,7 @@ def state(learner):
 def test_a_resumed_learner_repeats_the_updates_bit_for_bit(case, tmp_path):
     def make():
         loss = rlcore.CombinedLoss({"only": case.build()})
-        updater = objectives.HardUpdate(loss, value_network_update_interval=3) if loss._target_networks() else None
+        updater = objectives.HardUpdate(loss, value_network_update_interval=3) if target_networks(loss) else None
         return rlcore.Learner(loss, lr=0.01, target_updater=updater)
 
     batches, first, second = [case.batch() for _ in range(4)], make(), make()

@@ -1,10 +1,8 @@
-"""What the losses that learn Q(s, a) share: their keys, their critics and their Bellman error."""
+"""What the losses that learn Q(s, a) share: their keys, their targets and their Bellman error."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,10 +10,9 @@ from torch import Tensor
 from rlcore.batch.errors import check_choice
 from rlcore.batch.keys import BatchKeys, Key
 from rlcore.batch.transitions import Transitions
-from rlcore.functional.value import DISTANCES, ensemble_distance
+from rlcore.functional.value import DISTANCES, Distance, ensemble_distance
 from rlcore.networks.network import Network
-from rlcore.objectives.common import LossModule
-from rlcore.objectives.value.registry import ValueEstimators
+from rlcore.objectives.value.trace import Supplier
 
 __all__ = ["TransitionKeys"]
 
@@ -31,44 +28,23 @@ class TransitionKeys(BatchKeys):
     priority_weight: Key = "priority_weight"
 
 
-class OffPolicyLoss(LossModule):
-    """A loss that fits Q(s, a) to an estimator's target, by default the one-step target."""
+def checked_distance(name: str, distance: Distance) -> Distance:
+    """Return the argument ``name`` if it is one of the distances."""
+    check_choice(name, distance, DISTANCES)
+    return distance
 
-    default_value_estimator = ValueEstimators.TD0
-    critic: Network
 
-    def __init__(self, loss_function: str, reduction: str | None, use_prioritized_weights: str | bool) -> None:
-        super().__init__(reduction=reduction, use_prioritized_weights=use_prioritized_weights)
-        check_choice("loss_function", loss_function, DISTANCES)
-        self.loss_function = loss_function
+def stored_q(critic: Network, step: Transitions) -> Supplier:
+    """Return what gives the target critics' lowest Q(s, a), for the estimators that ask for it."""
 
-    def _add_critics(self, module: Any, count: int, output: str, *, target: bool) -> None:
-        self.critic = self.add_network("qvalue_network", module, output, copies=count, target=target)
-        self.num_qvalue_nets, self.delay_qvalue = count, target
+    def lowest() -> Tensor:
+        with torch.no_grad():
+            values = critic.target.value(step.now)
+        return values.amin(0) if critic.ensemble else values
 
-    def _target(
-        self,
-        step: Transitions,
-        next_value: Tensor,
-        value: Callable[[], Tensor] | None = None,
-        actor: Network | None = None,
-        outcomes: bool = False,
-    ) -> Tensor:
-        """Return the Bellman target.
+    return lowest
 
-        For estimators that need them, ``value`` gives the target critic's Q(s, a), and ``actor`` is the policy
-        that ``next_value`` is about, if that is not the trained one. ``outcomes`` is the estimator's.
-        """
 
-        def current() -> Tensor:
-            with torch.no_grad():
-                found = self.critic.target.value(step.now) if value is None else value()
-            return found.amin(0) if value is None and self.critic.ensemble else found
-
-        log_ratio = None if actor is None else lambda: actor.policy(step.now, next_value).log_ratio(next_value.ndim)
-        return self.value_estimator.target(step, next_value, current, log_ratio, outcomes=outcomes)
-
-    def _fit(self, step: Transitions, values: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the ensemble's summed loss, and each member's detached error."""
-        loss = step.reduce(ensemble_distance(values, target, self.loss_function).sum(0))
-        return loss, values.detach() - target.detach()
+def bellman_loss(step: Transitions, values: Tensor, target: Tensor, distance: Distance) -> tuple[Tensor, Tensor]:
+    """Return ``sum_i d(Q_i, target)`` over an ensemble, reduced, and each member's detached error."""
+    return step.reduce(ensemble_distance(values, target, distance).sum(0)), values.detach() - target.detach()

@@ -1,49 +1,78 @@
-"""What the losses of greedy Q-networks share."""
+"""A network with a value for each action, whose policy takes the best."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import cast
 
 import torch
+from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 from torchrl.modules import QValueActor, QValueModule
 
 from rlcore.batch.transitions import Transitions
 from rlcore.functional.shapes import InputError
-from rlcore.networks.actions import ActionSpace
-from rlcore.objectives.parts.bellman import OffPolicyLoss
+from rlcore.networks.actions import ActionSpace, SpaceChoice
+from rlcore.networks.calling import writes
+from rlcore.objectives.common import LossModule
 
 
-class GreedyLoss(OffPolicyLoss):
-    """A loss whose network gives a value for each action, and whose policy takes the best."""
+class GreedyQ:
+    """Adds a Q-network to a loss under ``name``, and gives the values that Q-learning needs.
 
-    _greedy_role = "value"
+    Args:
+        greedy_role: the accepted key under which the network may write a state's value itself.
 
-    def _add_q_network(self, name: str, module: Any, action_space: Any, delay: bool, double: bool = False) -> None:
-        if double and not delay:
+    Attributes:
+        network: the Q-network.
+        space: its actions.
+        double_dqn: whether the trained network picks the next action.
+    """
+
+    def __init__(
+        self,
+        loss: LossModule,
+        name: str,
+        module: nn.Module,
+        action_space: SpaceChoice,
+        delay: bool,
+        double_dqn: bool = False,
+        greedy_role: str = "value",
+    ) -> None:
+        self.space = ActionSpace(action_space, module if isinstance(module, nn.Module) else nn.Identity())
+        if isinstance(module, nn.Module) and not hasattr(module, "in_keys"):
+            module = QValueActor(module, action_space=self.space.name)
+        self.network = loss.add_network(name, cast(TensorDictModuleBase, module), "action_value", target=delay)
+        self.double_dqn, self._greedy_role = double_dqn, greedy_role
+        self._has_q_head = any(type(layer) is QValueModule for layer in module.modules())
+
+    @property
+    def double_dqn(self) -> bool:
+        return self._double_dqn
+
+    @double_dqn.setter
+    def double_dqn(self, double: bool) -> None:
+        if double and not self.network.targets:
             raise InputError(
                 "double_dqn ranks actions with one network and values them with its target. Pass delay_value=True."
             )
-        self._space = ActionSpace(action_space, module if isinstance(module, nn.Module) else nn.Identity())
-        if isinstance(module, nn.Module) and not hasattr(module, "in_keys"):
-            module = QValueActor(module, action_space=self._space.name)
-        self.critic = self.add_network(name, module, "action_value", target=delay)
-        self.action_space, self.delay_value, self.double_dqn = self._space.name, delay, double
-        self._has_q_head = any(type(layer) is QValueModule for layer in module.modules())
+        self._double_dqn = double
 
-    def _next_value(self, step: Transitions) -> Tensor:
-        """Return the target network's value of the best next action."""
-        if not (self.double_dqn or self._has_q_head) and step.key(self._greedy_role) in self.critic.module.out_keys:
-            # The network has a rule of its own for what a state is worth.
-            value = self.critic.written(self.critic.target.run(step.next), self._greedy_role)
-            return step.layout.numbers(step.key(self._greedy_role), value)
-        values = self.critic.target(step.next)
-        step.layout.observe(values)
-        return self._space.best(values, self.critic(step.next) if self.double_dqn else None)
+    def taken(self, step: Transitions) -> Tensor:
+        """Return Q(s, a) of the stored action."""
+        return self.space.chosen(self.network(step.now), step, step)
 
-    def _greedy_target(self, step: Transitions) -> Tensor:
+    def taken_by_target(self, step: Transitions) -> Tensor:
+        """Return Q'(s, a), wherever an action was taken."""
         with torch.no_grad():
-            next_value = self._next_value(step)
-        return self._target(
-            step, next_value, lambda: self._space.chosen(self.critic.target(step.now), step, step.acted)
-        )
+            return self.space.chosen(self.network.target(step.now), step, step.acted)
+
+    def best_next(self, step: Transitions) -> Tensor:
+        """Return ``max_b Q'(s', b)``; with ``double_dqn``, Q' of the action that Q prefers."""
+        network, role = self.network, self._greedy_role
+        with torch.no_grad():
+            if not (self._double_dqn or self._has_q_head) and step.key(role) in writes(network.module):
+                # The network has a rule of its own for what a state is worth.
+                return step.layout.numbers(step.key(role), network.written(network.target.run(step.next), role))
+            values = network.target(step.next)
+            step.layout.observe(values)
+            return self.space.best(values, network(step.next) if self._double_dqn else None)

@@ -3,154 +3,149 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from typing import Any
+from typing import Literal, TypeAlias
 
 import torch
+from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from rlcore.batch.transitions import Frame, Transitions
+from rlcore.batch.keys import each
+from rlcore.batch.transitions import Transitions
+from rlcore.core.coefficients import Number
+from rlcore.core.forwarded import Forwarded
+from rlcore.core.terms import Batch, step_of
 from rlcore.functional.reduction import Reducer
-from rlcore.functional.shapes import InputError, sum_to
-from rlcore.networks.network import Network
-from rlcore.networks.policy import Policy
+from rlcore.functional.shapes import InputError
+from rlcore.networks.actions import Spec
 from rlcore.networks.specs import action_size
-from rlcore.objectives.common import Outputs
-from rlcore.objectives.summaries import SummarisingLoss
+from rlcore.objectives.common import LossModule
+
+TargetEntropy: TypeAlias = Literal["auto"] | float
+_PART = "entropy_temperature"
 
 
-class EntropyLoss(SummarisingLoss):
-    """A loss that rewards entropy by ``alpha``, and learns ``alpha`` so that the entropy meets a target."""
+def alpha_attribute() -> Forwarded[Tensor, Number]:
+    """Return ``alpha`` for a loss that holds a ``Temperature`` as ``entropy_temperature``."""
+    return Forwarded(_PART, "The entropy's weight, detached and within its bounds. Assigning it sets ``log_alpha``.")
 
-    actor: Network
-    log_alpha: Tensor
-    min_log_alpha: Tensor | None
-    max_log_alpha: Tensor | None
-    _target_entropy: Tensor | None
 
-    def _add_temperature(
-        self, initial: float, lowest: float | None, highest: float | None, fixed: bool, target: Any, spec: Any
+def target_entropy_attribute() -> Forwarded[Tensor, Number | Literal["auto"]]:
+    """Return ``target_entropy`` for such a loss."""
+    return Forwarded(_PART, 'The entropy that ``alpha`` steers to. "auto" is minus the size of one agent\'s action.')
+
+
+class Temperature:
+    """The weight ``alpha`` of the entropy, kept on the loss as ``log_alpha`` with its bounds and its target.
+
+    ``automatic`` is what a target of "auto" stands for, if that is not minus the action's size.
+    """
+
+    def __init__(
+        self,
+        loss: LossModule,
+        initial: float,
+        lowest: float | None,
+        highest: float | None,
+        fixed: bool,
+        target: TargetEntropy,
+        automatic: float | None = None,
     ) -> None:
         if initial <= 0 or highest == 0 or (lowest or 0) > (highest or math.inf):
             raise InputError(f"alpha_init is {initial}, in [{lowest}, {highest}]. Pass positive numbers, in order.")
-        if isinstance(target, str) and target != "auto":
-            raise InputError(f"target_entropy is {target!r}. Pass a number or 'auto'.")
-        like = next((p for p in self.parameters() if p.is_floating_point()), torch.empty(0))
+        self._loss, self._automatic = loss, automatic
+        like = next((p for p in loss.parameters() if p.is_floating_point()), torch.empty(0))
         dtype = torch.promote_types(like.dtype, torch.float32)
         log_alpha = torch.tensor(math.log(initial), dtype=dtype, device=like.device)
         if fixed:
-            self.register_buffer("log_alpha", log_alpha)
+            loss.register_buffer("log_alpha", log_alpha)
         else:
-            self.log_alpha = nn.Parameter(log_alpha)
-        self.fixed_alpha, self._action_spec = fixed, spec
-        self.add_coefficients(
+            loss.register_parameter("log_alpha", nn.Parameter(log_alpha))
+        loss.add_coefficients(
             alpha_init=initial,
             min_log_alpha=math.log(lowest) if lowest else None,
             max_log_alpha=math.log(highest) if highest else None,
-            _target_entropy=None if isinstance(target, str) else target,
+            _target_entropy=None,
         )
+        self.target_entropy = target
+        vars(loss)["fixed_alpha"] = fixed
+        loss.refuse_changes(
+            "fixed_alpha", advice="Call log_alpha.requires_grad_(False), or pass it to the constructor."
+        )
+        loss.refuse_changes("min_alpha", "max_alpha", advice="Assign its logarithm to min_log_alpha or max_log_alpha.")
 
     @property
-    def target_entropy(self) -> Tensor:
-        """The entropy that ``alpha`` steers to. "auto" is minus the size of one agent's action."""
-        if self._target_entropy is not None:
-            return self._target_entropy
-        spec = getattr(self.actor_network, "spec", None) if self._action_spec is None else self._action_spec
-        size = action_size(spec, self.tensor_keys.action)
-        if size is None:
-            raise InputError(
-                f"{type(self).__name__}: the action's size is unknown. Pass action_spec or target_entropy."
-            )
-        return self.log_alpha.new_full((), -float(size))
+    def _log_alpha(self) -> Tensor:
+        log_alpha: Tensor = getattr(self._loss, "log_alpha")  # noqa: B009
+        return log_alpha
 
-    @target_entropy.setter
-    def target_entropy(self, value: float | Tensor) -> None:
-        self._target_entropy = value  # type: ignore[assignment]
+    def _bounds(self) -> tuple[Tensor | None, Tensor | None] | None:
+        held = self._loss.coefficient_set
+        lowest, highest = held.get("min_log_alpha"), held.get("max_log_alpha")
+        return None if lowest is None and highest is None else (lowest, highest)
 
     @property
     def alpha(self) -> Tensor:
-        """The temperature, detached and within its bounds."""
-        log_alpha = self.log_alpha.detach()
-        if self.min_log_alpha is not None or self.max_log_alpha is not None:
-            log_alpha = log_alpha.clamp(self.min_log_alpha, self.max_log_alpha).to(log_alpha.dtype)
-        return log_alpha.exp()
+        log_alpha, bounds = self._log_alpha.detach(), self._bounds()
+        return (log_alpha if bounds is None else log_alpha.clamp(*bounds).to(log_alpha.dtype)).exp()
 
-    _alpha = alpha
+    @alpha.setter
+    def alpha(self, alpha: Number) -> None:
+        if not float(alpha) >= 0:
+            raise ValueError(f"{type(self._loss).__name__}: alpha is {alpha}. It cannot be negative.")
+        self._log_alpha.data.fill_(math.log(alpha) if alpha else -math.inf)
 
-    def _project_alpha(self) -> None:
+    @property
+    def target_entropy(self) -> Tensor:
+        given = self._loss.coefficient_set.get("_target_entropy")
+        if given is not None:
+            return given
+        size = action_size(self.action_spec(), self._loss.tensor_keys.action)
+        if size is None:
+            name = type(self._loss).__name__
+            raise InputError(f"{name}: the action's size is unknown. Pass action_spec or target_entropy.")
+        return self._log_alpha.new_full((), -float(size))
+
+    @target_entropy.setter
+    def target_entropy(self, target: Number | Literal["auto"]) -> None:
+        if isinstance(target, str) and target != "auto":
+            raise InputError(f"target_entropy is {target!r}. Pass a number or 'auto'.")
+        self._loss.coefficient_set.take("_target_entropy", self._automatic if isinstance(target, str) else target)
+
+    def action_spec(self) -> Spec | None:
+        """Return the loss's ``action_spec``, or else the actor's."""
+        loss, actor = self._loss, self._loss.network_set.actor
+        spec = getattr(loss, "get_action_spec", lambda: getattr(loss, "action_spec", None))()
+        return getattr(actor and actor.module, "spec", None) if spec is None else spec
+
+    def keep_within_bounds(self) -> None:
         """Put ``log_alpha`` back within its bounds, so that it does not wind up beyond them."""
-        bounded = self.min_log_alpha is not None or self.max_log_alpha is not None
-        if bounded and self.training and torch.is_grad_enabled():
-            self.log_alpha.data.clamp_(self.min_log_alpha, self.max_log_alpha)
+        bounds = self._bounds()
+        if bounds is not None and self._loss.is_adapting():
+            self._log_alpha.data.clamp_(*bounds)
 
-    def _explore(self, frame: Frame, actor: Network | None = None) -> tuple[Frame, Tensor]:
-        """Return the frame with an action drawn from the policy, and that action's log-probability."""
-        policy = (actor or self.actor).exploring_policy(frame)
-        return self._act(policy)
-
-    def _act(self, policy: Policy) -> tuple[Frame, Tensor]:
-        action, log_prob = policy.rsample()
-        parts = action.values() if isinstance(action, dict) else [action]
-        policy.step.cache["action_numel"] = sum([part.numel() for part in parts])
-        return policy.frame.with_action(action), log_prob
-
-    def _soft_value(self, frame: Frame, actor: Network, critic: Network) -> tuple[Tensor, Tensor]:
-        """Return ``min Q(s, a~) - alpha log pi(a~ | s)``, and the log-probability."""
-        value, log_prob = self._drawn_value(frame, actor, lambda acted: critic.value(acted).min(0).values)
-        return torch.addcmul(value, log_prob, self.alpha, value=-1), log_prob
-
-    def _drawn_value(
-        self, frame: Frame, actor: Network, value_of: Callable[[Frame], Tensor], lead: int = 0
-    ) -> tuple[Tensor, Tensor]:
-        """Return the value of an action drawn from the policy, and its log-probability for each value.
-
-        No gradient passes through a drawn index. Such a head gets the score function's, with a second draw as the
-        baseline; that adds nothing to the value. ``lead`` dimensions of an ensemble come first in the value.
-        """
-
-        def draw() -> tuple[Policy, Tensor, Tensor]:
-            policy = actor.exploring_policy(frame)
-            acted, log_prob = self._act(policy)
-            value = value_of(acted)
-            return policy, value, self._per_value(frame, log_prob, value[0] if lead else value)
-
-        policy, value, log_prob = draw()
-        if policy.score is None or not policy.score.requires_grad:
-            return value, log_prob
-        with torch.no_grad():
-            _, other_value, other_log_prob = draw()
-            gain = frame.step.keep_each(
-                (value - other_value - self.alpha * (log_prob - other_log_prob)).view(-1, *log_prob.shape)
-            )
-        score = self._per_value(frame, policy.score, log_prob)
-        return value + (score - score.detach()) * gain.view(value.shape), log_prob
-
-    @staticmethod
-    def _per_value(frame: Frame, log_prob: Tensor, value: Tensor) -> Tensor:
-        """Return one log-probability for each value: a team's critic goes with the joint action."""
-        if log_prob.ndim > value.ndim:
-            log_prob = sum_to(frame.actors.keep(log_prob), value.ndim)
-        if log_prob.shape != value.shape or frame.step.layout.lists_streams(value):
-            raise InputError(
-                f"the policy's log-probability has shape {list(log_prob.shape)} and the critic's value has shape "
-                f"{list(value.shape)}. Make the critic give one value for each step, [..., 1], or each step and "
-                "agent, [..., agents, 1]."
-            )
-        return log_prob
-
-    def _entropy_gap(self, step: Transitions, log_prob: Tensor, actors: Reducer | None = None) -> Tensor:
-        """Return the sampled entropy's shortfall. The automatic target is taken from the sampled action."""
-        if self._target_entropy is not None or "action_numel" not in step.cache:
+    def shortfall(self, log_prob: Tensor, batch: Batch | None, actors: Reducer | None = None) -> Tensor:
+        """Return ``log pi + target entropy``, detached. ``actors`` are those who act, by default now."""
+        log_prob = log_prob.detach()
+        if batch is None or self._loss.coefficient_set.get("_target_entropy") is not None:
             return log_prob + self.target_entropy
-        size, acting = step.cache["action_numel"] // log_prob.numel(), (actors or step.acted).mask
+        step = step_of(self._loss, batch)
+        numbers = _count_action_numbers(step)
+        if not numbers:
+            return log_prob + self.target_entropy
+        size, acting = numbers // log_prob.numel(), (actors or step.acted).mask
         if acting is not None and acting.ndim > log_prob.ndim:  # A joint action is that of the agents who act.
-            size = size * acting.flatten(log_prob.ndim).to(log_prob.dtype).mean(-1)
-        return torch.sub(log_prob, size)
+            return log_prob - size * acting.flatten(log_prob.ndim).to(log_prob.dtype).mean(-1)
+        return log_prob - size
 
-    def alpha_loss(self, log_prob: Tensor) -> Tensor:
-        """Return ``-log alpha (log pi + target entropy)`` for each step."""
-        return -self.log_alpha * (log_prob.detach() + self.target_entropy)
 
-    def _temperature_terms(self, step: Transitions, log_prob: Tensor) -> Outputs:
-        loss = step.reduce(self._entropy_gap(step, log_prob).neg() * self.log_alpha)
-        return {"loss_alpha": loss, "alpha": self.alpha, "entropy": step.mean(log_prob).neg()}
+def _count_action_numbers(step: Transitions) -> int:
+    """Return how many numbers the stored actions of the whole batch have, or 0 if it lacks some."""
+    count = 0
+    for key in each(step.key("action")):
+        stored = step.lookup(key)
+        if stored is None:
+            return 0
+        count += sum(
+            [x.numel() for x in (stored.values(True, True) if isinstance(stored, TensorDictBase) else [stored])]
+        )
+    return count

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Required, Self, Unpack
 
+from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 
 from rlcore.batch.keys import Key
 from rlcore.batch.transitions import Transitions
+from rlcore.core.arguments import with_all_arguments
+from rlcore.core.coefficients import Factor, FactorCoefficient
 from rlcore.functional import returns
 from rlcore.functional.shapes import resolve_dim
-from rlcore.objectives.value.base import Estimate, Factor, ValueEstimatorBase
+from rlcore.objectives.value.base import Estimate, EstimatorOptions, ValueEstimatorBase
 from rlcore.objectives.value.off_policy import Retrace, VTrace
+from rlcore.objectives.value.standardize import standardized
 from rlcore.objectives.value.trace import Trace
 
 __all__ = [
@@ -26,20 +30,42 @@ __all__ = [
 ]
 
 
+class _RecurrentOptions(EstimatorOptions, total=False):
+    gamma: Required[Factor]
+    lmbda: Required[Factor]
+    value_network: Required[TensorDictModuleBase | None]
+    auto_reset_env: bool
+    vectorized: bool | None
+
+
+class GAEOptions(_RecurrentOptions, total=False):
+    """The arguments of ``GAE``."""
+
+    average_gae: bool
+
+
 class _TemporalDifference(ValueEstimatorBase):
     _reward_eps: ClassVar[float] = 1e-5
 
-    def __init__(self, *, gamma: Factor, value_network: Any, average_rewards: bool = False, **kwargs: Any) -> None:
-        super().__init__(gamma=gamma, value_network=value_network, **kwargs)
+    def __init__(
+        self,
+        *,
+        gamma: Factor,
+        value_network: TensorDictModuleBase | None,
+        average_rewards: bool = False,
+        **options: Unpack[EstimatorOptions],
+    ) -> None:
+        super().__init__(gamma=gamma, value_network=value_network, **options)
         self.average_rewards = average_rewards
 
-    def _trace(self, step: Transitions, next_value: Tensor, value: Any, log_ratio: Any, reward: Any) -> Trace:
+    def prepare(self, trace: Trace) -> None:
         if self.average_rewards:
-            reward = step.reward if reward is None else reward
-            reward = self._standardize(step, reward, self._reward_eps, steps=step.present)
-        return Trace(step, self.gamma, next_value, value, log_ratio, reward)
+            step = trace.step
+            reward = step.reward if trace.own_reward is None else trace.own_reward
+            trace.own_reward = standardized(step, reward, self._reward_eps, self.group_key, steps=step.present)
 
 
+@with_all_arguments
 class TD0Estimator(_TemporalDifference):
     """The one-step target ``r + gamma V'`` (Sutton, 1988). ``average_rewards`` standardises the rewards.
 
@@ -52,6 +78,7 @@ class TD0Estimator(_TemporalDifference):
         return returns.td0(trace.gamma, trace.next_value, trace.reward, trace.terminated)
 
 
+@with_all_arguments
 class TD1Estimator(_TemporalDifference):
     """The discounted rewards up to a cut, then a bootstrap: ``G = r + gamma G'`` (Sutton, 1988).
 
@@ -60,12 +87,13 @@ class TD1Estimator(_TemporalDifference):
     torch.Size([8, 1])
     """
 
-    _follows_time = True
+    follows_time = True
 
     def estimate(self, trace: Trace) -> Estimate:
         return returns.td_lambda(trace.gamma, 1.0, *trace.steps)
 
 
+@with_all_arguments
 class TDLambdaEstimator(_TemporalDifference):
     """The lambda-return ``G = r + gamma ((1 - lambda) V' + lambda G')`` (Sutton, 1988).
 
@@ -75,25 +103,27 @@ class TDLambdaEstimator(_TemporalDifference):
     torch.Size([8, 1])
     """
 
-    _reward_eps, _follows_time = 1e-4, True
-    lmbda: Tensor
+    _reward_eps, follows_time = 1e-4, True
+    lmbda: FactorCoefficient
 
     def __init__(
         self,
         *,
         gamma: Factor,
         lmbda: Factor,
-        value_network: Any,
+        value_network: TensorDictModuleBase | None,
         vectorized: bool = True,
-        **kwargs: Any,
+        average_rewards: bool = False,
+        **options: Unpack[EstimatorOptions],
     ) -> None:
-        super().__init__(gamma=gamma, value_network=value_network, **kwargs)
+        super().__init__(gamma=gamma, value_network=value_network, average_rewards=average_rewards, **options)
         self.add_coefficients(lmbda=lmbda)
 
     def estimate(self, trace: Trace) -> Estimate:
         return returns.td_lambda(trace.gamma, trace.factor(self.lmbda), *trace.steps)
 
 
+@with_all_arguments
 class GAE(ValueEstimatorBase):
     """Generalised advantage estimation: ``A = r + gamma V' - V + gamma lambda A'`` (Schulman et al., 2015).
 
@@ -107,72 +137,78 @@ class GAE(ValueEstimatorBase):
         average_gae: standardise the advantage.
         auto_reset_env: the next observation of a finished episode is already the new one's, so a time limit
             bootstraps from the current value.
-        vectorized: accepted for TorchRL's sake.
     """
 
-    _follows_time = True
-    lmbda: Tensor
+    follows_time = True
+    lmbda: FactorCoefficient
 
     def __init__(
         self,
         *,
         gamma: Factor,
         lmbda: Factor,
-        value_network: Any,
+        value_network: TensorDictModuleBase | None,
         average_gae: bool = False,
         auto_reset_env: bool = False,
         vectorized: bool | None = None,
-        **kwargs: Any,
+        **options: Unpack[EstimatorOptions],
     ) -> None:
-        super().__init__(gamma=gamma, value_network=value_network, **kwargs)
+        super().__init__(gamma=gamma, value_network=value_network, **options)
         self.add_coefficients(lmbda=lmbda)
         self.average_gae, self.auto_reset_env = average_gae, auto_reset_env
 
     @classmethod
-    def for_recurrent(cls, *, average_gae: bool = True, valid: Key | None = None, **kwargs: Any) -> Self:
+    def for_recurrent(
+        cls, *, average_gae: bool = True, valid: Key | None = None, **options: Unpack[_RecurrentOptions]
+    ) -> Self:
         """Return a GAE that standardises and reads ``valid``. Every GAE handles a recurrent critic."""
-        estimator = cls(average_gae=average_gae, **kwargs)
+        estimator = cls(average_gae=average_gae, **options)
         estimator.set_keys(valid=valid)
         return estimator
 
     def estimate(self, trace: Trace) -> Estimate:
-        next_value, *rest = trace.steps
+        next_value, reward, done, terminated, time_dim = trace.steps
         if self.auto_reset_env:
             next_value = trace.value.where(trace.flag(trace.step.flags.flagged, "done"), next_value)
-        return returns.gae(trace.gamma, trace.factor(self.lmbda), trace.value, next_value, *rest)  # type: ignore[arg-type]
+        return returns.gae(
+            trace.gamma, trace.factor(self.lmbda), trace.value, next_value, reward, done, terminated, time_dim
+        )
 
-    def _finish_advantage(self, step: Transitions, advantage: Tensor) -> Tensor:
-        return self._standardize(step, advantage, 1e-4) if self.average_gae else advantage
+    def finish_advantage(self, step: Transitions, advantage: Tensor) -> Tensor:
+        return standardized(step, advantage, 1e-4, self.group_key) if self.average_gae else advantage
 
 
+@with_all_arguments
 class MultiAgentGAE(GAE):
     """GAE for a critic with a value for each agent; ``average_gae`` standardises each agent on its own.
 
-    ``agent_dim`` is the agents' dimension in a value of shape ``[..., agents, 1]`` (Yu et al., 2021).
+    It is MAPPO's estimator (Yu et al., 2021).
 
     >>> from rlcore import toy
     >>> estimator = MultiAgentGAE(gamma=0.99, lmbda=0.95, value_network=toy.state_critic("agents"))
     >>> estimator.set_group("agents")
     >>> estimator(toy.batch("agents"))["agents", "advantage"].shape
     torch.Size([8, 2, 1])
+
+    Args:
+        agent_dim: the agents' dimension in a value of shape ``[..., agents, 1]``.
     """
 
-    _expects_agents = True
+    expects_agents = True
 
-    def __init__(self, *, agent_dim: int = -2, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
+    def __init__(self, *, agent_dim: int = -2, **options: Unpack[GAEOptions]) -> None:
+        super().__init__(**options)
         self.agent_dim = agent_dim
 
-    def _trace(self, step: Transitions, next_value: Tensor, value: Any, log_ratio: Any, reward: Any) -> Trace:
-        trace, ndim = super()._trace(step, next_value, value, log_ratio, reward), step.ndim + 2
-        if next_value.ndim == ndim and self.agent_dim in (-1, ndim - 1):  # Values are [..., streams, agents].
+    def prepare(self, trace: Trace) -> None:
+        ndim = trace.step.ndim + 2
+        if trace.next_value.ndim == ndim and self.agent_dim in (-1, ndim - 1):  # Values are [..., streams, agents].
             trace.lift = lambda x: x.mT if x.ndim == ndim and x.shape[-2] == 1 else x
-        return trace
 
-    def _finish_advantage(self, step: Transitions, advantage: Tensor) -> Tensor:
+    def finish_advantage(self, step: Transitions, advantage: Tensor) -> Tensor:
         if not self.average_gae:
             return advantage
         if advantage.ndim == step.ndim and self.agent_dim == -2 and step.time_dim == step.ndim - 1:
-            return self._standardize(step, advantage, 1e-4)  # A team's advantage has no agents.
+            return standardized(step, advantage, 1e-4, self.group_key)  # A team's advantage has no agents.
         ndim = advantage.ndim + (advantage.ndim <= step.ndim + 1)
-        return self._standardize(step, advantage, 1e-4, resolve_dim(self.agent_dim, ndim, "agent_dim"))
+        return standardized(step, advantage, 1e-4, self.group_key, resolve_dim(self.agent_dim, ndim, "agent_dim"))

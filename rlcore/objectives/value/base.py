@@ -2,33 +2,60 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias, TypedDict, TypeVar
 
 import torch
 from tensordict import TensorDictBase
+from tensordict.nn import InteractionType, TensorDictModuleBase
 from tensordict.nn import skip_existing as skip_existing_mode
 from torch import Tensor
 
-from rlcore.batch.keys import BatchKeys, Key, each, join
+from rlcore.batch.keys import BatchKeys, Key, Setting, each, join
 from rlcore.batch.transitions import Transitions
-from rlcore.core.reader import KeyedModule, default_log_prob_key
-from rlcore.functional.reduction import Reducer
-from rlcore.functional.shapes import InputError, align, per_step, widen
-from rlcore.networks.direct.slots import holding
+from rlcore.compat import members, overrides
+from rlcore.core.arguments import check_constructor, with_all_arguments
+from rlcore.core.coefficients import CoefficientSet, Factor, FactorCoefficient
+from rlcore.core.forwarded import Forwarded
+from rlcore.core.key_lists import IN_KEYS, OUT_KEYS, KeyLists
+from rlcore.core.placement import Placement
+from rlcore.core.protocol import Learns, Loss
+from rlcore.core.reader import BatchReader, default_log_prob_key
+from rlcore.functional.shapes import InputError, widen
+from rlcore.networks.calling import reads
+from rlcore.networks.declared import NetworkDeclarations
+from rlcore.networks.direct.slots import convert_tensors
 from rlcore.networks.members import Members
 from rlcore.networks.network import Network
-from rlcore.objectives.value.critic import in_chunks, next_values
-from rlcore.objectives.value.trace import Trace
+from rlcore.objectives.value.critic import Params, in_chunks, next_values, same_tensors, using
+from rlcore.objectives.value.trace import Supplier, Trace
 
-Factor = float | Sequence[float] | Tensor
-Estimate = Tensor | tuple[Tensor, Tensor]
+T = TypeVar("T")
+Estimate: TypeAlias = Tensor | tuple[Tensor, Tensor]
+_NETWORKS = ("value_network", "actor_network")
 
 
-class ValueEstimatorBase(KeyedModule):
+class EstimatorOptions(TypedDict, total=False):
+    """The options that every estimator takes."""
+
+    differentiable: bool
+    skip_existing: bool | None
+    time_dim: int | None
+    device: torch.device | str | None
+    value_chunk_size: int | None
+    num_chunks: int | None
+    num_chunk: int | None
+    value_chunk_dim: int
+    group_key: Key | None
+    shifted: bool
+    deactivate_vmap: bool
+    shifted_budget: int
+
+
+@with_all_arguments
+class ValueEstimatorBase(TensorDictModuleBase):
     """Turns rewards and values into value targets and advantages.
 
     A subclass writes ``estimate``. Keys, groups, masks, episode boundaries and critic calls are done for it.
@@ -50,10 +77,14 @@ class ValueEstimatorBase(KeyedModule):
         differentiable: let gradients flow to the batch's entries. The critic's parameters get none.
         skip_existing: use values that the batch already has.
         time_dim: the batch dimension of time; by default the one named "time", else the last.
-        value_chunk_size, num_chunks, num_chunk, value_chunk_dim: call the critic on parts of the batch.
+        device: where the coefficients start. They follow the critic, or else the data.
+        value_chunk_size: call the critic on parts of the batch that are this long.
+        num_chunks: call the critic on this many parts of the batch.
+        num_chunk: another name of ``num_chunks``.
+        value_chunk_dim: the batch dimension that those parts divide.
         group_key: an entry of ids; normalisation is then done within each id.
         shifted: also inside a loss, reuse V(s) as the previous step's V(s'). A direct call always does.
-        deactivate_vmap, shifted_budget: accepted for TorchRL's sake.
+        shifted_budget: accepted for TorchRL's sake; it changes nothing.
     """
 
     @dataclass
@@ -68,15 +99,39 @@ class ValueEstimatorBase(KeyedModule):
         sample_log_prob: Key = field(default_factory=default_log_prob_key)
         valid: Key | None = None
 
-    # "state" or "action" if the estimate only makes sense for V(s), or for Q(s, a).
-    learns: ClassVar[str | None] = None
-    gamma: Tensor
+    #: "state" or "action" if the estimate only makes sense for V(s), or for Q(s, a).
+    learns: ClassVar[Learns | None] = None
+    #: Whether the estimate follows the steps through time.
+    follows_time: ClassVar[bool] = False
+    #: Whether it is one for teams.
+    expects_agents: ClassVar[bool] = False
+    deterministic_sampling_mode: InteractionType = InteractionType.DETERMINISTIC
+    gamma: FactorCoefficient
+    value_network: TensorDictModuleBase | None
+
+    in_keys, out_keys = IN_KEYS, OUT_KEYS  # type: ignore[override]
+    loss_mask_key = Forwarded[Key | None, Key | None]("batch_reader", BatchReader.MASK_KEY_DOC)
+    burn_in = Forwarded[int, int]("batch_reader", "How many first steps of each slice only warm a recurrent state.")
+
+    # For programs that were written for TorchRL.
+    default_keys: ClassVar[type] = _AcceptedKeys
+    advantage_key, value_target_key, value_key = members.RoleKey(), members.RoleKey(), members.RoleKey()
+    reward_key, done_key, terminated_key = members.RoleKey(), members.RoleKey(), members.RoleKey()
+    steps_to_next_obs_key, sample_log_prob_key, valid_key = members.RoleKey(), members.RoleKey(), members.RoleKey()
+    set_vmap_randomness = members.set_vmap_randomness
+
+    def __init_subclass__(cls, **kwargs: object) -> None:
+        super().__init_subclass__(**kwargs)
+        cls.default_keys = cls._AcceptedKeys
+        KeyLists.take_from_class(cls)
+        check_constructor(cls)
+        overrides.warn_of_private_overrides(cls, ValueEstimatorBase)
 
     def __init__(
         self,
         *,
         gamma: Factor = 0.99,
-        value_network: Any = None,
+        value_network: TensorDictModuleBase | None = None,
         differentiable: bool = False,
         skip_existing: bool | None = None,
         time_dim: int | None = None,
@@ -98,73 +153,105 @@ class ValueEstimatorBase(KeyedModule):
         self.time_dim, self.group_key = time_dim, group_key
         self.value_chunk_size, self.num_chunks = value_chunk_size, num_chunks or num_chunk
         self.value_chunk_dim = value_chunk_dim
-        self._networks: dict[str, Network] = {}
+        self.held_networks: dict[str, Network] = {}
+        self.batch_reader = BatchReader(type(self), self._AcceptedKeys, self.follows_time, self.expects_agents)
+        self.key_lists = KeyLists(type(self), self.list_inputs, self.list_outputs)
+        self.coefficient_set = CoefficientSet(self)
+        self.placement = Placement(self, self.coefficient_set, self.network_modules)
         self.add_coefficients(gamma=gamma)
         if device is not None:
             self.to(device)
         self.value_network = value_network
 
+    if not TYPE_CHECKING:  # A type checker should go on refusing the names that it does not know.
+
+        def __getattr__(self, name: str) -> object:
+            held = self.__dict__.get("coefficient_set")
+            return held.get(name) if held is not None and name in held.names else members.member(self, name)
+
+        def __setattr__(self, name: str, value: object) -> None:
+            held = self.__dict__.get("coefficient_set")
+            if name in _NETWORKS and held is not None:
+                self._hold(name, value)
+            elif held is None or not held.take(name, value):
+                super().__setattr__(name, value)
+
+    def _hold(self, name: str, module: object) -> None:
+        # Not a submodule: a loss that holds this estimator would list its parameters a second time.
+        if module is None:
+            self.held_networks.pop(name, None)
+        else:
+            self.held_networks[name] = Network(
+                name, Members(Network.checked_modules(name, [module]), 1, False), "value"
+            )
+        vars(self)[name] = module
+        self.placement.follow_weights()
+
+    # What a subclass writes.
+
     def estimate(self, trace: Trace) -> Estimate:
         """Return the value target, or ``(advantage, target)`` if the advantage is not target less value."""
-        if type(self).value_estimate is ValueEstimatorBase.value_estimate:
-            raise NotImplementedError(f"{type(self).__name__}: write estimate(self, trace).")
-        # A subclass in TorchRL's style, which works on the TensorDict.
-        target = self.value_estimate(trace.step.batch.copy(), next_value=trace.next_value.unsqueeze(-1))
-        return target.reshape(trace.next_value.shape)
+        raise NotImplementedError(f"{type(self).__name__}: write estimate(self, trace).")
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name not in ("value_network", "actor_network"):
-            return super().__setattr__(name, value)
-        # Not submodules: a loss that holds this estimator would list their parameters a second time.
-        self.__dict__[name] = value
-        self._networks.pop(name, None)
-        if value is not None:
-            Network.check_modules(name, [value])
-            self._networks[name] = Network(name, Members([value], 1, target=False), "value")
-        self._follow_the_networks()
+    def prepare(self, trace: Trace) -> None:
+        """Change the trace before it is estimated."""
 
-    def train(self, mode: bool = True) -> Self:
-        """Set the mode of the estimator and of its networks."""
-        for module in self._modules_in_use():
-            module.train(mode)
-        super().train(mode)
-        return self
+    def finish_advantage(self, step: Transitions, advantage: Tensor) -> Tensor:
+        """Return the advantage as it is given out, for example standardised."""
+        return advantage
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        for module in self._modules_in_use():
-            module._apply(fn)
-        return super()._apply(fn, recurse)
+    def critic_values(self, step: Transitions, ahead: bool, params: Params, current: Tensor | None = None) -> Tensor:
+        """Return the values of the current or the next states. Those of ``current`` may be reused as next ones."""
+        if self.has_stored_values(step, ahead):
+            return widen(step.entries.result(step.find("value", ahead)[1]))
+        network = self.held_networks["value_network"].frozen
+        evaluate = in_chunks(network, self.value_chunk_size, self.num_chunks, self.value_chunk_dim)
+        with using(network, params), torch.set_grad_enabled(self.keeps_graph() and not ahead):
+            if current is not None:
+                return next_values(network, evaluate, step, current)
+            return evaluate(step.next if ahead else step.now)
 
-    def _keep_up(self) -> None:
-        for network in self._networks.values():
-            if not network.members.is_current():
-                network.renew()
-                self._follow_the_networks()
+    def list_inputs(self) -> list[Key]:
+        """Return ``in_keys``."""
+        reader = self.batch_reader
+        inputs = reader.named("value") if self.value_network is None else reads(self.value_network)
+        flow, ahead = reader.named_ahead("reward", "done", "terminated"), [join("next", key) for key in inputs]
+        return [*inputs, *flow, *ahead, *each(self.group_key), *reader.named("valid")]
 
-    def _modules_in_use(self) -> list[Any]:
-        return [network.module for network in self._networks.values()]
+    def list_outputs(self) -> list[Key]:
+        """Return ``out_keys``."""
+        return self.batch_reader.named("advantage", "value_target")
 
-    def _input_keys(self) -> list[Key]:
-        keys = self.tensor_keys
-        inputs = [keys.value] if self.value_network is None else list(self.value_network.in_keys)
-        flow = self._next_keys("reward", "done", "terminated")
-        return [
-            *inputs,
-            *flow,
-            *[join("next", key) for key in inputs],
-            *each(self.group_key),
-            *each(keys.valid),
-        ]
+    # What a subclass calls.
 
-    def _output_keys(self) -> list[Key]:
-        return [self.tensor_keys.advantage, self.tensor_keys.value_target]
+    def add_coefficients(self, **values: Factor | None) -> None:
+        """Register each number as an attribute that can be annealed, and that the state dict holds."""
+        self.coefficient_set.add(values)
+
+    def keeps_graph(self) -> bool:
+        """Say whether the results carry gradients."""
+        return self.differentiable and torch.is_grad_enabled()
+
+    def has_stored_values(self, step: Transitions, ahead: bool) -> bool:
+        """Say whether the values of the current or the next states come from the batch."""
+        if self.value_network is None:
+            return True
+        skip = skip_existing_mode() if self.skip_existing is None else self.skip_existing
+        return bool(skip) and step.lookup(self.tensor_keys.value, ahead) is not None
+
+    # What a user calls.
+
+    @classmethod
+    def for_loss(cls, loss_module: Loss, **hyperparams: Any) -> Self:
+        """Return an estimator on the critic of a loss."""
+        return cls(**{"value_network": loss_module.critic_for_estimator(), **hyperparams})
 
     def forward(
         self,
-        tensordict: Any = None,
+        tensordict: TensorDictBase | Tensor | None = None,
         *args: Tensor,
-        params: TensorDictBase | None = None,
-        target_params: TensorDictBase | None = None,
+        params: Params = None,
+        target_params: Params = None,
         time_dim: int | None = None,
         **tensors: Tensor,
     ) -> Any:
@@ -173,10 +260,13 @@ class ValueEstimatorBase(KeyedModule):
         ``params`` and ``target_params`` stand in for the critic's own, on current and next states.
         """
         if tensordict is None or isinstance(tensordict, Tensor):
-            batch = self._from_keywords(() if tensordict is None else (tensordict, *args), tensors)
-            return self._as_tuple(self.forward(batch, params=params, target_params=target_params, time_dim=time_dim))
-        outputs = self._evaluate(partial(self._outputs, tensordict, params, target_params, time_dim))
-        dropped = [key for key in self._output_keys() if key not in self.out_keys]
+            given, also = () if tensordict is None else (tensordict, *args), reads(*self.network_modules())
+            batch = self.batch_reader.from_keywords(given, tensors, self.in_keys, also)
+            batch = self.forward(batch, params=params, target_params=target_params, time_dim=time_dim)
+            return self.key_lists.as_tuple(batch)
+        next_params = params if target_params is None else target_params
+        outputs = self._run(lambda step: self._outputs(step, params, next_params), tensordict, time_dim)
+        dropped = [key for key in self.list_outputs() if key not in self.out_keys]
         for key, value in outputs.items():
             if key not in dropped:
                 tensordict.set(key, value)
@@ -185,80 +275,62 @@ class ValueEstimatorBase(KeyedModule):
     def value_estimate(
         self,
         tensordict: TensorDictBase,
-        target_params: TensorDictBase | None = None,
+        target_params: Params = None,
         next_value: Tensor | None = None,
         *,
-        params: TensorDictBase | None = None,
+        params: Params = None,
         time_dim: int | None = None,
     ) -> Tensor:
         """Return the value target, and leave the batch as it is."""
 
-        def run() -> Tensor:
-            step = self._read(tensordict, time_dim)
-            ahead = next_value
-            if ahead is None:
-                ahead = self._value(step, True, params if target_params is None else target_params)
+        def target_of(step: Transitions) -> Tensor:
+            next_params = params if target_params is None else target_params
+            ahead = self.critic_values(step, True, next_params) if next_value is None else next_value
             numbers = partial(step.layout.numbers, self.tensor_keys.value)
-            with torch.set_grad_enabled(self._records()):
-                trace = self._prepared(step, numbers(widen(ahead)), lambda: numbers(self._value(step, False, params)))
-                result = self.estimate(trace)
+            with torch.set_grad_enabled(self.keeps_graph()):
+                value = lambda: numbers(self.critic_values(step, False, params))  # noqa: E731
+                result = self.estimate(self._trace(step, numbers(widen(ahead)), value))
             return step.flowing.keep(result[1] if isinstance(result, tuple) else result).reshape(ahead.shape)
 
-        return self._evaluate(run)
+        return self._run(target_of, tensordict, time_dim)
 
-    def _read(self, batch: TensorDictBase, time_dim: int | None) -> Transitions:
-        return self._transitions(batch, self, time_dim=self.time_dim if time_dim is None else time_dim)
+    @property
+    def tensor_keys(self) -> Any:
+        """The key of each role: an instance of the class's ``_AcceptedKeys``."""
+        return self.batch_reader.keys.names
 
-    def _outputs(
-        self, batch: TensorDictBase, params: Any, target_params: Any, time_dim: int | None
-    ) -> dict[Key, Tensor]:
-        step, keys = self._read(batch, time_dim), self.tensor_keys
-        value, ahead = self._values(step, params, params if target_params is None else target_params)
-        advantage, target = self.advantage(step, *[step.layout.numbers(keys.value, x) for x in (value, ahead)])
-        # The outputs look like the values, with the last dimension of size 1 that a TensorDict entry has.
-        shape = value.shape if value.ndim > step.ndim else (*value.shape, 1)
-        outputs = {keys.advantage: advantage.reshape(shape), keys.value_target: target.reshape(shape)}
-        if self.value_network is None:
-            return outputs
-        return {keys.value: value, join("next", keys.value): ahead, **outputs}
+    def set_keys(self, **keys: Setting) -> None:
+        """Say which entries play which roles, as ``LossModule.set_keys`` does."""
+        self.batch_reader.keys.set(**keys)
 
-    def _values(self, step: Transitions, params: Any, next_params: Any) -> tuple[Tensor, Tensor]:
-        value = self._value(step, False, params)
-        # Telling which next states are known already reads values, which makes a device wait.
-        same = (
-            (value.is_cpu or self.shifted) and not self._is_stored(step, False) and _same_tensors(params, next_params)
-        )
-        return value, self._value(step, True, next_params, value if same else None)
+    def set_group(self, group: Key) -> None:
+        """Read one group of agents, as ``LossModule.set_group`` does."""
+        self.batch_reader.set_group(group, self.network_modules())
 
-    def _is_stored(self, step: Transitions, ahead: bool) -> bool:
-        if self.value_network is None:
-            return True
-        skip = skip_existing_mode() if self.skip_existing is None else self.skip_existing
-        key = self.tensor_keys.value
-        return bool(skip) and step.lookup(join("next", key) if ahead else key) is not None
+    def select_out_keys(self, *keys: Key) -> Self:
+        """Keep only these outputs."""
+        self.key_lists.select(keys)
+        return self
 
-    def _value(self, step: Transitions, ahead: bool, params: Any, current: Tensor | None = None) -> Tensor:
-        if self._is_stored(step, ahead):
-            return widen(step.entries.result(step.find("value", ahead)[1]))
-        network = self._networks["value_network"].frozen
-        evaluate = in_chunks(network, self.value_chunk_size, self.num_chunks, self.value_chunk_dim)
-        with self._using(params), torch.set_grad_enabled(self._records() and not ahead):
-            if current is not None:
-                return next_values(network, evaluate, step, current)
-            return evaluate(step.next if ahead else step.now)
+    def reset_out_keys(self) -> Self:
+        """Undo ``select_out_keys``."""
+        self.key_lists.selected = None
+        return self
 
-    def _using(self, params: Any) -> AbstractContextManager[None]:
-        return nullcontext() if params is None else holding(self.value_network, params)
+    def train(self, mode: bool = True) -> Self:
+        """Set the mode of the estimator and of its networks."""
+        for module in self.network_modules():
+            module.train(mode)
+        return super().train(mode)
 
-    def _records(self) -> bool:
-        return self.differentiable and torch.is_grad_enabled()
+    # What a loss calls.
 
     def target(
         self,
         step: Transitions,
         next_value: Tensor,
-        value: Callable[[], Tensor] | None = None,
-        log_ratio: Callable[[], Tensor] | None = None,
+        value: Supplier = None,
+        log_ratio: Supplier = None,
         reward: Tensor | None = None,
         outcomes: bool = False,
     ) -> Tensor:
@@ -273,61 +345,94 @@ class ValueEstimatorBase(KeyedModule):
             if next_value.ndim == step.ndim + 1 and step.layout.agent_dims:  # A team's, not one for each agent.
                 lifted = None if value is None else lambda: value().unsqueeze(-2)
                 return self.target(step, next_value.unsqueeze(-2), lifted, log_ratio, reward).squeeze(-2)
-        with torch.set_grad_enabled(self._records()):
-            trace = self._prepared(step, next_value, value, log_ratio, reward)
-            trace.of_actions = self.learns != "state"
-            result = self.estimate(trace)
+        with torch.set_grad_enabled(self.keeps_graph()):
+            if self._has_own_value_estimate():
+                return self._own_value_estimate(step, next_value, reward)
+            result = self.estimate(self._trace(step, next_value, value, log_ratio, reward, self.learns != "state"))
         return result[1] if isinstance(result, tuple) else result
 
     def advantage(self, step: Transitions, value: Tensor, next_value: Tensor) -> tuple[Tensor, Tensor]:
         """Return advantage and value target for a loss, which supplies the values."""
-        with torch.set_grad_enabled(self._records()):
-            trace = self._prepared(step, next_value, lambda: value)
-            result = self.estimate(trace)
-            advantage, target = result if isinstance(result, tuple) else (result - trace.value, result)
-            if not self._records():  # An estimate may hand back one of its inputs.
+        with torch.set_grad_enabled(self.keeps_graph()):
+            trace, is_own = self._trace(step, next_value, lambda: value), self._has_own_value_estimate()
+            result = None if is_own and type(self).estimate is ValueEstimatorBase.estimate else self.estimate(trace)
+            target = result[1] if isinstance(result, tuple) else result
+            if is_own or target is None:
+                target = self._own_value_estimate(step, trace.next_value, None)
+            advantage = result[0] if isinstance(result, tuple) else target - trace.value
+            if not self.keeps_graph():  # An estimate may hand back one of its inputs.
                 advantage, target = advantage.detach(), target.detach()
-            return step.flowing.keep(self._finish_advantage(step, advantage)), step.flowing.keep(target)
+            return step.flowing.keep(self.finish_advantage(step, advantage)), step.flowing.keep(target)
 
-    def _prepared(
+    def sync_networks(self) -> None:
+        """Follow whatever was done to the user's modules."""
+        for network in self.held_networks.values():
+            if not network.members.is_current():
+                network.renew()
+                self.placement.follow_weights()
+
+    def network_modules(self) -> list[TensorDictModuleBase]:
+        """Return the user's modules."""
+        return [network.module for network in self.held_networks.values()]
+
+    def _run(self, work: Callable[[Transitions], T], batch: TensorDictBase, time_dim: int | None) -> T:
+        def on_step() -> T:
+            if not torch.compiler.is_compiling():
+                self.sync_networks()
+            reader = self.batch_reader
+            declared = NetworkDeclarations(self.network_modules, partial(reader.named, "action"), self.parameters)
+            step = reader.read(batch, declared, None, self.time_dim if time_dim is None else time_dim)
+            self.placement.follow_data(step)
+            return work(step)
+
+        return self.batch_reader.run(on_step, self.deterministic_sampling_mode)
+
+    def _outputs(self, step: Transitions, params: Params, next_params: Params) -> dict[Key, Tensor]:
+        keys, value = self.tensor_keys, self.critic_values(step, False, params)
+        # Telling which next states are known already reads values, which makes a device wait.
+        reuse = (value.is_cpu or self.shifted) and not self.has_stored_values(step, False)
+        ahead = self.critic_values(
+            step, True, next_params, value if reuse and same_tensors(params, next_params) else None
+        )
+        advantage, target = self.advantage(step, *[step.layout.numbers(keys.value, x) for x in (value, ahead)])
+        # The outputs look like the values, with the last dimension of size 1 that a TensorDict entry has.
+        shape = value.shape if value.ndim > step.ndim else (*value.shape, 1)
+        outputs = {keys.advantage: advantage.reshape(shape), keys.value_target: target.reshape(shape)}
+        return (
+            outputs if self.value_network is None else {keys.value: value, join("next", keys.value): ahead, **outputs}
+        )
+
+    def _trace(
         self,
         step: Transitions,
         next_value: Tensor,
-        value: Callable[[], Tensor] | None,
-        log_ratio: Callable[[], Tensor] | None = None,
+        value: Supplier,
+        log_ratio: Supplier = None,
         reward: Tensor | None = None,
+        of_actions: bool = False,
     ) -> Trace:
-        trace = self._trace(step, next_value, value, log_ratio, reward)
-        trace.of_actions = self.learns == "action"
-        trace.for_each_stream = [getattr(self, name) for name in self._for_each_stream]
+        trace = Trace(step, self.gamma, next_value, value, log_ratio, reward)
+        trace.of_actions = of_actions or self.learns == "action"
+        trace.for_each_stream = [getattr(self, name) for name in self.coefficient_set.for_each_stream]
+        self.prepare(trace)
         return trace
 
-    def _trace(self, step: Transitions, next_value: Tensor, value: Any, log_ratio: Any, reward: Any) -> Trace:
-        return Trace(step, self.gamma, next_value, value, log_ratio, reward)
+    def _has_own_value_estimate(self) -> bool:
+        return type(self).value_estimate is not ValueEstimatorBase.value_estimate
 
-    def _finish_advantage(self, step: Transitions, advantage: Tensor) -> Tensor:
-        return advantage
+    def _own_value_estimate(self, step: Transitions, next_value: Tensor, reward: Tensor | None) -> Tensor:
+        """Ask a subclass in TorchRL's style, which works on the TensorDict."""
+        batch = step.batch.copy()
+        if reward is not None:
+            batch.set(join("next", self.tensor_keys.reward), reward.unsqueeze(-1))
+        next_value = step.flowing.keep(step.finite(next_value, ahead=True))
+        return self.value_estimate(batch, next_value=next_value.unsqueeze(-1)).reshape(next_value.shape)
 
-    def _standardize(
-        self, step: Transitions, x: Tensor, eps: float, agent_dim: int | None = None, steps: Reducer | None = None
-    ) -> Tensor:
-        """Standardise over ``steps``, by default those that count, within each id of ``group_key`` and each agent."""
-        steps = steps or step
-        if self.group_key is None:
-            return steps.standardize(x, eps, () if agent_dim is None else (agent_dim,))
-        ids = step.lookup(self.group_key)
-        if ids is None:
-            raise step.missing(self.group_key, None, "Add it, or change group_key.")
-        ids = align(per_step(ids, step.ndim), x.shape, "group_key").long()
-        if agent_dim is not None:
-            agents = torch.arange(x.shape[agent_dim], device=x.device)
-            ids = ids * len(agents) + agents.view(-1, *[1] * (x.ndim - agent_dim - 1))
-        return steps.standardize_groups(x, ids, eps)
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        for module in self.network_modules():
+            convert_tensors(module, fn, as_overridden=True)
+        self.placement.convert(fn, recurse)
+        return self
 
 
-def _same_tensors(first: Any, second: Any) -> bool:
-    if first is second:
-        return True
-    if first is None or second is None or torch.compiler.is_compiling():
-        return False
-    return all(tensor.is_set_to(second.get(key)) for key, tensor in first.items(True, True))
+check_constructor(ValueEstimatorBase)

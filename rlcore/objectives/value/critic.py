@@ -3,18 +3,38 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeAlias
 
 import torch
+from tensordict import TensorDictBase
 from torch import Tensor, nn
 
+from rlcore.batch.entries import tensors_of
 from rlcore.batch.keys import Key
 from rlcore.batch.transitions import Frame, Transitions
 from rlcore.functional.shapes import InputError, any_to, resolve_dim
+from rlcore.networks.calling import reads
+from rlcore.networks.direct.slots import holding
 from rlcore.networks.network import Network
 
 Evaluate = Callable[[Frame], Tensor]
+Params: TypeAlias = TensorDictBase | None  # tensors that stand in for a critic's own
 _PROBES = 2
+
+
+def using(network: Network, params: Params) -> AbstractContextManager[None]:
+    """Within the block, the network computes with ``params``, if there are any."""
+    return nullcontext() if params is None else holding(network.module, params)
+
+
+def same_tensors(first: Params, second: Params) -> bool:
+    """Say whether two sets of stand-ins are known to be one."""
+    if first is second:
+        return True
+    if first is None or second is None or torch.compiler.is_compiling():
+        return False
+    return all(tensor.is_set_to(second.get(key)) for key, tensor in tensors_of(first).items())
 
 
 def _part(frame: Frame, take: Callable[[Any], Any], size: torch.Size) -> Frame:
@@ -81,7 +101,7 @@ def _differs_from_following(network: Network, step: Transitions) -> Tensor | Non
         return None
     dim, fresh = step.time_dim, None
     steps = step.batch_size[dim] - 1
-    for key in module.in_keys:
+    for key in reads(module):
         now, ahead = step.input(key), step.input(key, True)
         if not isinstance(now, Tensor) or not isinstance(ahead, Tensor) or now.shape != ahead.shape:
             return None

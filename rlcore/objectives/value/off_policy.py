@@ -3,18 +3,31 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Required, Self, Unpack
 
 import torch
+from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 
-from rlcore.batch.keys import Key, each
+from rlcore.batch.keys import Key
 from rlcore.batch.transitions import Transitions
+from rlcore.core.arguments import with_all_arguments
+from rlcore.core.coefficients import Coefficient, Factor, FactorCoefficient, Number
+from rlcore.core.protocol import Loss
 from rlcore.functional import returns
 from rlcore.functional.shapes import InputError
+from rlcore.networks.calling import reads, writes
 from rlcore.networks.policy import Policy, policy_keys
-from rlcore.objectives.value.base import Estimate, Factor, ValueEstimatorBase
+from rlcore.objectives.value.base import Estimate, EstimatorOptions, ValueEstimatorBase
+from rlcore.objectives.value.critic import Params, using
+from rlcore.objectives.value.standardize import standardized
 from rlcore.objectives.value.trace import Trace
+
+
+class _Options(EstimatorOptions, total=False):
+    gamma: Required[Factor]
+    actor_network: Required[TensorDictModuleBase | None]
+    value_network: Required[TensorDictModuleBase | None]
 
 
 class _ImportanceWeighted(ValueEstimatorBase):
@@ -22,69 +35,86 @@ class _ImportanceWeighted(ValueEstimatorBase):
     class _AcceptedKeys(ValueEstimatorBase._AcceptedKeys):
         action: Key = "action"
 
-    _follows_time = True
+    follows_time = True
+    actor_network: TensorDictModuleBase | None
 
-    def __init__(self, *, gamma: Factor, actor_network: Any, value_network: Any, **kwargs: Any) -> None:
-        super().__init__(gamma=gamma, value_network=value_network, **kwargs)
+    def __init__(
+        self,
+        *,
+        gamma: Factor,
+        actor_network: TensorDictModuleBase | None,
+        value_network: TensorDictModuleBase | None,
+        **options: Unpack[EstimatorOptions],
+    ) -> None:
+        super().__init__(gamma=gamma, value_network=value_network, **options)
         self.actor_network = actor_network
-        self._keys.adopt(**policy_keys(actor_network, "sample_log_prob"))
+        self.batch_reader.keys.adopt(**policy_keys(actor_network, "sample_log_prob"))
 
-    def _input_keys(self) -> list[Key]:
-        keys = [
-            *super()._input_keys(),
-            *each(self.tensor_keys.sample_log_prob),
-            *each(self.tensor_keys.action),
-        ]
-        return keys + ([] if self.actor_network is None else list(self.actor_network.in_keys))
+    @classmethod
+    def for_loss(cls, loss_module: Loss, **hyperparams: Any) -> Self:
+        """Return an estimator on the actor and the critic of a loss."""
+        actor = loss_module.network_set.actor
+        return super().for_loss(loss_module, **{"actor_network": actor and actor.module, **hyperparams})
+
+    def list_inputs(self) -> list[Key]:
+        observed = [] if self.actor_network is None else reads(self.actor_network)
+        return [*super().list_inputs(), *self.batch_reader.named("sample_log_prob", "action"), *observed]
 
     def _policy(self, step: Transitions, ahead: bool, like: Tensor | None) -> Policy:
         if self.actor_network is None:
             raise InputError(f"{type(self).__name__} needs a stochastic policy. Pass actor_network, or use TDLambda.")
-        return self._networks["actor_network"].frozen.policy(step.next if ahead else step.now, like)
+        return self.held_networks["actor_network"].frozen.policy(step.next if ahead else step.now, like)
 
-    def _trace(self, step: Transitions, next_value: Tensor, value: Any, log_ratio: Any, reward: Any) -> Trace:
-        def own_log_ratio() -> Tensor:
-            return self._policy(step, False, next_value).log_ratio(next_value.ndim)
+    def prepare(self, trace: Trace) -> None:
+        step, like = trace.step, trace.next_value
+        if trace.sources["log_ratio"] is None:
+            trace.sources["log_ratio"] = lambda: self._policy(step, False, like).log_ratio(like.ndim)
 
-        return Trace(step, self.gamma, next_value, value, log_ratio or own_log_ratio, reward)
 
-
+@with_all_arguments
 class VTrace(_ImportanceWeighted):
     """V-trace: ``v = V + rho (r + gamma V' - V) + gamma c (v' - V')`` (Espeholt et al., 2018).
 
     ``rho`` and ``c`` are ``pi / mu`` of the stored action, capped at ``rho_thresh`` and ``c_thresh``. The
-    advantage is ``rho (r + gamma v' - V)``; ``average_adv`` standardises it. Also reads ``action`` and
+    advantage is ``rho (r + gamma v' - V)``. Also reads ``action`` and
     ``sample_log_prob``.
 
     >>> from rlcore import toy
     >>> estimator = VTrace(gamma=0.99, actor_network=toy.gaussian_actor(), value_network=toy.state_critic())
     >>> estimator(toy.batch())["advantage"].shape
     torch.Size([8, 1])
+
+    Args:
+        actor_network: the present policy ``pi``, or ``None`` inside a loss, which supplies its own.
+        rho_thresh: the cap on ``rho``, which decides whose value is learnt.
+        c_thresh: the cap on ``c``, which bounds the variance.
+        average_adv: standardise the advantage.
     """
 
     learns = "state"
-    rho_thresh: Tensor
-    c_thresh: Tensor
+    rho_thresh: Coefficient
+    c_thresh: Coefficient
 
     def __init__(
         self,
         *,
-        rho_thresh: float | Tensor = 1.0,
-        c_thresh: float | Tensor = 1.0,
+        rho_thresh: Number = 1.0,
+        c_thresh: Number = 1.0,
         average_adv: bool = False,
-        **kwargs: Any,
+        **options: Unpack[_Options],
     ) -> None:
-        super().__init__(**kwargs)
+        super().__init__(**options)
         self.add_coefficients(rho_thresh=rho_thresh, c_thresh=c_thresh)
         self.average_adv = average_adv
 
     def estimate(self, trace: Trace) -> Estimate:
         return returns.vtrace(trace.gamma, trace.log_ratio, trace.value, *trace.steps, self.rho_thresh, self.c_thresh)
 
-    def _finish_advantage(self, step: Transitions, advantage: Tensor) -> Tensor:
-        return self._standardize(step, advantage, 1e-5) if self.average_adv else advantage
+    def finish_advantage(self, step: Transitions, advantage: Tensor) -> Tensor:
+        return standardized(step, advantage, 1e-5, self.group_key) if self.average_adv else advantage
 
 
+@with_all_arguments
 class Retrace(_ImportanceWeighted):
     """Retrace, a target for Q(s, a): ``G = r + gamma (V' + c' (G' - Q'))`` (Munos et al., 2016).
 
@@ -97,6 +127,11 @@ class Retrace(_ImportanceWeighted):
     >>> estimator = Retrace(gamma=0.99, actor_network=toy.gaussian_actor(), value_network=toy.action_critic())
     >>> estimator(toy.batch())["value_target"].shape
     torch.Size([8, 1])
+
+    Args:
+        actor_network: the present policy ``pi``, or ``None`` inside a loss, which supplies its own.
+        value_network: Q(s, a), or ``None`` to read values from the batch.
+        num_samples: how many actions estimate ``V'`` where there is no exact sum.
     """
 
     @dataclass
@@ -104,24 +139,24 @@ class Retrace(_ImportanceWeighted):
         value: Key = "state_action_value"
 
     learns = "action"
-    lmbda: Tensor
+    lmbda: FactorCoefficient
 
-    def __init__(self, *, lmbda: Factor = 1.0, num_samples: int = 8, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
+    def __init__(self, *, lmbda: Factor = 1.0, num_samples: int = 8, **options: Unpack[_Options]) -> None:
+        super().__init__(**options)
         self.add_coefficients(lmbda=lmbda)
         self.num_samples = num_samples
-        if self.value_network is not None and len(self.value_network.out_keys) == 1:
-            self._keys.adopt(value=self.value_network.out_keys[0])
+        if self.value_network is not None and len(writes(self.value_network)) == 1:
+            self.batch_reader.keys.adopt(value=writes(self.value_network)[0])
 
     def estimate(self, trace: Trace) -> Estimate:
         return returns.retrace(trace.gamma, trace.factor(self.lmbda), trace.log_ratio, trace.value, *trace.steps)
 
-    def _value(self, step: Transitions, ahead: bool, params: Any, current: Tensor | None = None) -> Tensor:
-        if self._is_stored(step, ahead):
-            return super()._value(step, ahead, params)
-        critic, frame = self._networks["value_network"].frozen, step.next if ahead else step.now
-        with self._using(params), torch.set_grad_enabled(self._records() and not ahead):
-            if self.tensor_keys.action not in self.value_network.in_keys:
+    def critic_values(self, step: Transitions, ahead: bool, params: Params, current: Tensor | None = None) -> Tensor:
+        if self.has_stored_values(step, ahead):
+            return super().critic_values(step, ahead, params)
+        critic, frame = self.held_networks["value_network"].frozen, step.next if ahead else step.now
+        with using(critic, params), torch.set_grad_enabled(self.keeps_graph() and not ahead):
+            if self.tensor_keys.action not in reads(critic.module):
                 head, values = self._policy(step, ahead, None).discrete, critic(frame)
                 if ahead:
                     return head.expectation(values).unsqueeze(-1)

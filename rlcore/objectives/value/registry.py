@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from enum import Enum
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from rlcore.batch.errors import UnknownNameError, nearest
 from rlcore.compat.types import is_peer_estimator
@@ -27,9 +27,10 @@ class ValueEstimators(Enum):
     Retrace = "Retrace"
 
 
+EstimatorChoice: TypeAlias = Enum | str | type[ValueEstimatorBase] | ValueEstimatorBase
 _ONE_FACTOR = {"gamma": 0.99, "differentiable": True}
 _TWO_FACTORS = {**_ONE_FACTOR, "lmbda": 0.95}
-_REGISTRY: dict[str, tuple[type[ValueEstimatorBase], dict[str, Any]]] = {
+_REGISTRY: dict[str, tuple[type[ValueEstimatorBase], Mapping[str, object]]] = {
     "td0": (advantages.TD0Estimator, _ONE_FACTOR),
     "td1": (advantages.TD1Estimator, _ONE_FACTOR),
     "tdlambda": (advantages.TDLambdaEstimator, _TWO_FACTORS),
@@ -40,7 +41,7 @@ _REGISTRY: dict[str, tuple[type[ValueEstimatorBase], dict[str, Any]]] = {
 }
 
 
-def _name(value_type: Any) -> str:
+def _name(value_type: object) -> str:
     if not isinstance(value_type, str | Enum):
         raise TypeError(
             f"the estimator is {value_type!r}. Pass a ValueEstimators member, a name, a class or an instance."
@@ -48,7 +49,7 @@ def _name(value_type: Any) -> str:
     return (value_type.name if isinstance(value_type, Enum) else value_type).lower()
 
 
-def _entry(value_type: Any) -> tuple[type[ValueEstimatorBase], dict[str, Any]]:
+def _entry(value_type: object) -> tuple[type[ValueEstimatorBase], Mapping[str, object]]:
     name = _name(value_type)
     if name not in _REGISTRY:
         raise UnknownNameError(f"no estimator is named {name!r}. {nearest(name, _REGISTRY)}")
@@ -56,7 +57,7 @@ def _entry(value_type: Any) -> tuple[type[ValueEstimatorBase], dict[str, Any]]:
 
 
 def register_value_estimator(
-    value_type: str | Enum, *, default_kwargs: dict[str, Any] | None = None
+    value_type: str | Enum, *, default_kwargs: Mapping[str, object] | None = None
 ) -> Callable[[Kind], Kind]:
     """Return a class decorator that makes ``loss.make_value_estimator(value_type)`` build that class.
 
@@ -84,7 +85,7 @@ def default_value_kwargs(value_type: str | Enum) -> dict[str, Any]:
     return dict(_entry(value_type)[1])
 
 
-def build(value_type: Any, options: dict[str, Any]) -> ValueEstimatorBase:
+def build(value_type: EstimatorChoice | None, options: Mapping[str, object]) -> ValueEstimatorBase:
     """Return the estimator that a name, a class or an instance stands for. Its networks may still be unset."""
     if is_peer_estimator(value_type):
         raise TypeError("that estimator is TorchRL's. Import the one of the same name from rlcore.objectives.value.")
@@ -92,10 +93,27 @@ def build(value_type: Any, options: dict[str, Any]) -> ValueEstimatorBase:
         if options:
             raise TypeError(f"{sorted(options)} cannot change an estimator that is already built. Pass its class.")
         return value_type
-    is_class = isinstance(value_type, type) and issubclass(value_type, ValueEstimatorBase)
-    cls, defaults = (value_type, {}) if is_class else _entry(value_type)
+    defaults: Mapping[str, object]
+    if isinstance(value_type, type) and issubclass(value_type, ValueEstimatorBase):
+        cls, defaults = value_type, {}
+    else:
+        cls, defaults = _entry(value_type)
     fallback = {"gamma": 0.99, "lmbda": 0.95, "value_network": None, "actor_network": None}
-    parameters = inspect.signature(cls.__init__).parameters
+    parameters = inspect.signature(inspect.getattr_static(cls, "__init__")).parameters
     needed = {name: fallback[name] for name, p in parameters.items() if name in fallback and p.default is p.empty}
-    estimator: ValueEstimatorBase = cls(**{**needed, **defaults, **options})
-    return estimator
+    arguments: dict[str, Any] = {**needed, **defaults, **options}
+    return cls(**arguments)
+
+
+class SupportedEstimators:
+    """``SUPPORTED_VALUE_ESTIMATORS``: the built-in estimators whose targets a class of losses can learn from."""
+
+    def __init__(self, *only: ValueEstimators) -> None:
+        self._candidates = only or tuple(ValueEstimators)
+
+    def __get__(self, owner: object, kind: type) -> tuple[ValueEstimators, ...]:
+        learns, has_estimator = (
+            getattr(kind, "learns", None),
+            getattr(kind, "default_value_estimator", None) is not None,
+        )
+        return tuple(one for one in self._candidates if has_estimator and _entry(one)[0].learns in (None, learns))

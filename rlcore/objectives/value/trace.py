@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from rlcore.batch.transitions import Transitions
 from rlcore.functional.host import refuse_if
 from rlcore.functional.shapes import InputError, all_to, any_to, either, expand, per_step, shift_back, shift_on
 
+Supplier: TypeAlias = Callable[[], Tensor] | None  # computes what an estimator may not need
 _SHUFFLED = (
     "the batch is shuffled: most neighbouring steps belong to different trajectories, so a multi-step estimate "
     "means nothing. Estimate before shuffling, or sample whole slices."
@@ -27,6 +29,8 @@ class Trace:
         next_value: the value of each step's next state.
         step: the batch's reader.
         of_actions: whether ``value`` is Q(s, a).
+        own_reward: the reward, if it is not the batch's.
+        sources: what computes "value" and "log_ratio".
         for_each_stream: the coefficients that were given as one number for each reward stream.
     """
 
@@ -35,14 +39,14 @@ class Trace:
         step: Transitions,
         gamma: Tensor,
         next_value: Tensor,
-        value: Callable[[], Tensor] | None = None,
-        log_ratio: Callable[[], Tensor] | None = None,
+        value: Supplier = None,
+        log_ratio: Supplier = None,
         reward: Tensor | None = None,
     ) -> None:
         self.step, self._flowing = step, step.flowing
         self.next_value = self._flowing.keep(step.finite(next_value, ahead=True))
-        self._gamma, self._reward = gamma, reward
-        self._sources = {"value": value, "log_ratio": log_ratio}
+        self._gamma, self.own_reward = gamma, reward
+        self.sources = {"value": value, "log_ratio": log_ratio}
         self._known: dict[str, Tensor] = {}
         self.of_actions = False
         self.for_each_stream: Sequence[Tensor] = ()
@@ -65,7 +69,7 @@ class Trace:
 
     def _supplied(self, name: str) -> Tensor:
         if name not in self._known:
-            source = self._sources[name]
+            source = self.sources[name]
             if source is None:
                 raise InputError(
                     f"the estimator needs {name}, which this loss does not have. Use TD0, TD1 or TDLambda."
@@ -97,7 +101,7 @@ class Trace:
     def reward(self) -> Tensor:
         """The reward, repeated for each agent if it is the team's."""
         step, value = self.step, self.next_value
-        reward = step.reward if self._reward is None else self._reward
+        reward = step.reward if self.own_reward is None else self.own_reward
         if reward.ndim > value.ndim > step.ndim and step.layout.has_team_streams:
             raise step.layout.ambiguous(*step.find("reward", ahead=True))
         return self._expand(reward if reward.dtype is value.dtype else reward.to(value.dtype), "the reward")

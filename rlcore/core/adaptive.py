@@ -1,0 +1,67 @@
+"""Takes back what a forward pass has moved, when its update is refused."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from rlcore.core.network_set import network_sets
+from rlcore.networks.direct.slots import buffers_of, children, paired, parameters_of
+
+
+def _values(x: Tensor) -> Tensor | float:
+    is_number = x.is_cpu and x.numel() == 1 and x.layout is torch.strided
+    return x.item() if is_number else x.detach().clone()  # A number is several times cheaper.
+
+
+class AdaptiveState:
+    """All that a call of a loss may move, with no declaration.
+
+    That is every buffer, such as BatchNorm's statistics, a value normaliser or a coefficient, and the parameters and
+    plain attributes of the loss itself.
+    """
+
+    def __init__(self, loss: nn.Module) -> None:
+        self._loss = loss
+        self._look()
+
+    def _look(self) -> None:
+        modules = dict.fromkeys([module for module, _ in paired(self._loss, None)])
+        self._losses = [module for module in modules if "coefficient_set" in vars(module)]
+        layers = [module for module in modules if not isinstance(module, TensorDictBase)]
+        self._holders = [buffers_of(module) for module in layers if buffers_of(module) or module in self._losses]
+        self._holders += [parameters_of(loss) for loss in self._losses]
+        self._sets = network_sets(self._loss)
+        self._parts = self._present_parts()
+
+    def _present_parts(self) -> list[object]:
+        parts: list[object] = [child for loss in self._losses for child in children(loss).values()]
+        return parts + [network.facts for one in self._sets for network in one.by_name.values()]
+
+    def remember(self) -> Callable[[], None]:
+        """Return a function that restores the present state."""
+        parts = self._present_parts()
+        if len(parts) != len(self._parts) or not all(map(operator.is_, parts, self._parts)):
+            self._look()
+        attributes = [(vars(loss), dict(vars(loss))) for loss in self._losses]
+        tensors = [
+            (holder, name, x, _values(x))
+            for holder in self._holders
+            for name, x in holder.items()
+            if x is not None and not is_lazy(x)
+        ]
+
+        def restore() -> None:
+            for state, before in attributes:
+                state.clear()
+                state.update(before)
+            for holder, name, x, values in tensors:
+                holder[name] = x
+                x.data.copy_(values) if isinstance(values, Tensor) else x.data.fill_(values)
+
+        return restore

@@ -1,0 +1,106 @@
+"""``in_keys`` and ``out_keys``: what a loss or an estimator says that it reads and returns."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TypeAlias, cast
+
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from rlcore.batch.errors import UnknownNameError, nearest
+from rlcore.batch.keys import Key
+from rlcore.core.forwarded import Forwarded
+
+Listing = Callable[[], Sequence[Key]]
+# What a call returns: outputs by name, those with data that is handed on, or after keywords their values alone.
+Returned: TypeAlias = (
+    TensorDictBase | Mapping[str, Tensor] | tuple[TensorDictBase, TensorDictBase] | Tensor | tuple[Tensor, ...]
+)
+IN_KEYS = Forwarded[list[Key], Sequence[Key] | None]("key_lists", "The entries that are read.")
+OUT_KEYS = Forwarded[list[Key], Sequence[Key] | None]("key_lists", "The outputs, in a keyword call's order.")
+_LISTS = ("in_keys", "out_keys")
+
+
+def is_term_name(name: object) -> bool:
+    """Say whether an output of this name is something to minimise."""
+    return isinstance(name, str) and (name == "loss" or name.startswith("loss_"))
+
+
+class KeyLists:
+    """The lists that the owner works out, unless the user has assigned others or selected some outputs.
+
+    Attributes:
+        selected: the outputs to keep, or ``None`` for all.
+        seen: the terms of the latest call, which stand in if the owner lists no outputs.
+    """
+
+    def __init__(self, owner: type, inputs: Listing, outputs: Listing) -> None:
+        self._owner, self._inputs, self._outputs = owner.__name__, inputs, outputs
+        self._assigned: dict[str, list[Key]] = {name: list(getattr(owner, f"declared_{name}", ())) for name in _LISTS}
+        self.selected: list[Key] | None = None
+        self.seen: list[Key] = ["loss"]
+
+    @staticmethod
+    def take_from_class(cls: type) -> None:
+        """Let a class declare the lists as plain attributes, which would otherwise hide these."""
+        for name in _LISTS:
+            if isinstance(vars(cls).get(name), list | tuple):
+                setattr(cls, f"declared_{name}", vars(cls)[name])
+                delattr(cls, name)
+
+    @property
+    def in_keys(self) -> list[Key]:
+        """The entries that are read."""
+        return self._assigned["in_keys"] or list(dict.fromkeys(self._inputs()))
+
+    @in_keys.setter
+    def in_keys(self, keys: Sequence[Key] | None) -> None:
+        self._assigned["in_keys"] = list(keys or ())
+
+    @property
+    def declared(self) -> list[Key]:
+        """All outputs that are known before a call."""
+        return self._assigned["out_keys"] or list(self._outputs())
+
+    @property
+    def out_keys(self) -> list[Key]:
+        """The outputs, in the order in which a call with keywords returns them."""
+        return self.selected or self.declared or self.seen
+
+    @out_keys.setter
+    def out_keys(self, keys: Sequence[Key] | None) -> None:
+        self._assigned["out_keys"] = list(keys or ())
+
+    def select(self, keys: Sequence[Key]) -> None:
+        """Keep only these outputs."""
+        self.check(keys, self.declared or keys)
+        self.selected = list(keys)
+
+    def check(self, keys: Sequence[Key], outputs: Sequence[Key]) -> None:
+        """Refuse a name that is not among the outputs."""
+        for key in keys:
+            if key not in outputs:
+                raise UnknownNameError(
+                    f"{self._owner}: {key!r} is not an output. {nearest(str(key), map(str, outputs))}"
+                )
+
+    def kept(self, outputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Return the selected ones among the outputs of a call, and remember its terms."""
+        self.seen = [name for name in outputs if is_term_name(name)]
+        if self.selected is None:
+            return outputs
+        self.check(self.selected, [*outputs, *self.declared])
+        return {name: value for name, value in outputs.items() if name in self.selected}
+
+    def as_tuple(self, out: TensorDictBase | tuple[TensorDictBase, TensorDictBase]) -> Tensor | tuple[Tensor, ...]:
+        """Return what a call with keywords returns."""
+        values: list[Tensor] = [(out[0] if isinstance(out, tuple) else out).get(key) for key in self.out_keys]
+        return values[0] if len(values) == 1 else tuple(values)
+
+    def by_name(self, out: Returned) -> Iterable[tuple[Key, Tensor]]:
+        """Return the outputs with their names, from whatever a call returned."""
+        first = out[0] if isinstance(out, tuple) else out
+        if not isinstance(first, Tensor):
+            return cast("Mapping[Key, Tensor]", first).items()
+        return zip(self.out_keys, cast("tuple[Tensor, ...]", out if isinstance(out, tuple) else (out,)), strict=True)

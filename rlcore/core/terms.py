@@ -1,0 +1,63 @@
+"""The outputs of a loss, and the methods that compute some of them alone."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Concatenate, ParamSpec, TypeAlias, TypeVar, cast
+
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from rlcore.batch.transitions import Transitions
+from rlcore.compat.overrides import overridable
+from rlcore.core.protocol import Loss
+from rlcore.functional.reduction import Reducer
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Owner = TypeVar("Owner", bound=Loss)
+Outputs: TypeAlias = dict[str, Tensor]
+Term: TypeAlias = tuple[Tensor, Outputs]  # a loss, and what was computed on the way
+HandedOn: TypeAlias = tuple[Outputs, TensorDictBase]  # the outputs, and the data that another loss starts from
+Batch: TypeAlias = TensorDictBase | Transitions
+
+
+def without_data(out: TensorDictBase | tuple[TensorDictBase, TensorDictBase]) -> Outputs:
+    """Return the outputs of a call, which may also have handed data on."""
+    return cast(Outputs, dict((out[0] if isinstance(out, tuple) else out).items()))
+
+
+def step_of(loss: Loss, batch: Batch) -> Transitions:
+    """Return a batch as the loss reads it, unless it is read already."""
+    return batch if isinstance(batch, Transitions) else loss.read_batch(batch)
+
+
+def steps_of(loss: Loss, batch: Batch | None) -> Reducer:
+    """Return a batch's masks and weights; with no batch, only the loss's reduction."""
+    reader = loss.batch_reader
+    return (
+        Reducer(reduction=reader.reduction, distributed=reader.distributed) if batch is None else step_of(loss, batch)
+    )
+
+
+def term(method: Callable[Concatenate[Owner, Transitions, P], T]) -> Callable[Concatenate[Owner, Batch, P], T]:
+    """Mark a method of a loss that takes a ``step``, so that it can also be called alone, on a TensorDict.
+
+    >>> from rlcore import toy
+    >>> from rlcore.objectives import DDPGLoss
+    >>> class Gentle(DDPGLoss):
+    ...     @term
+    ...     def loss_actor(self, step):
+    ...         acted = self.actor.run(step.now, acts=True)
+    ...         return step.reduce(acted["action"].square().sum(-1) - self.critic.frozen.value(acted)), {}
+    >>> loss, _ = Gentle(toy.deterministic_actor(), toy.action_critic(), delay_value=False).loss_actor(toy.batch())
+    """
+
+    @functools.wraps(method)
+    def on_any_batch(self: Owner, batch: Batch, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        if isinstance(batch, Transitions):
+            return method(self, batch, *args, **kwargs)
+        return self.run_in_loss_modes(lambda: method(self, self.read_batch(batch), *args, **kwargs))
+
+    return overridable(on_any_batch, takes_step=True)
