@@ -11,6 +11,7 @@ from rlcore.objectives.cql import CQLLoss, DiscreteCQLLoss
 from rlcore.objectives.crossq import CrossQLoss
 from rlcore.objectives.ddpg import DDPGLoss
 from rlcore.objectives.dqn import DistributionalDQNLoss, DQNLoss
+from rlcore.objectives.dreamer import DreamerActorLoss, DreamerModelLoss, DreamerValueLoss
 from rlcore.objectives.iql import DiscreteIQLLoss, IQLLoss
 from rlcore.objectives.mpo import MPOLoss
 from rlcore.objectives.multiagent import IPPOLoss, MAPPOLoss, QMixerLoss
@@ -30,6 +31,7 @@ from rlcore.objectives.utils import (
     distance_loss,
     group_optimizers,
 )
+from rlcore.objectives.value_loss import ValueLoss
 
 __all__ = [
     "AUTO_LOSS_MASK_KEYS",
@@ -47,6 +49,7 @@ __all__ = [
     "DistributionalDQNLoss",
     "DreamerActorLoss",
     "DreamerModelLoss",
+    "DreamerValueLoss",
     "HardUpdate",
     "IPPOLoss",
     "IQLLoss",
@@ -66,6 +69,7 @@ __all__ = [
     "TargetNetUpdater",
     "TransitionKeys",
     "ValueEstimators",
+    "ValueLoss",
     "default_value_kwargs",
     "distance_loss",
     "group_optimizers",
