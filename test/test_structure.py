@@ -1,0 +1,55 @@
+"""What keeps the core readable: short chains, no reaching into private names, and documented arguments."""
+
+import ast
+import inspect
+import re
+from pathlib import Path
+
+import pytest
+
+import rlcore
+from rlcore import objectives, toy
+from rlcore.objectives import value
+
+LOSSES = [getattr(objectives, name) for name in objectives.__all__ if name.endswith("Loss")]
+ESTIMATORS = [one for one in map(vars(value).get, value.__all__) if isinstance(one, type) and hasattr(one, "estimate")]
+OTHERS = [rlcore.LossModule, rlcore.Learner, objectives.SoftUpdate, objectives.HardUpdate, objectives.TargetNetUpdater]
+
+
+@pytest.mark.parametrize("kind", LOSSES)
+def test_a_chain_has_at_most_four_classes_and_one_setattr(kind):
+    own = [base for base in kind.__mro__ if base.__module__.startswith("rlcore.")]
+    assert len(own) <= 4
+    assert [base for base in own if "__setattr__" in vars(base)] == [rlcore.LossModule]
+
+
+@pytest.mark.parametrize("kind", LOSSES + ESTIMATORS + OTHERS)
+def test_help_describes_every_argument(kind):
+    described = re.findall(r"^    (\w+): \S", inspect.getdoc(kind).partition("Args:")[2], re.MULTILINE)
+    assert not set(list(inspect.signature(kind.__init__).parameters)[1:]) - set(described)
+
+
+def test_building_a_loss_leaves_its_class_alone():
+    before = dict(vars(objectives.SACLoss))
+    objectives.SACLoss(toy.gaussian_actor(), toy.action_critic()).add_coefficients(extra=1.0)
+    assert vars(objectives.SACLoss) == before
+
+
+def test_no_module_uses_a_private_name_of_another():
+    trees = {path: ast.parse(path.read_text()) for path in Path(rlcore.__file__).parent.rglob("*.py")}
+
+    def defined(tree):
+        nodes = list(ast.walk(tree))
+        names = {node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)}
+        names |= {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+        return names | {
+            node.attr for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
+        }
+
+    own = {path: defined(tree) for path, tree in trees.items()}
+    private = {name for names in own.values() for name in names if re.match(r"_[^_]", name)}
+    private -= {"_AcceptedKeys", *dir(rlcore.LossModule.__base__()), "_compiled_call_impl"}  # TorchRL's and torch's
+    for path, tree in trees.items():
+        used = {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
+        used |= {node.name for node in ast.walk(tree) if isinstance(node, ast.alias)}
+        assert not (used & private) - own[path], path
