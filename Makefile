@@ -5,7 +5,7 @@ TORCH ?= $(PINNED)
 VENV := $(if $(filter $(PINNED),$(TORCH)),.venv,.venv-torch-$(TORCH))
 BIN := $(VENV)/bin
 
-.PHONY: install train test lint
+.PHONY: install train test lint docs
 
 install: $(VENV)/installed
 
@@ -13,7 +13,7 @@ $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	sed 's/^torch==.*/torch==$(TORCH)/' constraints.txt > $(VENV)/constraints.txt
 	$(BIN)/pip install --quiet torch==$(TORCH)
-	$(BIN)/pip install --quiet --constraint $(VENV)/constraints.txt --editable '.[examples,dev]'
+	$(BIN)/pip install --quiet --constraint $(VENV)/constraints.txt --editable '.[examples,dev,docs]'
 	touch $@
 
 train: install
@@ -27,3 +27,9 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# From scratch, because Sphinx does not repeat the warnings of a page that has not changed.
+docs: install
+	rm -rf build/docs
+	$(BIN)/sphinx-build --quiet --fail-on-warning --conf-dir docs/site --doctree-dir build/docs/.doctrees docs build/docs
+	@echo "Open build/docs/index.html"
