@@ -22,6 +22,7 @@ from rlcore.networks.batch_stats import evaluating, on_real_rows
 from rlcore.networks.call import Call, has_noisy_weights, interaction
 from rlcore.networks.calling import marker_keys, run_module, samplers, state_keys
 from rlcore.networks.direct import layers, wrappers
+from rlcore.networks.direct.known import has_batch_norm
 from rlcore.networks.direct.slots import is_unbuilt
 from rlcore.networks.direct.trust import direct_calls
 from rlcore.networks.failures import FAILURES, explained
@@ -347,6 +348,8 @@ class Network:
         if behaviour.time == "none":
             return on_real_rows(member[0], values, frame.batch_size, run, frame.step)
         call.in_runs = True
+        if behaviour.batch_statistics and member[0].training and has_batch_norm(member[0]):
+            call.sharing = None  # The passes that collect its statistics give results that are not normalised.
         return dict(recurrent.unroll(member[0], run, frame, values, behaviour))
 
     def _written(self, member: Member, work: Work, frame: Frame, call: Call | None = None) -> dict[Key, Any]:
