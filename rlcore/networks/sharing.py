@@ -245,7 +245,7 @@ class Sharing:
                 return pytree.tree_map(partial(self._join, consumer.frame.step), *results)
         if id(module) in self._unshared:
             return run(inputs, False)
-        weights = [p for p in module.parameters() if p.requires_grad] if store is None else []
+        weights = [p for p in (module if store is None else store).parameters() if p.requires_grad]
         originals = [self._original(x) for x in inputs]
         opened = [consumer.trains(p) for p in weights] + [
             _has_graph(x) for x, y in zip(inputs, originals, strict=True) if _has_graph(y)
