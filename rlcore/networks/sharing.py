@@ -235,7 +235,10 @@ class Sharing:
         form: Hashable = None,
     ) -> Any:
         """Return ``run``'s result for these inputs, computing it only if no network has before."""
-        parts = None if id(module) in self._unshared else self._parts(module, inputs, consumer.frame.step)
+        # A container hides the graphs and the changes of what it holds. Inference mode counts no change at all.
+        if id(module) in self._unshared or any(map(_may_hide_a_graph, inputs)) or torch.is_inference_mode_enabled():
+            return run(inputs, False)
+        parts = self._parts(module, inputs, consumer.frame.step)
         if parts is not None:
             results = [
                 self.run(module, store, part, run, Consumer(consumer.trains, consumer.frame, []), form)
