@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import warnings
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -19,6 +21,10 @@ from rlcore.networks.direct.structure import Structure
 # A module to call, and the mirror whose tensors it computes with; ``None`` stands for its own.
 Member = tuple[Any, nn.Module | None]
 _GATES: dict[type, int] = {nn.LSTM: 4, nn.LSTMCell: 4, nn.GRU: 3, nn.GRUCell: 3}
+_FROZEN_APART = (
+    "requires_grad of an ensemble's further member was set back to that of the critic which it copies. To freeze "
+    "members one by one, pass a list of critics."
+)
 
 
 class UnlistedModules(nn.ModuleList):
@@ -28,6 +34,15 @@ class UnlistedModules(nn.ModuleList):
         self, memo: set[nn.Module] | None = None, prefix: str = "", remove_duplicate: bool = True
     ) -> Iterator[tuple[str, nn.Module]]:
         yield prefix, self
+
+
+@dataclass
+class _Copy:
+    """A twin's parameter, the user's that it stands for, and whether both learnt at the last look."""
+
+    own: Tensor
+    original: Tensor
+    learns: bool
 
 
 class Members:
@@ -54,6 +69,7 @@ class Members:
         self.mode, self.unbuilt = self.first.training, False
         self._structure: Structure | None = None
         self._tied: list[Tensor] = []
+        self._copies: list[_Copy] = []
         self.renew()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -76,8 +92,18 @@ class Members:
         return [self.first, *self.others]
 
     def is_current(self) -> bool:
-        """Say whether twins and targets still fit the user's modules."""
+        """Say whether twins and targets still fit the user's modules. Freezing needs no renewal, and is passed on."""
+        self._freeze_alike()
         return self._structure is not None and self._structure.is_current(self._watched())
+
+    def _freeze_alike(self) -> None:
+        for one in self._copies:
+            learns = one.original.requires_grad
+            if one.own.requires_grad != learns:
+                if one.learns == learns:
+                    warnings.warn(_FROZEN_APART, stacklevel=2)
+                one.own.requires_grad = learns
+            one.learns = learns
 
     def _watched(self) -> list[nn.Module]:
         return (
@@ -92,6 +118,7 @@ class Members:
         if (self.targets is not None or len(self.others) < self.count - 1) and any(map(is_unbuilt, stacks)):
             raise InputError("a lazy network with weights for each agent cannot be copied. Call it on one batch first.")
         tied = [p for other in self.earlier for module in other.modules for p in module.parameters()]
+        self._copies = []
         for index in range(self.count - 1):
             old = self.others[index] if index < len(self.others) else None
             if old is None:
@@ -121,7 +148,10 @@ class Members:
                 return tensor
             kept = None if id(kept) in was_shared else kept
             is_new = kept is None or is_lazy(kept) or is_lazy(tensor) or kept.shape != tensor.shape
-            made = _following(tensor, kept, tensor.requires_grad if is_new or kept is None else kept.requires_grad)
+            made = _following(tensor, kept, tensor.requires_grad)
+            if isinstance(made, nn.Parameter):
+                made.requires_grad = tensor.requires_grad
+                self._copies.append(_Copy(made, tensor, tensor.requires_grad))
             fresh.update([id(made)] if is_new else [])
             return made
 
