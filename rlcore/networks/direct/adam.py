@@ -14,6 +14,8 @@ from rlcore.networks.direct.trust import is_wanted
 _HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
 _GLOBAL_HOOKS = ("_global_optimizer_pre_hooks", "_global_optimizer_post_hooks")
 _STATE = ("exp_avg", "exp_avg_sq", "step")
+_MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+_UNFUSED = {"fused": False, "foreach": False}
 _SETTINGS = ("lr", "weight_decay", "eps", "maximize")
 _ONE = torch.ones((), device="cpu", dtype=torch.float32)  # A number would be wrapped anew for each parameter.
 _EVERY_OPTIMIZER = vars(sys.modules[Optimizer.__module__])
@@ -68,7 +70,41 @@ def _agrees(ordinary_step: object) -> bool:
     return torch.equal(*weights)
 
 
+def _has_no_gaps(x: Tensor) -> bool:
+    return x.permute(sorted(range(x.ndim), key=x.stride, reverse=True)).is_contiguous()
+
+
+def _lay_out_for_kernel(parameter: Tensor, grad: Tensor, state: dict[str, Tensor]) -> bool:
+    """Give gradient and state the parameter's layout, dtype and device, and say whether the kernel can take it.
+
+    The kernel walks through the memory of all of them side by side, and does not look at their strides.
+    """
+    dtype, mean = parameter.dtype, state.get("exp_avg", parameter)
+    is_usual = parameter.is_contiguous() and grad.layout is torch.strided and grad.is_contiguous()
+    if is_usual and mean.is_contiguous() and mean.dtype is dtype and mean.get_device() == parameter.get_device():
+        return not dtype.is_complex  # The other moments are made, loaded and converted with this one.
+    strides, device = parameter.stride(), parameter.device
+    if grad.layout is torch.strided and grad.stride() != strides and _has_no_gaps(parameter):
+        parameter.grad = torch.empty_like(parameter).copy_(grad)
+    for name in _MOMENTS:
+        moment = state.get(name)
+        if moment is not None and (moment.stride() != strides or moment.dtype is not dtype or moment.device != device):
+            state[name], state["step"] = torch.empty_like(parameter).copy_(moment), state["step"].to(device)
+    return not dtype.is_complex and (parameter.is_contiguous() or _has_no_gaps(parameter))
+
+
 def step_optimizer(optimizer: Optimizer) -> None:
-    """Do what ``optimizer.step()`` does."""
-    if not (is_wanted() and _is_plain(optimizer) and _agrees(type(optimizer).step) and _step_directly(optimizer)):
-        optimizer.step()
+    """Do what ``optimizer.step()`` does. A fused Adam gives plain Adam's result, whatever its weights' layout."""
+    unfit = []
+    for group in optimizer.param_groups if isinstance(optimizer, Adam) else ():
+        params = [p for p in group["params"] if p.grad is not None] if group["fused"] else []
+        fits = [_lay_out_for_kernel(p, p.grad, optimizer.state.get(p, {})) for p in params]
+        if not all(fits):
+            unfit.append((group, {name: group[name] for name in _UNFUSED}))
+            group.update(_UNFUSED)
+    try:
+        if not (is_wanted() and _is_plain(optimizer) and _agrees(type(optimizer).step) and _step_directly(optimizer)):
+            optimizer.step()
+    finally:
+        for group, options in unfit:
+            group.update(options)
