@@ -13,7 +13,7 @@ from tensordict.nn import InteractionType, set_interaction_type
 from torch import Tensor, nn
 
 from rlcore.batch.transitions import Frame
-from rlcore.networks.direct.slots import intercepting, paired, standing_in
+from rlcore.networks.direct.slots import caches_weights, intercepting, paired, standing_in
 from rlcore.networks.sharing import Consumer, Sharing
 
 
@@ -86,7 +86,8 @@ class Call:
     def ordinary(self, module: Any, store: nn.Module | None, *args: Any, method: str | None = None) -> Any:
         """Call a module, or one of its methods, just as its user would."""
         function = module if method is None else getattr(module, method)
-        if not (store is not None or self.holds or self.noisy or self.sharing) or not isinstance(module, nn.Module):
+        stands_in = store is not None or self.holds or caches_weights()
+        if not (stands_in or self.noisy or self.sharing) or not isinstance(module, nn.Module):
             return function(*args)
         if not (self.noisy or self.sharing):
             with standing_in(module, store, self.weight if self.holds else None):
@@ -96,7 +97,7 @@ class Call:
                 parts = {id(part): (part, own) for part, own in paired(module, store)[1:] if self.shares(part)}
                 for part, own in parts.values():
                     stack.enter_context(intercepting(part, partial(self._intercepted, part, own)))
-            if store is not None or self.holds:
+            if stands_in:
                 choose = self.weight if self.sharing is None else self._remembered
                 stack.enter_context(standing_in(module, store, choose if self.holds else None))
             if self.noisy and has_noisy_weights(module):  # Their noise is on while they act, and is trained.
@@ -131,7 +132,7 @@ class Call:
             return self._originals.get(id(x), (x, x))[1]
 
         inputs = [*args, *kwargs.values()] if data is None else [data.get(key, None) for key in module.in_keys]
-        with standing_in(module, None, original) if self.holds else contextlib.nullcontext():
+        with standing_in(module, None, original) if self.holds or caches_weights() else contextlib.nullcontext():
             outputs = self.shared(module, store, inputs, run, (data is None, *kwargs))
         return outputs if data is None else data.update(outputs)
 

@@ -14,6 +14,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 from torch.nn.parameter import UninitializedBuffer, UninitializedParameter, is_lazy
+from torch.nn.utils import parametrize
 from torch.utils import checkpoint
 
 Kind = Literal["_parameters", "_buffers"]
@@ -23,8 +24,10 @@ Choice = Callable[[Tensor], Tensor]
 _LAZY = (UninitializedParameter, UninitializedBuffer)  # The compiler cannot trace is_lazy.
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _MACHINERY = frozenset(vars(nn.Module())) - frozenset(_HOOKS)
-_LEADS = (Tensor, list, dict, tuple, functools.partial, types.FunctionType, types.SimpleNamespace)
-_DEPTH = 4  # How far a reference is followed. It also ends cycles.
+_METHODS = (types.MethodType, types.BuiltinMethodType)
+_LEADS = (Tensor, list, dict, tuple, functools.partial, types.FunctionType, types.SimpleNamespace, *_METHODS)
+_DEPTH = 5  # How far a reference is followed. It also ends cycles.
+_RECORD = 64  # A longer list in a closure is taken for a hook's record, which grows with every call.
 _STOCK = ("torch.nn.modules.", "torchrl.", "tensordict.")
 _is_alias = getattr(torch._C, "_is_alias_of", Tensor.is_set_to)
 _saving_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", lambda _: True)
@@ -225,40 +228,45 @@ class _Swap:
             elif not compiling and name != "_flat_weights" and isinstance(value, _LEADS):
                 self._follow(state, name, value, _DEPTH)
 
-    def _follow(self, holder: Any, name: Any, value: Any, depth: int) -> None:
-        followed = self._followed(value, depth)
+    def _follow(self, holder: Any, name: Any, value: Any, depth: int, enclosed: bool = False) -> None:
+        followed = self._followed(value, depth, enclosed)
         if followed is not value:
             self.set(holder, name, followed)
 
-    def _followed(self, value: Any, depth: int) -> Any:
+    def _followed(self, value: Any, depth: int, enclosed: bool = False) -> Any:
         """Return what takes the place of a value. One that can be changed is changed, and stays the same object."""
         if isinstance(value, Tensor):
             stand_in = self.stand_in_for(value)
             return self._same_view(value) if stand_in is value and _is_dense(value) else stand_in
         if not depth or not isinstance(value, _LEADS):
             return value
+        if enclosed and isinstance(value, list) and len(value) > max(_RECORD, len(self.stand_ins)):
+            return value
         if isinstance(value, list | dict | types.SimpleNamespace):
             holder: Any = vars(value) if isinstance(value, types.SimpleNamespace) else value
             for key, item in list(holder.items() if isinstance(holder, dict) else enumerate(holder)):
                 if isinstance(item, _LEADS):
-                    self._follow(holder, key, item, depth - 1)
+                    self._follow(holder, key, item, depth - 1, enclosed)
         elif isinstance(value, tuple):
-            items = [self._followed(item, depth - 1) for item in value]
+            items = [self._followed(item, depth - 1, enclosed) for item in value]
             if any(new is not old for new, old in zip(items, value, strict=True)):
                 return getattr(value, "_make", type(value))(items)
         elif isinstance(value, functools.partial):
             self._followed(value.keywords, depth)
             function, args = self._followed(value.func, depth - 1), self._followed(value.args, depth)
-            if args is not value.args:
+            if function is not value.func or args is not value.args:
                 return functools.partial(function, *args, **value.keywords)
+        elif isinstance(value, _METHODS):
+            owner = self._followed(value.__self__, depth - 1, True)
+            if owner is not value.__self__:
+                function = getattr(value, "__func__", None)
+                return getattr(owner, value.__name__) if function is None else types.MethodType(function, owner)
         elif isinstance(value, types.FunctionType):
             self._follow(_Attributes(value), "__defaults__", value.__defaults__, depth)
             self._followed(value.__kwdefaults__, depth)
             for cell in value.__closure__ or ():
                 with contextlib.suppress(ValueError):  # The cell is empty.
-                    # A list here may be a hook's record, which grows with every call.
-                    if isinstance(cell.cell_contents, Tensor | tuple | types.FunctionType):
-                        self._follow(_Attributes(cell), "cell_contents", cell.cell_contents, depth - 1)
+                    self._follow(_Attributes(cell), "cell_contents", cell.cell_contents, depth - 1, True)
         return value
 
     def _same_view(self, value: Tensor) -> Tensor:
@@ -291,6 +299,11 @@ class _Attributes:
 
     def __setitem__(self, name: str, value: Any) -> None:
         setattr(self.owner, name, value)
+
+
+def caches_weights() -> bool:
+    """Say whether ``parametrize.cached()`` is in force."""
+    return bool(parametrize._cache_enabled)
 
 
 def _is_interpreted(module: nn.Module) -> bool:
@@ -326,6 +339,8 @@ def standing_in(
         if swap.stand_ins:
             for owner, _ in pairs:
                 swap.follow_references(owner)
+        if caches_weights():  # That cache knows a weight by its module alone, and keeps one that has no graph too.
+            swap.set(vars(parametrize), "_cache", {})
         yield
     finally:
         swap.take_back()
