@@ -7,7 +7,6 @@ and so does an action that was not the one taken: each is a branch off the histo
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -58,7 +57,7 @@ class _Unroller:
 
     def __init__(self, module: Any, run: Run, frame: Frame, values: dict[Key, Any], behaviour: Behaviour) -> None:
         self.frame, self.step, self.behaviour = frame, frame.step, behaviour
-        self._call = partial(behaviour.arrangement.call, run, frame.step)
+        self._run = run
         self.states, self.markers = state_keys(module), marker_keys(module)
         memory = self.states + self.markers
         self.inputs = {key: x for key, x in values.items() if key not in memory and isinstance(x, Tensor)}
@@ -194,6 +193,12 @@ class _Unroller:
 
     def _for_agents(self, respawn: Tensor, key: Key, value: Tensor) -> bool:
         return self.step.layout.for_agents(respawn, self.group, key, value)
+
+    def _call(self, entries: Entries, state: Entries) -> Entries:
+        """Run the module on its own copies of state and marks. It may change them, and other calls need them too."""
+        marks = {key: entries[key].clone() for key in self.markers}
+        state = {key: value.clone() for key, value in state.items()}
+        return self.behaviour.arrangement.call(self._run, self.step, {**entries, **marks}, state)
 
     def _pass(self, entries: Entries, state: Entries) -> Entries:
         """Run the module, clearing the memory of each agent that starts anew.
