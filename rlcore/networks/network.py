@@ -23,6 +23,7 @@ from rlcore.networks.call import Call, has_noisy_weights, interaction
 from rlcore.networks.calling import marker_keys, run_module, samplers, state_keys
 from rlcore.networks.direct import layers, wrappers
 from rlcore.networks.direct.known import has_batch_norm
+from rlcore.networks.direct.settings import declines_reuse
 from rlcore.networks.direct.slots import is_unbuilt
 from rlcore.networks.direct.trust import direct_calls
 from rlcore.networks.failures import FAILURES, explained
@@ -44,7 +45,7 @@ class _Facts:
         known: the behaviour of the modules, where it needs no probe.
         probed: the behaviour that a probe found, for each module, use and layout of the batch.
         samplers: the first module's probabilistic modules.
-        layers: the ids of all their parts.
+        layers: all their parts, by id.
         detached: the ids of the parameters that this network must not train.
         shared: the modules that networks of the loss share.
         supplier: the network that writes what this one reads, for a batch that lacks it.
@@ -57,7 +58,7 @@ class _Facts:
         self.probed: dict[Any, Behaviour] = {}
         self.noisy = any(map(has_noisy_weights, members.modules))
         self.samplers = samplers(members.first)
-        self.layers = frozenset([id(layer) for module in members.modules for layer in module.modules()])
+        self.layers = {id(layer): layer for module in members.modules for layer in module.modules()}
         self.detached: Collection[int] = ()
         self.shared: Sequence[nn.Module] = ()
         self.supplier: Network | None = None
@@ -238,7 +239,7 @@ class Network:
     def _call(self, frame: Frame) -> Call:
         facts, step = self._facts[0], frame.step
         sharing = None if torch.compiler.is_compiling() else sharing_of(step, facts.shared)
-        if sharing is not None and facts.layers.isdisjoint(sharing.modules):
+        if sharing and (facts.layers.keys().isdisjoint(sharing.modules) or declines_reuse(facts.layers.values())):
             sharing = None
         holds = self._view != "target" and torch.is_grad_enabled()
         frozen, detached = holds and self._view == "frozen", facts.detached if holds else ()

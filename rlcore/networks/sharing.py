@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from torch.utils import _pytree as pytree
 from rlcore.batch.transitions import Frame, Transitions
 from rlcore.functional.host import is_readable
 from rlcore.networks.direct.known import has_batch_norm
+from rlcore.networks.direct.settings import Settings, must_run
 
 _ONE_BACKWARD = contextvars.ContextVar("rlcore_one_backward", default=False)
 _SURROUNDING: contextvars.ContextVar[Sharing | None] = contextvars.ContextVar("rlcore_sharing", default=None)
@@ -171,6 +173,7 @@ class _Result:
     key: Hashable
     inputs: Sequence[Any]
     versions: list[int]
+    settings: Settings
     outputs: list[Any]
     layout: pytree.TreeSpec
     has_graph: bool
@@ -236,7 +239,8 @@ class Sharing:
     ) -> Any:
         """Return ``run``'s result for these inputs, computing it only if no network has before."""
         # A container hides the graphs and the changes of what it holds. Inference mode counts no change at all.
-        if id(module) in self._unshared or any(map(_may_hide_a_graph, inputs)) or torch.is_inference_mode_enabled():
+        is_opaque = any(map(_may_hide_a_graph, inputs)) or torch.is_inference_mode_enabled()
+        if id(module) in self._unshared or is_opaque or must_run(module):
             return run(inputs, False)
         parts = self._parts(module, inputs, consumer.frame.step)
         if parts is not None:
@@ -244,10 +248,9 @@ class Sharing:
                 self.run(module, store, part, run, Consumer(consumer.trains, consumer.frame, []), form)
                 for part in parts
             ]
-            if id(module) not in self._unshared:
-                return pytree.tree_map(partial(self._join, consumer.frame.step), *results)
-        if id(module) in self._unshared:
-            return run(inputs, False)
+            if id(module) in self._unshared:
+                return run(inputs, False)
+            return pytree.tree_map(partial(self._join, consumer.frame.step), *results)
         weights = [p for p in (module if store is None else store).parameters() if p.requires_grad]
         originals = [self._original(x) for x in inputs]
         opened = [consumer.trains(p) for p in weights] + [
@@ -257,21 +260,16 @@ class Sharing:
         is_private = any(_has_graph(x) and x is y for x, y in zip(inputs, originals, strict=True))
         if torch.is_grad_enabled() and (is_private or (trains and not all(opened))):
             return run(inputs, False)  # This network's gradient differs from the others'.
-        has_tensors = store is not None and any(True for _ in (*module.parameters(), *module.buffers()))
-        key: tuple[Hashable, ...] = (
-            id(module),
-            id(store) if has_tensors else 0,
-            module.training,
-            form,
-            _precision(inputs),
-        )
-        key += tuple(map(id, weights))  # A loss's own code may have put others in.
+        has_tensors = store is not None and any(True for _ in chain(module.parameters(), module.buffers()))
+        # A loss's own code may have put other weights in.
+        key = (id(module), id(store) if has_tensors else 0, form, _precision(inputs), *map(id, weights))
         result = next((one for one in self._results if self._serves(one, key, originals, trains, consumer)), None)
         if result is None:
             foreseen = consumer.frame.step.records and (self.trains_on_next or not consumer.frame.is_next)
-            result = self._compute(key, inputs, originals, run, trains or foreseen)
+            result = self._compute(key, Settings(module, store), inputs, originals, run, trains, foreseen)
+            if result not in self._results:
+                self._unshared.add(id(module))
         if result is None:
-            self._unshared.add(id(module))
             return run(inputs, False)
         result.has_graph = result.has_graph and (result.is_reusable or not trains)
         consumer.used.append(result)
@@ -281,13 +279,25 @@ class Sharing:
     def _serves(result: _Result, key: Hashable, inputs: Sequence[Any], trains: bool, consumer: Consumer) -> bool:
         fits = result.key == key and len(result.inputs) == len(inputs) and (result.has_graph or not trains)
         fits = fits and result not in consumer.used and result.versions == _versions(result.inputs)
-        return fits and all(map(_same, result.inputs, inputs))
+        return fits and all(map(_same, result.inputs, inputs)) and result.settings.are_current()
 
     def _compute(
-        self, key: Hashable, inputs: Sequence[Any], originals: Sequence[Any], run: Run, records: bool
+        self,
+        key: Hashable,
+        settings: Settings,
+        inputs: Sequence[Any],
+        originals: Sequence[Any],
+        run: Run,
+        trains: bool,
+        foreseen: bool,
     ) -> _Result | None:
-        """Run the module. There is no result to share if it changed an earlier one, or gave what cannot be copied."""
-        versions = _versions(originals)
+        """Run the module, and keep the result if another call would do no more than give it again.
+
+        There is no result if this run cannot stand for the caller's own either.
+        """
+        if settings.has_graph:
+            return None
+        versions, records = _versions(originals), trains or foreseen
         with torch.set_grad_enabled(records):
             given = [x if x is y else y.clone() for x, y in zip(inputs, originals, strict=True)]
             copies = [x for x, y in zip(given, originals, strict=True) if x is not y]
@@ -296,10 +306,15 @@ class Sharing:
                 _reusable(run, given) if records and not _ONE_BACKWARD.get() else (run(given, True), True)
             )
         flat, layout = pytree.tree_flatten(outputs)
-        if before != _versions(copies) or any(map(_may_hide_a_graph, flat)):
-            return None
-        self._results.append(_Result(key, originals, versions, flat, layout, records, reusable))
-        return self._results[-1]
+        result = _Result(key, originals, versions, settings, flat, layout, records, reusable)
+        if before == _versions(copies):
+            if not any(map(_may_hide_a_graph, flat)) and settings.excuse_records():
+                self._results.append(result)
+                return result
+            if records == trains:
+                return result
+        settings.restore()
+        return None
 
     @staticmethod
     def _parts(module: nn.Module, inputs: Sequence[Any], step: Transitions) -> list[Sequence[Any]] | None:
