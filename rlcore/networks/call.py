@@ -49,12 +49,14 @@ class Call:
         noisy: bool = False,
         sharing: Sharing | None = None,
         frame: Frame | None = None,
+        splits: dict[Hashable, bool] | None = None,
     ) -> None:
         self.direct, self.frozen, self.detached, self.noisy, self.sharing = direct, frozen, detached, noisy, sharing
         self.holds, self.in_runs = frozen or bool(detached), False
         if sharing is not None:
             self._originals: dict[int, tuple[Tensor, Tensor]] = {}
             self._frame, self._used = frame, []  # type: ignore[var-annotated]
+            self._splits = {} if splits is None else splits
 
     def weight(self, parameter: Tensor) -> Tensor:
         """Return a parameter as this call may use it."""
@@ -80,7 +82,9 @@ class Call:
             call.in_runs = self.in_runs
             return run(given, call)
 
-        consumer = Consumer(lambda p: not (self.frozen or id(p) in self.detached), self._frame, self._used)
+        consumer = Consumer(
+            lambda p: not (self.frozen or id(p) in self.detached), self._frame, self._used, self._splits
+        )
         return self.sharing.run(module, store, inputs, alone, consumer, form)
 
     def ordinary(self, module: Any, store: nn.Module | None, *args: Any, method: str | None = None) -> Any:

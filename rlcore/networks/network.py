@@ -44,6 +44,7 @@ class _Facts:
     Attributes:
         known: the behaviour of the modules, where it needs no probe.
         probed: the behaviour that a probe found, for each module, use and layout of the batch.
+        splits: whether each shared module may run on the parts of concatenated frames.
         samplers: the first module's probabilistic modules.
         layers: all their parts, by id.
         detached: the ids of the parameters that this network must not train.
@@ -56,6 +57,7 @@ class _Facts:
         self.known = behaviours[0] if all(one == behaviours[0] for one in behaviours) else None
         self.is_plain = self.known == _INDEPENDENT and not members.unbuilt
         self.probed: dict[Any, Behaviour] = {}
+        self.splits: dict[Any, bool] = {}
         self.noisy = any(map(has_noisy_weights, members.modules))
         self.samplers = samplers(members.first)
         self.layers = {id(layer): layer for module in members.modules for layer in module.modules()}
@@ -243,7 +245,7 @@ class Network:
             sharing = None
         holds = self._view != "target" and torch.is_grad_enabled()
         frozen, detached = holds and self._view == "frozen", facts.detached if holds else ()
-        return Call(_is_direct(step), frozen, detached, facts.noisy, sharing, frame)
+        return Call(_is_direct(step), frozen, detached, facts.noisy, sharing, frame, facts.splits)
 
     def _with_outputs(self, frame: Frame, written: dict[Key, Any], acted: tuple[Key, ...] = ()) -> Frame:
         result = frame.with_entries(written, acted)

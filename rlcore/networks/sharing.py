@@ -6,7 +6,7 @@ import contextlib
 import contextvars
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -19,8 +19,8 @@ from torch.utils import _pytree as pytree
 
 from rlcore.batch.transitions import Frame, Transitions
 from rlcore.functional.host import is_readable
-from rlcore.networks.direct.known import has_batch_norm
 from rlcore.networks.direct.settings import Settings, must_run
+from rlcore.networks.rows import works_in_parts
 
 _ONE_BACKWARD = contextvars.ContextVar("rlcore_one_backward", default=False)
 _SURROUNDING: contextvars.ContextVar[Sharing | None] = contextvars.ContextVar("rlcore_sharing", default=None)
@@ -192,11 +192,13 @@ class Consumer:
         trains: says whether this call's gradient may reach a parameter.
         frame: what it is called on. On next states a later call seldom needs a graph.
         used: the results that it has had. A network that runs its encoder twice means to.
+        splits: what the network has found out about running its shared modules on the parts of concatenated frames.
     """
 
     trains: Callable[[Tensor], bool]
     frame: Frame
     used: list[_Result]
+    splits: dict[Hashable, bool]
 
 
 class Sharing:
@@ -242,12 +244,9 @@ class Sharing:
         is_opaque = any(map(_may_hide_a_graph, inputs)) or torch.is_inference_mode_enabled()
         if id(module) in self._unshared or is_opaque or must_run(module):
             return run(inputs, False)
-        parts = self._parts(module, inputs, consumer.frame.step)
+        parts = self._parts(module, store, inputs, run, consumer, form)
         if parts is not None:
-            results = [
-                self.run(module, store, part, run, Consumer(consumer.trains, consumer.frame, []), form)
-                for part in parts
-            ]
+            results = [self.run(module, store, part, run, replace(consumer, used=[]), form) for part in parts]
             if id(module) in self._unshared:
                 return run(inputs, False)
             return pytree.tree_map(partial(self._join, consumer.frame.step), *results)
@@ -317,13 +316,18 @@ class Sharing:
         return None
 
     @staticmethod
-    def _parts(module: nn.Module, inputs: Sequence[Any], step: Transitions) -> list[Sequence[Any]] | None:
-        """Split inputs that were concatenated from frames, unless the module takes statistics across them."""
-        found = [step.joined.get(id(x), (x, []))[1] for x in inputs]
+    def _parts(
+        module: nn.Module, store: nn.Module | None, inputs: Sequence[Any], run: Run, consumer: Consumer, form: Hashable
+    ) -> list[Sequence[Any]] | None:
+        """Split inputs that were concatenated from frames, if the module's results on them can be joined again."""
+        found = [consumer.frame.step.joined.get(id(x), (x, []))[1] for x in inputs]
         if not found or not all(found):
             return None
         repeats = all(part is parts[0] for parts in found for part in parts)
-        return list(zip(*found, strict=True)) if repeats or not has_batch_norm(module) else None
+        name = (id(module), form, repeats, *[x.ndim for x in inputs], *[layer.training for layer in module.modules()])
+        if name not in consumer.splits:
+            consumer.splits[name] = works_in_parts(module, store, lambda given: run(given, False), inputs, repeats)
+        return list(zip(*found, strict=True)) if consumer.splits[name] else None
 
     @staticmethod
     def _join(step: Transitions, *parts: Any) -> Any:
