@@ -14,6 +14,7 @@ from rlcore.batch.keys import Key
 from rlcore.batch.transitions import Transitions
 from rlcore.networks.direct.known import BATCH_NORMS
 from rlcore.networks.direct.slots import intercepting
+from rlcore.networks.origins import noted
 from rlcore.networks.scope import Scope
 
 T = TypeVar("T")
@@ -45,7 +46,8 @@ def on_real_rows(
             run(scope := Scope(values, size, step))
         return scope.written
     few = torch.Size([1] * (step.ndim - 1) + [len(rows)])
-    scope = Scope({key: x.flatten(0, step.ndim - 1)[rows].unflatten(0, few) for key, x in values.items()}, few, step)
+    picked = {key: noted(x.flatten(0, step.ndim - 1)[rows], "real", x, step.masks.real) for key, x in values.items()}
+    scope = Scope({key: x.unflatten(0, few) for key, x in picked.items()}, few, step)
     run(scope)
     source = (real.cumsum(0) - 1).clamp_min(0)
     written = {key: x for key, x in scope.written.items() if isinstance(x, Tensor)}

@@ -28,6 +28,7 @@ from rlcore.networks.direct.slots import is_unbuilt
 from rlcore.networks.direct.trust import direct_calls
 from rlcore.networks.failures import FAILURES, explained
 from rlcore.networks.members import Member, Members
+from rlcore.networks.origins import note_blanked_inputs
 from rlcore.networks.policy import Policy
 from rlcore.networks.probe import Behaviour, Use, form_of, known_behaviour, probe_behaviour, time_and_statistics_in_form
 from rlcore.networks.scope import Scope
@@ -348,6 +349,7 @@ class Network:
         self, member: Member, work: Work, frame: Frame, values: dict[Key, Any], behaviour: Behaviour, call: Call
     ) -> dict[Key, Any]:
         run = partial(self._guarded, member, work, call, frame)
+        note_blanked_inputs(frame.step)  # Before anything is made from them.
         if behaviour.time == "none":
             return on_real_rows(member[0], values, frame.batch_size, run, frame.step)
         call.in_runs = True

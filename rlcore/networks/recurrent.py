@@ -22,6 +22,7 @@ from rlcore.batch.transitions import Frame
 from rlcore.functional.shapes import InputError, any_to
 from rlcore.networks.batch_stats import with_joint_statistics
 from rlcore.networks.calling import marker_keys, state_keys
+from rlcore.networks.origins import noted
 from rlcore.networks.probe import Behaviour
 from rlcore.networks.sequence_call import Run
 
@@ -79,7 +80,13 @@ class _Unroller:
             start, fresh = timeline.runs([*observed, *self.markers], self.states)
             if behaviour.time == "set" and timeline.real is not None:  # It knows no order, so only padding cuts.
                 start = timeline.real & timeline.preceding(~timeline.real, True)
-            step.cache[name] = list(map(_with_real_padding, split(timeline, start, fresh, step.burn_in, padding)))
+            # Networks that read other keys mostly have the same runs, and a shared encoder then has the same inputs.
+            cuts, known = torch.stack([start, fresh.expand_as(start)]), step.cache.setdefault(f"cuts {padding}", [])
+            found = next((earlier for same, earlier in known if torch.equal(same, cuts)), None)
+            if found is None:
+                found = list(map(_with_real_padding, split(timeline, start, fresh, step.burn_in, padding)))
+                known.append((cuts, found))
+            step.cache[name] = found
         runs: list[Segments] = step.cache[name]
         return runs
 
@@ -104,6 +111,8 @@ class _Unroller:
     def _unroll(self, runs: Segments) -> Entries:
         """Return the outputs at each step after the burn-in."""
         history = History(self.frame, runs, self.inputs, self.states + self.markers, self.continues)
+        for key, value in self.inputs.items():
+            noted(history.own[key], "gathered", value, runs.index)
         happened, skip, self.group, self.branched = history.happened, runs.warm, history.group, False
         marks, state = self._marks(runs, _length(happened)), self._first_state(history)
         happened = {**happened, **marks}
@@ -196,8 +205,8 @@ class _Unroller:
 
     def _call(self, entries: Entries, state: Entries) -> Entries:
         """Run the module on its own copies of state and marks. It may change them, and other calls need them too."""
-        marks = {key: entries[key].clone() for key in self.markers}
-        state = {key: value.clone() for key, value in state.items()}
+        marks = {key: noted(entries[key].clone(), "copied", entries[key]) for key in self.markers}
+        state = {key: noted(value.clone(), "copied", value) for key, value in state.items()}
         return self.behaviour.arrangement.call(self._run, self.step, {**entries, **marks}, state)
 
     def _pass(self, entries: Entries, state: Entries) -> Entries:

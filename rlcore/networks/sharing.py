@@ -20,6 +20,7 @@ from torch.utils import _pytree as pytree
 from rlcore.batch.transitions import Frame, Transitions
 from rlcore.functional.host import is_readable
 from rlcore.networks.direct.settings import Settings, must_run
+from rlcore.networks.origins import note_blanked_inputs, origin
 from rlcore.networks.rows import works_in_parts
 
 _ONE_BACKWARD = contextvars.ContextVar("rlcore_one_backward", default=False)
@@ -152,12 +153,14 @@ def _same(first: Any, second: Any) -> bool:
     if not (isinstance(first, Tensor) and isinstance(second, Tensor)):
         return isinstance(first, str | int | float) and type(first) is type(second) and first == second
     alike = first.shape == second.shape and first.dtype is second.dtype and first.device == second.device
-    alike = alike and first.layout is second.layout is torch.strided
-    plain = is_readable(first) and is_readable(second) and not (first.requires_grad or second.requires_grad)
-    if alike and plain and _repeats(first) and first.stride() == second.stride():
+    if not (alike and first.layout is second.layout is torch.strided) or first.requires_grad or second.requires_grad:
+        return False
+    if not (is_readable(first) and is_readable(second)):
+        return origin(first) == origin(second)
+    if _repeats(first) and first.stride() == second.stride():
         once = tuple(slice(None) if stride else slice(1) for stride in first.stride())
         first, second = first[once], second[once]
-    return alike and plain and torch.equal(first, second)
+    return torch.equal(first, second)
 
 
 def _repeats(x: Tensor) -> bool:
@@ -244,6 +247,7 @@ class Sharing:
         is_opaque = any(map(_may_hide_a_graph, inputs)) or torch.is_inference_mode_enabled()
         if id(module) in self._unshared or is_opaque or must_run(module):
             return run(inputs, False)
+        note_blanked_inputs(consumer.frame.step)
         parts = self._parts(module, store, inputs, run, consumer, form)
         if parts is not None:
             results = [self.run(module, store, part, run, replace(consumer, used=[]), form) for part in parts]
