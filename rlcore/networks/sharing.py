@@ -8,7 +8,6 @@ from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain
 from typing import Any
 
 import torch
@@ -19,7 +18,7 @@ from torch.utils import _pytree as pytree
 
 from rlcore.batch.transitions import Frame, Transitions
 from rlcore.functional.host import is_readable
-from rlcore.networks.direct.settings import Settings, must_run
+from rlcore.networks.direct.settings import Settings, layers_of, must_run, trained_weights
 from rlcore.networks.origins import note_blanked_inputs, origin
 from rlcore.networks.rows import works_in_parts
 
@@ -245,7 +244,8 @@ class Sharing:
         """Return ``run``'s result for these inputs, computing it only if no network has before."""
         # A container hides the graphs and the changes of what it holds. Inference mode counts no change at all.
         is_opaque = any(map(_may_hide_a_graph, inputs)) or torch.is_inference_mode_enabled()
-        if id(module) in self._unshared or is_opaque or must_run(module):
+        layers = layers_of(module)
+        if id(module) in self._unshared or is_opaque or must_run(layers):
             return run(inputs, False)
         note_blanked_inputs(consumer.frame.step)
         parts = self._parts(module, store, inputs, run, consumer, form)
@@ -254,7 +254,7 @@ class Sharing:
             if id(module) in self._unshared:
                 return run(inputs, False)
             return pytree.tree_map(partial(self._join, consumer.frame.step), *results)
-        weights = [p for p in (module if store is None else store).parameters() if p.requires_grad]
+        weights = trained_weights(layers if store is None else layers_of(store))
         originals = [self._original(x) for x in inputs]
         opened = [consumer.trains(p) for p in weights] + [
             _has_graph(x) for x, y in zip(inputs, originals, strict=True) if _has_graph(y)
@@ -263,7 +263,7 @@ class Sharing:
         is_private = any(_has_graph(x) and x is y for x, y in zip(inputs, originals, strict=True))
         if torch.is_grad_enabled() and (is_private or (trains and not all(opened))):
             return run(inputs, False)  # This network's gradient differs from the others'.
-        has_tensors = store is not None and any(True for _ in chain(module.parameters(), module.buffers()))
+        has_tensors = store is not None and any(layer._parameters or layer._buffers for layer in layers)
         # A loss's own code may have put other weights in.
         key = (id(module), id(store) if has_tensors else 0, form, _precision(inputs), *map(id, weights))
         result = next((one for one in self._results if self._serves(one, key, originals, trains, consumer)), None)

@@ -2,47 +2,62 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import types
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torch.nn.modules import module as every_module
+from torch.nn.parameter import is_lazy
+
+from rlcore.networks.direct.slots import KINDS
 
 _GLOBAL_HOOKS = [f"_global_{way}_{kind}" for way in ("forward", "backward") for kind in ("hooks", "pre_hooks")]
 # Torch's bookkeeping, which stand-ins and interception change too.
 _IGNORED = (frozenset(vars(nn.Module())) - {"training"}) | {"_compiled_call_impl", "_flat_weights", "_flat_weight_refs"}
 _SCALARS = frozenset((type(None), bool, int, float, str))
-_CLOSED = (nn.Module, TensorDictBase, type, types.ModuleType, types.FunctionType, types.MethodType)
+_PLAIN = _SCALARS | {type, types.FunctionType, types.MethodType, types.ModuleType}
+_COLLECTIONS = (list, tuple, set)
+_CLOSED = (nn.Module, TensorDictBase, type)
 _DEPTH = 3  # How far containers and objects are followed. It also ends cycles.
 _ABSENT = object()
 
 
 def declines_reuse(layers: Iterable[nn.Module]) -> bool:
     """Say whether the user set ``reuse_outputs = False`` on one of the layers, or on its class."""
-    return not all(one.__dict__.get("reuse_outputs", getattr(type(one), "reuse_outputs", True)) for one in layers)
+    return not all(one.__dict__.get("reuse_outputs", _of_class(cast(type, type(one)))) for one in layers)
 
 
-def must_run(module: nn.Module) -> bool:
-    """Say whether a call runs a hook, or a scripted layer, whose attributes cannot be watched."""
-    return any(getattr(every_module, name, True) for name in _GLOBAL_HOOKS) or any(
-        one._forward_hooks
-        or one._forward_pre_hooks
-        or one._backward_hooks
-        or one._backward_pre_hooks
-        or isinstance(one, torch.jit.ScriptModule)
-        for one in _layers(module)
-    )
+@functools.lru_cache(256)
+def _of_class(kind: type) -> object:
+    return getattr(kind, "reuse_outputs", True)
 
 
-def _layers(module: nn.Module) -> list[nn.Module]:
+def layers_of(module: nn.Module) -> list[nn.Module]:
+    """Return ``module.modules()``, with repeats and in a fraction of the time."""
     layers = [module]
     for layer in layers:
-        layers += [child for child in layer._modules.values() if child is not None]
+        if layer._modules:
+            layers += [child for child in layer._modules.values() if child is not None]
     return layers
+
+
+def trained_weights(layers: Iterable[nn.Module]) -> list[Tensor]:
+    """Return the layers' own parameters that require a gradient."""
+    return [p for layer in layers for p in layer._parameters.values() if p is not None and p.requires_grad]
+
+
+def must_run(layers: Iterable[nn.Module]) -> bool:
+    """Say whether a call runs a hook, or a scripted layer, whose attributes cannot be watched."""
+    for one in layers:
+        hooks = one._forward_hooks or one._forward_pre_hooks or one._backward_hooks or one._backward_pre_hooks
+        if hooks or isinstance(one, torch.jit.ScriptModule):
+            return True
+    return any(map(vars(every_module).get, _GLOBAL_HOOKS))
 
 
 def _are_same(first: Any, second: Any) -> bool:
@@ -77,43 +92,59 @@ class Settings:
         self._collections: list[tuple[Any, list[Any]]] = []
         self._versions: list[tuple[Tensor, int]] = []
         self._slots: list[tuple[nn.Module, str, dict[str, Any]]] = []
-        layers = _layers(module)
+        layers = layers_of(module)
+        values: list[Any] = []
         for layer in layers:
-            if not isinstance(layer, TensorDictBase):
-                state = layer.__dict__
-                self._dicts += [(held, dict(held)) for held in (state, layer._modules) if held]
-                self._watch([state[name] for name in state.keys() - _IGNORED], _DEPTH)
-        for layer in layers if store is None else _layers(store):
-            for kind in ("_parameters", "_buffers"):
-                if layer.__dict__[kind]:
-                    self._slots.append((layer, kind, dict(layer.__dict__[kind].items())))
-            self._watch(layer._buffers.values(), 0)
+            state = layer.__dict__
+            if "_param_td" not in state:  # A ``TensorDictParams`` holds only tensors and caches.
+                self._dicts.append((state, state.copy()))
+                self._dicts += [(layer._modules, dict(layer._modules))] if layer._modules else ()
+                values += [x for name, x in state.items() if name not in _IGNORED and type(x) not in _PLAIN]
+        for layer in layers if store is None else layers_of(store):
+            self._slots += [(layer, kind, dict(layer.__dict__[kind].items())) for kind in KINDS if layer.__dict__[kind]]
+            values += layer._buffers.values()
+        self._watch(values, _DEPTH)
+        self._seen = self._look()
         learning = {id(x) for x, _ in self._versions if x.requires_grad}
         self.has_graph = bool(learning and learning - set(map(id, module.parameters())))
 
     def _watch(self, values: Iterable[Any], depth: int) -> None:
         for value in values:
-            if type(value) in _SCALARS:
+            if type(value) in _PLAIN:
                 continue
-            if isinstance(value, Tensor):
-                if not (torch.nn.parameter.is_lazy(value) or value.is_inference()):
-                    self._versions.append((value, value._version))
-            elif depth and isinstance(value, list | tuple | set):
-                if not isinstance(value, tuple):
+            if isinstance(value, _COLLECTIONS):
+                if depth and not isinstance(value, tuple):
                     self._collections.append((value, list(value)))
-                self._watch(value, depth - 1)
-            elif depth and not isinstance(value, _CLOSED):
+                self._watch(value if depth else (), depth - 1)
+            elif isinstance(value, Tensor):
+                if not (is_lazy(value) or value.is_inference()):
+                    self._versions.append((value, value._version))
+            else:
                 held = value if isinstance(value, dict) else getattr(value, "__dict__", None)
-                if isinstance(held, dict):
+                if depth and isinstance(held, dict) and (held is value or not isinstance(value, _CLOSED)):
                     self._dicts.append((held, dict(held)))
                     self._watch(self._dicts[-1][1].values(), depth - 1)
 
+    def _look(self) -> list[Any]:
+        """Return all that is held in one list, which is quick to compare."""
+        seen: list[Any] = []
+        for held, _ in self._dicts:
+            seen += held.values()
+            seen += () if "_modules" in held else (*held, _ABSENT)  # A layer's names are many, and stay.
+        for collection, _ in self._collections:
+            seen += collection
+            seen.append(_ABSENT)
+        for layer, kind, _ in self._slots:
+            seen += layer.__dict__[kind].values()
+        return seen
+
     def are_current(self) -> bool:
         """Say whether nothing that is watched has changed."""
-        return (
+        if any(x._version != version for x, version in self._versions):
+            return False
+        return _are_same(self._look(), self._seen) or (
             not any(_changed_keys(now, before) for now, before in self._dicts)
             and all(_are_same(now, before) for now, before in self._collections)
-            and all(x._version == version for x, version in self._versions)
             and not any(_changed_keys(layer.__dict__[kind], before) for layer, kind, before in self._slots)
         )
 
@@ -128,7 +159,10 @@ class Settings:
             for layer, kind, before in self._slots
             if kind != "_buffers" or not _changed_keys(layer._buffers, before) or _has_graph(layer._buffers.values())
         ]
-        return self.are_current()
+        if not self.are_current():
+            return False
+        self._seen = self._look()
+        return True
 
     def restore(self) -> None:
         """Take back what was done to attributes and containers. Tensors keep their new values."""
