@@ -1,6 +1,7 @@
 """A shared module's result serves another network only if calling it again would do nothing else."""
 
 import copy
+from collections import Counter
 from types import SimpleNamespace
 
 import pytest
@@ -78,13 +79,62 @@ def test_a_result_that_the_encoder_leaves_on_itself(kept, trainers):
 
 
 @pytest.mark.parametrize("place", ["encoder", "layer", "every module"])
-def test_a_hook_runs_for_each_network(place):
+def test_a_hook_that_reads_a_switch_runs_for_each_network(place):
     encoder, gain = zoo.around(3), [1]
     hooked = encoder if place == "encoder" else encoder[0]
     register = nn.modules.module.register_module_forward_hook if "every" in place else hooked.register_forward_hook
     with register(lambda layer, _, out: out * gain[0] if layer is hooked else None):
         trunks = [using(encoder, lambda e, x, n=n: (gain.insert(0, n), e(x))[1]) for n in (1, 2)]
         Pair(*trunks).assert_ordinary(episodes())
+
+
+ACTIVATIONS = {}
+
+
+@pytest.mark.parametrize("kept", ["global", "closure", "object"])
+def test_an_activation_that_a_hook_keeps_is_the_callers_own(kept):
+    class Keeper:
+        def keep(self, layer, inputs, out):
+            self.latest = out
+
+    def in_closure(layer, inputs, out):
+        nonlocal latest
+        latest = out
+
+    encoder, keeper, latest = zoo.around(3), Keeper(), None
+    hook, read = {
+        "global": (lambda layer, inputs, out: ACTIVATIONS.update(latest=out), lambda: ACTIVATIONS["latest"]),
+        "closure": (in_closure, lambda: latest),
+        "object": (keeper.keep, lambda: keeper.latest),
+    }[kept]
+    encoder.register_forward_hook(hook)
+    trunks = using(encoder, lambda e, x: e(x) + e(-x)), using(encoder, lambda e, x: e(x) + read())
+    Pair(*trunks).assert_ordinary(episodes())
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(("name", "expected"), [("ppo", 1), ("sac", 3)])
+@pytest.mark.parametrize("way", ["log", "closure", "dict", "list", "attribute"])
+def test_counting_the_runs_does_not_add_to_them(way, name, expected, form):
+    def in_closure(*_):
+        nonlocal count
+        count += 1
+
+    networks, batch, log, count, counts, cell = Networks(form, Encoder()), transitions(), [], 0, Counter(), [0]
+    hook, read = {
+        "log": (lambda layer, inputs, out: log.append(out.shape), lambda: len(log)),
+        "closure": (in_closure, lambda: count),
+        "dict": (lambda *_: counts.update(["runs"]), lambda: counts["runs"]),
+        "list": (lambda *_: cell.__setitem__(0, cell[0] + 1), lambda: cell[0]),
+        "attribute": (lambda layer, *_: setattr(layer, "runs", layer.runs + 1), lambda: networks.encoder.runs),
+    }[way]
+    networks.encoder.runs = 0
+    networks.encoder.register_forward_hook(hook)
+    loss = build(name, networks)
+    loss(batch)
+    before = read()
+    loss(batch)
+    assert read() - before == expected
 
 
 @pytest.mark.parametrize("form", FORMS)

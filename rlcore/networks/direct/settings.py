@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import operator
 import types
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, cast
 
 import torch
@@ -16,7 +17,7 @@ from torch.nn.parameter import is_lazy
 
 from rlcore.networks.direct.slots import KINDS
 
-_GLOBAL_HOOKS = [f"_global_{way}_{kind}" for way in ("forward", "backward") for kind in ("hooks", "pre_hooks")]
+_GLOBAL_HOOKS = {way: [f"_global_{way}_hooks", f"_global_{way}_pre_hooks"] for way in ("forward", "backward")}
 # Torch's bookkeeping, which stand-ins and interception change too.
 _IGNORED = (frozenset(vars(nn.Module())) - {"training"}) | {"_compiled_call_impl", "_flat_weights", "_flat_weight_refs"}
 _SCALARS = frozenset((type(None), bool, int, float, str))
@@ -24,7 +25,7 @@ _PLAIN = _SCALARS | {type, types.FunctionType, types.MethodType, types.ModuleTyp
 _COLLECTIONS = (list, tuple, set)
 _CLOSED = (nn.Module, TensorDictBase, type)
 _DEPTH = 3  # How far containers and objects are followed. It also ends cycles.
-_ABSENT = object()
+_ABSENT, _COUNTER = object(), object()
 
 
 def declines_reuse(layers: Iterable[nn.Module]) -> bool:
@@ -52,12 +53,44 @@ def trained_weights(layers: Iterable[nn.Module]) -> list[Tensor]:
 
 
 def must_run(layers: Iterable[nn.Module]) -> bool:
-    """Say whether a call runs a hook, or a scripted layer, whose attributes cannot be watched."""
+    """Say whether a call sets up a backward hook, or runs a scripted layer, whose attributes cannot be watched."""
     for one in layers:
-        hooks = one._forward_hooks or one._forward_pre_hooks or one._backward_hooks or one._backward_pre_hooks
-        if hooks or isinstance(one, torch.jit.ScriptModule):
+        if one._backward_hooks or one._backward_pre_hooks or isinstance(one, torch.jit.ScriptModule):
             return True
-    return any(map(vars(every_module).get, _GLOBAL_HOOKS))
+    return any(map(vars(every_module).get, _GLOBAL_HOOKS["backward"]))
+
+
+class _Variables(Mapping[str, object]):
+    """The variables outside a function that it names, as they are now."""
+
+    def __init__(self, function: types.FunctionType) -> None:
+        self._function = function
+        self._cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+        try:
+            self._names = [*self._cells, *inspect.getclosurevars(function).globals]
+        except ValueError:  # A cell is empty.
+            self._names = [*self._cells]
+
+    def __getitem__(self, name: str) -> object:
+        try:
+            return self._cells[name].cell_contents if name in self._cells else self._function.__globals__[name]
+        except (ValueError, KeyError):
+            return _ABSENT
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
+def _reached_by(hook: object) -> list[object]:
+    """Return what a hook can read and write besides its arguments."""
+    if isinstance(hook, functools.partial):
+        return [*hook.args, *hook.keywords.values(), *_reached_by(hook.func)]
+    if isinstance(hook, types.MethodType):
+        return [hook.__self__, *_reached_by(hook.__func__)]
+    return [_Variables(hook), *(hook.__defaults__ or ())] if isinstance(hook, types.FunctionType) else [hook]
 
 
 def _are_same(first: Any, second: Any) -> bool:
@@ -65,7 +98,13 @@ def _are_same(first: Any, second: Any) -> bool:
 
 
 def _is_equal(first: Any, second: Any) -> bool:
-    return first is second or (type(first) in _SCALARS and type(first) is type(second) and first == second)
+    is_same = first is second or second is _COUNTER
+    return is_same or (type(first) in _SCALARS and type(first) is type(second) and first == second)
+
+
+def _has_counted(now: object, before: object) -> bool:
+    before = 0 if before is _ABSENT else before
+    return type(now) is int and type(before) is int and now == before + 1
 
 
 def _changed_keys(now: Any, before: dict[Any, Any]) -> list[Any]:
@@ -88,7 +127,7 @@ class Settings:
     """
 
     def __init__(self, module: nn.Module, store: nn.Module | None) -> None:
-        self._dicts: list[tuple[dict[Any, Any], dict[Any, Any]]] = []
+        self._dicts: list[tuple[Mapping[Any, Any], dict[Any, Any]]] = []
         self._collections: list[tuple[Any, list[Any]]] = []
         self._versions: list[tuple[Tensor, int]] = []
         self._slots: list[tuple[nn.Module, str, dict[str, Any]]] = []
@@ -103,6 +142,9 @@ class Settings:
         for layer in layers if store is None else layers_of(store):
             self._slots += [(layer, kind, dict(layer.__dict__[kind].items())) for kind in KINDS if layer.__dict__[kind]]
             values += layer._buffers.values()
+        hooks = [held for layer in layers for held in (layer._forward_hooks, layer._forward_pre_hooks) if held]
+        for held in [*hooks, *filter(None, map(vars(every_module).get, _GLOBAL_HOOKS["forward"]))]:
+            values += [held, *[reached for hook in held.values() for reached in _reached_by(hook)]]
         self._watch(values, _DEPTH)
         self._seen = self._look()
         learning = {id(x) for x, _ in self._versions if x.requires_grad}
@@ -120,8 +162,8 @@ class Settings:
                 if not (is_lazy(value) or value.is_inference()):
                     self._versions.append((value, value._version))
             else:
-                held = value if isinstance(value, dict) else getattr(value, "__dict__", None)
-                if depth and isinstance(held, dict) and (held is value or not isinstance(value, _CLOSED)):
+                held = value if isinstance(value, dict | _Variables) else getattr(value, "__dict__", None)
+                if depth and isinstance(held, dict | _Variables) and (held is value or not isinstance(value, _CLOSED)):
                     self._dicts.append((held, dict(held)))
                     self._watch(self._dicts[-1][1].values(), depth - 1)
 
@@ -149,11 +191,16 @@ class Settings:
         )
 
     def excuse_records(self) -> bool:
-        """After the call, stop watching its running statistics and logs. Say whether it changed nothing else."""
+        """After the call, stop watching its statistics, counters and logs. Say whether it changed nothing else."""
         if self.are_current():
             return True
         self._versions = [(x, version) for x, version in self._versions if x._version == version or x.requires_grad]
         self._collections = [(now, before) for now, before in self._collections if not _is_log(now, before)]
+        for now, before in self._dicts:
+            counted = [
+                key for key in _changed_keys(now, before) if _has_counted(now.get(key), before.get(key, _ABSENT))
+            ]
+            before.update(dict.fromkeys(counted, _COUNTER))
         self._slots = [
             (layer, kind, before)
             for layer, kind, before in self._slots
@@ -167,8 +214,9 @@ class Settings:
     def restore(self) -> None:
         """Take back what was done to attributes and containers. Tensors keep their new values."""
         for now, before in self._dicts:
-            for key in _changed_keys(now, before):
-                now.update({key: before[key]}) if key in before else now.pop(key)
+            if isinstance(now, dict):
+                for key in _changed_keys(now, before):
+                    now.update({key: before[key]}) if key in before else now.pop(key)
         for collection, items in self._collections:
             if not _are_same(collection, items):
                 collection.clear()
@@ -176,5 +224,8 @@ class Settings:
 
 
 def _is_log(now: Any, before: list[Any]) -> bool:
-    has_grown = isinstance(now, list) and len(now) > len(before)
-    return has_grown and _are_same(now[: len(before)], before) and not _has_graph(now[len(before) :])
+    """Say whether a list was only appended to, with values that have no graph, or only counted in."""
+    if not isinstance(now, list) or len(now) < len(before) or _are_same(now, before):
+        return False
+    is_kept = all(new is old or _has_counted(new, old) for new, old in zip(now, before, strict=False))
+    return is_kept and not _has_graph(now[len(before) :])
