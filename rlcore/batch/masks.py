@@ -17,6 +17,7 @@ from rlcore.batch.once import once
 from rlcore.batch.timeline import Timeline
 from rlcore.functional.shapes import InputError, align, all_to, any_to, as_flag, both, either, pair, per_step, widen
 
+# The masks that a loss reads while its ``loss_mask_key`` is "auto".
 AUTO_LOSS_MASK_KEYS: tuple[Key, ...] = (PADDING_MASK, "shifted_valid")
 
 

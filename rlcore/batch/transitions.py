@@ -331,6 +331,7 @@ class Frame:
         return values
 
     def __getitem__(self, key: Key) -> Any:
+        """Return an entry as a network sees it."""
         value = self.get(key)
         if value is None:
             raise self.step.missing(join("next", key) if self.is_next else key)
