@@ -12,6 +12,7 @@ from rlcore.batch.keys import Key, is_under, join, parts
 from rlcore.batch.segments import Segments
 from rlcore.batch.timeline import equal
 from rlcore.batch.transitions import Frame
+from rlcore.functional.host import is_traced
 from rlcore.functional.shapes import all_to, as_flag, per_step
 
 Entries = dict[Key, Tensor]  # each [runs, positions, ...]
@@ -90,7 +91,9 @@ class History:
             stays = over(landing == steps, self.own[RESPAWN])
             self.own[RESPAWN] = torch.where(stays, self.own[RESPAWN], self._respawns_next)
         self._length = runs.valid.sum(1, keepdim=True)
-        positions = torch.arange(max(int(landing.max()) + 1, steps.shape[1]), device=steps.device)
+        # A trace must serve a batch whose longest run fills its row.
+        last = steps.shape[1] if is_traced() and step.timeline.spans is None else int(landing.max())
+        positions = torch.arange(max(last + 1, steps.shape[1]), device=steps.device)
         arriving = self._arrivals(runs.valid, len(positions))
         inside = positions < self._length
         self._is_known = inside | (arriving >= 0)

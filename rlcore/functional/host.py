@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from torch import Tensor
 from rlcore.functional.shapes import InputError
 
 _MAY_WAIT = contextvars.ContextVar("rlcore_may_wait", default=False)
+_RECORDING = contextvars.ContextVar[Callable[[], None] | None]("rlcore_recording", default=None)
 
 
 @contextlib.contextmanager
@@ -23,6 +24,28 @@ def waiting_for_devices() -> Iterator[None]:
         yield
     finally:
         _MAY_WAIT.reset(token)
+
+
+@contextlib.contextmanager
+def recording(on_one_off: Callable[[], None]) -> Iterator[None]:
+    """Say that the operators within the block are recorded for later batches, and how to call that off."""
+    token = _RECORDING.set(on_one_off)
+    try:
+        yield
+    finally:
+        _RECORDING.reset(token)
+
+
+def is_traced() -> bool:
+    """Say whether this call stands for later ones, so that no shape may depend on its values."""
+    return torch.compiler.is_compiling() or _RECORDING.get() is not None
+
+
+def note_one_off() -> None:
+    """Say that what follows is done only once, as a probe is, and must not be recorded."""
+    call_off = _RECORDING.get()
+    if call_off is not None:
+        call_off()
 
 
 def is_readable(x: Tensor) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rlcore.functional.host import is_traced
 from rlcore.functional.shapes import shift_back
 
 
@@ -42,7 +43,7 @@ def scan_by_doubling(x: Tensor, a: Tensor, cut: Tensor, dim: int) -> Tensor:
 
 def is_plain(*tensors: Tensor) -> bool:
     """Say whether the tensors hold real data that neither autograd nor a tracer follows."""
-    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+    if is_traced() or torch._C._are_functorch_transforms_active():
         return False
     recording = torch.is_grad_enabled()
     return all(not (type(tensor) is not Tensor or recording and tensor.requires_grad) for tensor in tensors)

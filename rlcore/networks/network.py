@@ -16,6 +16,7 @@ from rlcore.batch.entries import is_nested, leaves
 from rlcore.batch.errors import MissingEntryError, show
 from rlcore.batch.keys import Key, is_under, join
 from rlcore.batch.transitions import Frame, Transitions
+from rlcore.functional.host import is_traced, note_one_off
 from rlcore.functional.shapes import widen
 from rlcore.networks import heads, recurrent
 from rlcore.networks.batch_stats import evaluating, on_real_rows
@@ -133,7 +134,7 @@ class Network:
     def __call__(self, frame: Frame, members: Sequence[int] | Tensor | None = None) -> Tensor:
         """Return the output. ``members`` picks some of an ensemble."""
         if isinstance(members, Tensor):
-            if torch.compiler.is_compiling() or not members.is_cpu:  # The choice cannot be read for free.
+            if is_traced() or not members.is_cpu:  # The choice cannot be read for free.
                 return self(frame)[members]
             members = members.tolist()
         key, every = getattr(frame.step.keys.names, self.output or ""), self._members(frame)
@@ -332,6 +333,7 @@ class Network:
     def _probe(
         self, name: tuple[object, ...], module: Any, frame: Frame, values: dict[Key, Any], use: Use
     ) -> Behaviour:
+        note_one_off()
         behaviour = probe_behaviour(module, use, self.facts.noisy, frame.step, values, frame.batch_size)
         self.facts.probed[name] = behaviour
         return behaviour

@@ -19,6 +19,7 @@ from rlcore.batch.keys import Key, is_under, join, parts
 from rlcore.batch.segments import Segments, split
 from rlcore.batch.timeline import equal
 from rlcore.batch.transitions import Frame
+from rlcore.functional.host import is_traced
 from rlcore.functional.shapes import InputError, any_to
 from rlcore.networks.batch_stats import with_joint_statistics
 from rlcore.networks.calling import marker_keys, state_keys
@@ -45,11 +46,11 @@ def _choose(where: Tensor, chosen: Entries, others: Entries) -> Entries:
     return {key: torch.where(over(where, value), value, others[key]) for key, value in chosen.items()}
 
 
-def _with_real_padding(runs: Segments) -> Segments:
+def _with_real_padding(runs: Segments, has_padding: bool) -> Segments:
     """Repeat a real step as padding. Zeros may be no valid input: an empty sentence, or a logarithm's pole."""
-    if runs.valid.all():
+    if not has_padding or (not is_traced() and runs.valid.all()):
         return runs
-    real = runs.index.flatten()[runs.valid.flatten().to(torch.uint8).argmax()]
+    real = runs.index.flatten()[runs.valid.flatten().to(torch.uint8).argmax(0, keepdim=True)]
     return replace(runs, index=torch.where(runs.valid, runs.index, real), whole=False)
 
 
@@ -84,7 +85,8 @@ class _Unroller:
             cuts, known = torch.stack([start, fresh.expand_as(start)]), step.cache.setdefault(f"cuts {padding}", [])
             found = next((earlier for same, earlier in known if torch.equal(same, cuts)), None)
             if found is None:
-                found = list(map(_with_real_padding, split(timeline, start, fresh, step.burn_in, padding)))
+                groups = split(timeline, start, fresh, step.burn_in, padding)
+                found = [_with_real_padding(runs, timeline.real is not None or not runs.whole) for runs in groups]
                 known.append((cuts, found))
             step.cache[name] = found
         runs: list[Segments] = step.cache[name]

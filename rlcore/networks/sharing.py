@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from rlcore.batch.transitions import Frame, Transitions
-from rlcore.functional.host import is_readable
+from rlcore.functional.host import is_readable, is_traced, note_one_off
 from rlcore.networks.direct.settings import Settings, layers_of, must_run, trained_weights
 from rlcore.networks.origins import note_blanked_inputs, origin
 from rlcore.networks.rows import works_in_parts
@@ -155,7 +155,8 @@ def _same(first: Any, second: Any) -> bool:
     if not (alike and first.layout is second.layout is torch.strided) or first.requires_grad or second.requires_grad:
         return False
     if not (is_readable(first) and is_readable(second)):
-        return origin(first) == origin(second)
+        # A recording on the CPU checks its answer anew for each batch, and so shares what an eager call shares.
+        return origin(first) == origin(second) or (is_traced() and first.is_cpu and torch.equal(first, second))
     if _repeats(first) and first.stride() == second.stride():
         once = tuple(slice(None) if stride else slice(1) for stride in first.stride())
         first, second = first[once], second[once]
@@ -330,6 +331,7 @@ class Sharing:
         repeats = all(part is parts[0] for parts in found for part in parts)
         name = (id(module), form, repeats, *[x.ndim for x in inputs], *[layer.training for layer in module.modules()])
         if name not in consumer.splits:
+            note_one_off()
             consumer.splits[name] = works_in_parts(module, store, lambda given: run(given, False), inputs, repeats)
         return list(zip(*found, strict=True)) if consumer.splits[name] else None
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from rlcore.batch.entries import tensors_of
 from rlcore.batch.keys import Key
 from rlcore.batch.transitions import Frame, Transitions
+from rlcore.functional.host import is_traced
 from rlcore.functional.shapes import InputError, any_to, resolve_dim
 from rlcore.networks.calling import reads
 from rlcore.networks.direct.slots import holding
@@ -94,7 +95,7 @@ def _differs_from_following(network: Network, step: Transitions) -> Tensor | Non
     """Flag the steps whose next inputs are not the following step's inputs; ``None`` if none can be reused."""
     module = network.module
     noisy = any(isinstance(layer, nn.modules.dropout._DropoutNd) and layer.training for layer in module.modules())
-    if torch.compiler.is_compiling() or noisy:
+    if is_traced() or noisy:
         return None
     behaviour = network.behaviour(step.now)
     if behaviour.time != "none" or (behaviour.batch_statistics and module.training):
