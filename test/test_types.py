@@ -19,6 +19,8 @@ ppo.entropy_coeff = 0.001
 ppo.critic_coeff = None
 ppo.value_estimator.gamma = 0.9
 ppo.burn_in = 2
+ppo.lmbda = ppo.value_estimator.lmbda = 0.9
+ppo.actor_network_params.flatten_keys()
 halved: torch.Tensor = ppo.entropy_coeff / 2
 sac = SACLoss(net, [net, net], target_entropy="auto", encoder_trained_by="critics").make_value_estimator("td0")
 sac.alpha = 0.2

@@ -111,10 +111,10 @@ class Transitions(Reducer):
         return steps
 
     def as_tensordict(self) -> TensorDictBase:
-        """Return the batch; after ``with_results``, a shallow copy that holds them."""
-        if self._now is None and not self._results:
+        """Return the batch; or a shallow copy, if padding must be blanked or ``with_results`` added to it."""
+        if self._now is None and not self._results and self.masks.real is None:
             return self.batch
-        data, now = self.batch.copy(), self.now
+        data, now = self.batch.copy() if self.masks.real is None else self.blanked(), self.now
         for key, value in now.written.items():
             if isinstance(value, Tensor) and key not in now.revised:
                 data.set(key, value)

@@ -16,7 +16,11 @@ from rlcore.batch.keys import Key, Setting
 from rlcore.networks.calling import reads, writes
 from rlcore.networks.direct.slots import buffers_of, children, parameters_of
 
-OLDER_SPELLINGS = {"entropy_coef": "entropy_coeff", "critic_coef": "critic_coeff"}
+OLDER_SPELLINGS = {
+    "entropy_coef": "entropy_coeff",
+    "critic_coef": "critic_coeff",
+    "target_entropy_buffer": "target_entropy",
+}
 NO_UPDATER = (
     "has target networks and no updater, so they never move. Create SoftUpdate(loss, tau=...) or HardUpdate(loss) "
     "and step it, or train with rlcore.Learner."

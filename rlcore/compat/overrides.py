@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import functools
 import inspect
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Protocol, TypeVar, cast
 
 import torch
 from tensordict import TensorDictBase
 
+from rlcore.batch.entries import replace_entry
 from rlcore.batch.transitions import Transitions
 from rlcore.compat.types import private_methods_of_twin
 from rlcore.networks.policy import Policy
@@ -48,6 +50,19 @@ def _as_in_torchrl(argument: object) -> object:
     return argument.distribution if isinstance(argument, Policy) else argument
 
 
+@contextlib.contextmanager
+def _priority_copied_back(step: object, shown: object) -> Iterator[None]:
+    """Give the batch the priority that an override writes into a copy of it."""
+    if not (isinstance(step, Transitions) and isinstance(shown, TensorDictBase) and "priority" in step.keys):
+        yield
+        return
+    before = shown.get(step.key("priority"), None)
+    yield
+    written = shown.get(step.key("priority"), None)
+    if written is not before and shown is not step.batch:
+        replace_entry(step.batch, step.key("priority"), written)
+
+
 def _adapted(method: Callable[..., T], takes_step: bool) -> Callable[..., T]:
     kinds = [parameter.kind for parameter in inspect.signature(method).parameters.values()]
     positional = [kind for kind in kinds if kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD]
@@ -56,7 +71,8 @@ def _adapted(method: Callable[..., T], takes_step: bool) -> Callable[..., T]:
     def call(self: _Loss, args: tuple[object, ...], kwargs: dict[str, object]) -> T:
         shown = [_as_in_torchrl(arg) for arg in args[:places]]
         try:
-            return method(self, *shown, **kwargs)
+            with _priority_copied_back(args[0], shown[0]) if takes_step and shown else contextlib.nullcontext():
+                return method(self, *shown, **kwargs)
         except AttributeError as error:
             if not (takes_step and shown and error.obj is shown[0] and isinstance(shown[0], TensorDictBase)):
                 raise

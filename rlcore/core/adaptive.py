@@ -13,6 +13,9 @@ from torch.nn.parameter import is_lazy
 from rlcore.core.network_set import network_sets
 from rlcore.networks.direct.slots import buffers_of, children, paired, parameters_of
 
+_MACHINERY = frozenset(vars(nn.Module()))
+_FIXED = frozenset((bool, int, float, str, tuple, type(None)))
+
 
 def _values(x: Tensor) -> Tensor | float:
     is_number = x.is_cpu and x.numel() == 1 and x.layout is torch.strided
@@ -23,7 +26,7 @@ class AdaptiveState:
     """All that a call of a loss may move, with no declaration.
 
     That is every buffer, such as BatchNorm's statistics, a value normaliser or a coefficient, and the parameters and
-    plain attributes of the loss itself.
+    plain attributes of the loss itself, with what its own lists and dicts hold.
     """
 
     def __init__(self, loss: nn.Module) -> None:
@@ -48,7 +51,21 @@ class AdaptiveState:
         parts = self._present_parts()
         if len(parts) != len(self._parts) or not all(map(operator.is_, parts, self._parts)):
             self._look()
-        attributes = [(vars(loss), dict(vars(loss))) for loss in self._losses]
+        own = [
+            x
+            for loss in self._losses
+            for name, x in vars(loss).items()
+            if name not in _MACHINERY and type(x) not in _FIXED
+        ]
+        attributes = [(held, dict(held)) for held in (*map(vars, self._losses), *own) if isinstance(held, dict)]
+        lists = [(held, list(held)) for held in own if isinstance(held, list)]
+        inner = [
+            x
+            for held in own
+            if isinstance(held, dict | list)
+            for x in (held.values() if isinstance(held, dict) else held)
+        ]
+        loose = [(x, _values(x)) for x in own + inner if isinstance(x, Tensor)]
         tensors = [
             (holder, name, x, _values(x))
             for holder in self._holders
@@ -60,8 +77,11 @@ class AdaptiveState:
             for state, before in attributes:
                 state.clear()
                 state.update(before)
-            for holder, name, x, values in tensors:
+            for held, items in lists:
+                held[:] = items
+            for holder, name, x, _ in tensors:
                 holder[name] = x
+            for x, values in [*loose, *[(x, values) for _, _, x, values in tensors]]:
                 x.data.copy_(values) if isinstance(values, Tensor) else x.data.fill_(values)
 
         return restore

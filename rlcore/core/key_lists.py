@@ -39,7 +39,7 @@ class KeyLists:
         self._owner, self._inputs, self._outputs = owner.__name__, inputs, outputs
         self._assigned: dict[str, list[Key]] = {name: list(getattr(owner, f"declared_{name}", ())) for name in _LISTS}
         self.selected: list[Key] | None = None
-        self.seen: list[Key] = ["loss"]
+        self.seen: tuple[Key, ...] = ("loss",)
 
     @staticmethod
     def take_from_class(cls: type) -> None:
@@ -66,7 +66,7 @@ class KeyLists:
     @property
     def out_keys(self) -> list[Key]:
         """The outputs, in the order in which a call with keywords returns them."""
-        return self.selected or self.declared or self.seen
+        return self.selected or self.declared or list(self.seen)
 
     @out_keys.setter
     def out_keys(self, keys: Sequence[Key] | None) -> None:
@@ -87,20 +87,24 @@ class KeyLists:
 
     def kept(self, outputs: dict[str, Tensor]) -> dict[str, Tensor]:
         """Return the selected ones among the outputs of a call, and remember its terms."""
-        self.seen = [name for name in outputs if is_term_name(name)]
+        self.seen = tuple([name for name in outputs if is_term_name(name)])
         if self.selected is None:
             return outputs
         self.check(self.selected, [*outputs, *self.declared])
         return {name: value for name, value in outputs.items() if name in self.selected}
 
-    def as_tuple(self, out: TensorDictBase | tuple[TensorDictBase, TensorDictBase]) -> Tensor | tuple[Tensor, ...]:
+    @staticmethod
+    def as_tuple(
+        out: TensorDictBase | tuple[TensorDictBase, TensorDictBase], keys: Sequence[Key]
+    ) -> Tensor | tuple[Tensor, ...]:
         """Return what a call with keywords returns."""
-        values: list[Tensor] = [(out[0] if isinstance(out, tuple) else out).get(key) for key in self.out_keys]
+        values: list[Tensor] = [(out[0] if isinstance(out, tuple) else out).get(key) for key in keys]
         return values[0] if len(values) == 1 else tuple(values)
 
-    def by_name(self, out: Returned) -> Iterable[tuple[Key, Tensor]]:
+    @staticmethod
+    def by_name(out: Returned, keys: Listing) -> Iterable[tuple[Key, Tensor]]:
         """Return the outputs with their names, from whatever a call returned."""
         first = out[0] if isinstance(out, tuple) else out
         if not isinstance(first, Tensor):
             return cast("Mapping[Key, Tensor]", first).items()
-        return zip(self.out_keys, cast("tuple[Tensor, ...]", out if isinstance(out, tuple) else (out,)), strict=True)
+        return zip(keys(), cast("tuple[Tensor, ...]", out if isinstance(out, tuple) else (out,)), strict=True)

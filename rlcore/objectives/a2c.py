@@ -97,6 +97,8 @@ class A2CLoss(LossModule):
         self.loss_critic_type = checked_distance("loss_critic_type", loss_critic_type)
         self.entropy_bonus, self.samples_mc_entropy = entropy_bonus and entropy_coeff != 0, samples_mc_entropy
         self.entropy_coeff_by_head = add_entropy_coeff(self, entropy_coeff)
+        if entropy_bonus and entropy_coeff == 0:
+            self.warn_of_assigning("entropy_coeff", advice="It was built with 0, so also set entropy_bonus = True.")
         self.add_coefficients(critic_coeff=None if critic is None else critic_coeff, clip_value=clip_value or None)
 
     def compute(self, step: Transitions) -> Outputs:

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import warnings
+from typing import cast
+
 from torch import nn
 
 from rlcore.compat import members, views
 from rlcore.core.protocol import Loss, as_module
+from rlcore.objectives.value.base import ValueEstimatorBase
 from rlcore.objectives.value.link import EstimatorLink
+from rlcore.objectives.value.registry import EstimatorChoice
 
 _NOTHING = object()
 
@@ -16,11 +21,13 @@ class Attributes:
 
     Attributes:
         fixed: the attributes that must keep their value, each with the advice for who tries another.
+        unused: the same for arguments that are no attributes. A subclass may store them, so that only warns.
     """
 
     def __init__(self, loss: Loss, link: EstimatorLink) -> None:
         self._loss, self._link = loss, link
         self.fixed: dict[str, str] = {}
+        self.unused: dict[str, str] = {}
 
     def get(self, name: str) -> object:
         """Return an attribute that the loss does not have as a plain one."""
@@ -40,29 +47,52 @@ class Attributes:
 
     def set(self, name: str, value: object) -> None:
         """Assign any attribute."""
-        loss, networks = self._loss, self._loss.network_set
+        loss, networks, link = self._loss, self._loss.network_set, self._link
         newer = members.OLDER_SPELLINGS.get(name, name)
-        name = newer if newer in loss.coefficient_set.names else name
+        name = newer if newer != name and hasattr(loss, newer) else name
         viewed = views.viewed(name, networks.by_name)
-        if name in self.fixed:
-            self._refuse_another(name, value)
-        elif viewed is not None:
+        if self._is_fixed(name, value):
+            return
+        if viewed is not None:
             loss.sync_networks()
             views.assign_to_view(networks.by_name[viewed[0]], viewed[1], name, value)
         elif name in networks.by_name or (name in networks.absent and value is not None):
             networks.replace(name, value)
-            self._link.supply_networks()
-        elif self._link.keeps(name):
-            self._link.assign(name, value)
-        elif not loss.coefficient_set.take(name, value):
-            # nn.Module would file a module away, past the property.
-            assign = object.__setattr__ if name == "value_estimator" else nn.Module.__setattr__
-            assign(as_module(loss), name, value)  # type: ignore[arg-type]
-            loss.placement.welcome(value)
+            link.supply_networks()
+        elif name == "value_estimator" or (name == "_value_estimator" and not self._is_foreign(value)):
+            link.attach(cast(EstimatorChoice, value or getattr(loss, "default_value_estimator", None)), {})
+            vars(loss)["value_type"] = type(value) if value is link.estimator else value
+        else:
+            is_kept = link.keeps(name)
+            if link.has_factor(name):
+                link.assign(name, value)
+            if not loss.coefficient_set.take(name, value) and not is_kept:
+                nn.Module.__setattr__(as_module(loss), name, value)  # type: ignore[arg-type]
+                loss.placement.welcome(value)
+            link.is_provisional = link.is_provisional or (name == "default_value_estimator" and link.is_default)
 
-    def _refuse_another(self, name: str, value: object) -> None:
+    def _is_foreign(self, estimator: object) -> bool:
+        """A loss that computes its targets in TorchRL's way may hold one of TorchRL's estimators, or none."""
+        return self._link.estimator is None and not isinstance(estimator, ValueEstimatorBase)
+
+    def _is_fixed(self, name: str, value: object) -> bool:
+        """Refuse an assignment that would have no effect. Say whether this one only repeats the present value."""
+        if name in self.unused:
+            warnings.warn(f"{type(self._loss).__name__} does not read {name}. {self.unused[name]}", stacklevel=4)
+        if name not in self.fixed:
+            return False
         present = getattr(self._loss, name, _NOTHING)
-        if not (present is value or (isinstance(value, str | int | float) and present == value)):
-            raise AttributeError(
-                f"{type(self._loss).__name__}: assigning {name} would have no effect. {self.fixed[name]}"
-            )
+        if present is value or (isinstance(value, str | int | float) and present == value):
+            return True
+        raise AttributeError(f"{type(self._loss).__name__}: assigning {name} would have no effect. {self.fixed[name]}")
+
+
+class ClassGamma:
+    """Stands for a ``gamma`` that a class gives as a plain number, which would hide the one in use."""
+
+    def __init__(self, default: float) -> None:
+        self._default = default
+
+    def __get__(self, owner: nn.Module | None, kind: type | None = None) -> object:
+        estimator = None if owner is None else vars(owner).get("_modules", {}).get("_value_estimator")
+        return getattr(estimator, "gamma", self._default)

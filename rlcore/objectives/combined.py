@@ -47,12 +47,15 @@ class _Weights(Mapping[str, Tensor]):
         open_ended = [f"loss_{own}_" for own, loss in losses.items() if not loss.key_lists.declared]
         if name not in losses and name not in terms and not f"{name}_".startswith(tuple(open_ended)):
             raise UnknownNameError(
-                f"CombinedLoss: no loss is named {name!r}, and no term. {nearest(name, [*losses, *terms])}"
+                f"CombinedLoss: no loss is named {name!r}, and no term is listed so. {nearest(name, [*losses, *terms])}"
             )
         return f"weight_{name}"
 
     def __getitem__(self, name: str) -> Tensor:
-        return getattr(self._owner, self._attribute(name), torch.ones(()))
+        if not hasattr(self._owner, self._attribute(name)):  # It may be changed in place.
+            self[name] = 1.0
+        weight: Tensor = getattr(self._owner, self._attribute(name))
+        return weight
 
     def __setitem__(self, name: str, value: Number) -> None:
         self._owner.add_coefficients(**{self._attribute(name): value})
@@ -176,7 +179,8 @@ class CombinedLoss(LossModule):
         self.actor_terms = [_renamed(name, key) for name, loss in losses.items() for key in loss.actor_terms]
         self.excluded_terms = [_renamed(name, key) for name, loss in losses.items() for key in loss.excluded_terms]
         settings = ("encoder_trained_by", "separate_losses", "use_prioritized_weights", "gamma", "lmbda")
-        self.refuse_changes(*settings, advice="Assign it on the loss that it is for: loss[name].")
+        coefficients = [name for leaf in _leaves(self) for name in leaf.coefficient_set.names]
+        self.warn_of_assigning(*settings, *coefficients, advice="Assign it on the loss that it is for: loss[name].")
         _merged([(name, dict.fromkeys(map(str, loss.out_keys))) for name, loss in losses.items()])
 
     @property

@@ -5,11 +5,11 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, cast
 
 import torch
 from tensordict import TensorDict, TensorDictBase
-from tensordict.nn import InteractionType, TensorDictModuleBase
+from tensordict.nn import InteractionType, TensorDictModuleBase, TensorDictParams
 from torch import Tensor, nn
 
 from rlcore.batch.entries import replace_entry
@@ -23,7 +23,7 @@ from rlcore.compat import members, overrides
 from rlcore.compat.types import register_loss
 from rlcore.core import stored
 from rlcore.core.arguments import check_constructor, with_all_arguments
-from rlcore.core.coefficients import CoefficientSet, FactorCoefficient, Number
+from rlcore.core.coefficients import FACTORS, CoefficientSet, FactorCoefficient, Number
 from rlcore.core.forwarded import Forwarded
 from rlcore.core.key_lists import IN_KEYS, OUT_KEYS, KeyLists, Returned, is_term_name
 from rlcore.core.network_set import Ensemble, NetworkSet, Role, Trainers
@@ -34,9 +34,10 @@ from rlcore.core.terms import HandedOn, Outputs, term
 from rlcore.functional.reduction import Reduction
 from rlcore.networks.calling import reads, writes
 from rlcore.networks.declared import NetworkDeclarations
+from rlcore.networks.direct.slots import buffers_of, children
 from rlcore.networks.direct.tensordicts import of_scalars
 from rlcore.networks.network import Network
-from rlcore.objectives.attributes import Attributes
+from rlcore.objectives.attributes import Attributes, ClassGamma
 from rlcore.objectives.value.base import ValueEstimatorBase
 from rlcore.objectives.value.link import EstimatorLink
 from rlcore.objectives.value.registry import EstimatorChoice, SupportedEstimators
@@ -84,6 +85,7 @@ class LossModule(TensorDictModuleBase):
     excluded_terms: Sequence[str] = ()
     deterministic_sampling_mode: InteractionType = InteractionType.DETERMINISTIC
     gamma: FactorCoefficient
+    lmbda: FactorCoefficient
 
     in_keys, out_keys = IN_KEYS, OUT_KEYS  # type: ignore[override]
     loss_mask_key = Forwarded[Key | None, Key | None]("batch_reader", BatchReader.MASK_KEY_DOC)
@@ -95,6 +97,14 @@ class LossModule(TensorDictModuleBase):
     # For programs that were written for TorchRL.
     default_keys: ClassVar[type] = _AcceptedKeys
     functional = True
+    actor_network_params: TensorDictParams
+    critic_network_params: TensorDictParams
+    qvalue_network_params: TensorDictParams
+    value_network_params: TensorDictParams
+    target_actor_network_params: TensorDictParams
+    target_critic_network_params: TensorDictParams
+    target_qvalue_network_params: TensorDictParams
+    target_value_network_params: TensorDictParams
     SUPPORTED_VALUE_ESTIMATORS = SupportedEstimators()
     convert_to_functional = members.convert_to_functional
     register_coeff_buffer = members.register_coeff_buffer
@@ -106,6 +116,8 @@ class LossModule(TensorDictModuleBase):
         super().__init_subclass__(**kwargs)
         cls.default_keys = cls._AcceptedKeys
         KeyLists.take_from_class(cls)
+        if isinstance(vars(cls).get("gamma"), int | float):
+            cls.gamma = ClassGamma(vars(cls)["gamma"])  # type: ignore[assignment]
         check_constructor(cls)
         overrides.warn_of_private_overrides(cls, LossModule)
         overrides.adapt_overrides(cls)
@@ -125,6 +137,8 @@ class LossModule(TensorDictModuleBase):
         stored.mark_format(self)
         if self.default_value_estimator is not None:
             LossModule.make_value_estimator(self)
+            self._link.is_default = True
+            self._link.is_provisional = type(self).make_value_estimator is not LossModule.make_value_estimator
 
     if not TYPE_CHECKING:  # A type checker should go on refusing the names that it does not know.
 
@@ -199,6 +213,8 @@ class LossModule(TensorDictModuleBase):
         role = role or ("actor" if name == "actor_network" else "critic")
         network = self.network_set.add(name, module, output, role, copies, target, separate_from)
         self._link.supply_networks()
+        if target:
+            self.refuse_changes(f"target_{name}", advice=f"Assign its tensors to target_{name}_params.")
         return network
 
     def add_optional_network(
@@ -223,6 +239,10 @@ class LossModule(TensorDictModuleBase):
         """Make it an error to assign another value to these attributes, where that could have no effect."""
         self._attributes.fixed.update(dict.fromkeys(names, advice))
 
+    def warn_of_assigning(self, *names: str, advice: str = "Pass it to the constructor.") -> None:
+        """Warn when one of these is assigned: arguments that the loss has no attribute for."""
+        self._attributes.unused.update(dict.fromkeys(names, advice))
+
     def is_adapting(self) -> bool:
         """Say whether adaptive state may move: only in training mode, with gradients on."""
         return self.training and torch.is_grad_enabled()
@@ -243,7 +263,7 @@ class LossModule(TensorDictModuleBase):
         if tensordict is None or isinstance(tensordict, Tensor):
             given, also = () if tensordict is None else (tensordict, *args), reads(*self.network_modules())
             batch = self.batch_reader.from_keywords(given, tensors, self.in_keys, also)
-            return self.key_lists.as_tuple(LossModule.forward(self, batch))
+            return self.key_lists.as_tuple(LossModule.forward(self, batch), self.out_keys)
         if args or tensors:
             raise TypeError(f"{type(self).__name__}: pass a TensorDict or tensors as keywords, not both.")
         result = self.run_in_loss_modes(lambda: self.compute(self.read_batch(tensordict)))
@@ -260,7 +280,7 @@ class LossModule(TensorDictModuleBase):
 
     def terms_of(self, out: Returned) -> Outputs:
         """Return the outputs that are minimised, each as one number, from what a call returned."""
-        named = self.key_lists.by_name(out)
+        named = self.key_lists.by_name(out, lambda: self.out_keys)
         terms = {str(name): value for name, value in named if is_term_name(name) and name not in self.excluded_terms}
         return {name: value.mean() if value.ndim else value for name, value in terms.items()}
 
@@ -313,7 +333,7 @@ class LossModule(TensorDictModuleBase):
     @property
     def value_estimator(self) -> ValueEstimatorBase:
         """The estimator that makes this loss's targets; ``None`` in a loss that has none."""
-        return self._link.estimator  # type: ignore[return-value]
+        return cast(ValueEstimatorBase, self._link.settled() or children(self).get("_value_estimator"))
 
     @value_estimator.setter
     def value_estimator(self, estimator: EstimatorChoice) -> None:
@@ -326,6 +346,11 @@ class LossModule(TensorDictModuleBase):
         self.value_type = type(estimator) if value_type is estimator else value_type
         return self
 
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        if name in FACTORS and "_link" in vars(self) and self._link.keeps(name):
+            buffers_of(self)[name] = None  # torch would take the estimator's for an attribute of that name.
+        super().register_buffer(name, tensor, persistent)
+
     def train(self, mode: bool = True) -> Self:
         """Set the mode of the networks, which their targets have too."""
         super().train(mode)
@@ -337,12 +362,12 @@ class LossModule(TensorDictModuleBase):
 
     def read_batch(self, batch: TensorDictBase) -> Transitions:
         """Return the ``step`` that ``compute`` would get."""
-        networks, estimator = self.network_set, self._link.estimator
+        networks, estimator = self.network_set, self.value_estimator
         if not torch.compiler.is_compiling() and networks.awaits_updater and networks.updater is None:
             networks.awaits_updater = False
             warnings.warn(f"{type(self).__name__} {members.NO_UPDATER}", stacklevel=2)
         declared = NetworkDeclarations(self.network_modules, self.list_actions, self.parameters)
-        flow, time_dim = (None, None) if estimator is None else (estimator.batch_reader, estimator.time_dim)
+        flow, time_dim = getattr(estimator, "batch_reader", None), getattr(estimator, "time_dim", None)
         step = self.batch_reader.read(batch, declared, flow, time_dim)
         self.placement.follow_data(step)
         if self.use_prioritized_weights and "priority_weight" in step.keys:

@@ -140,8 +140,10 @@ class CQLLoss(LossModule):
             self.log_alpha_prime = nn.Parameter(torch.zeros_like(self.log_alpha))
         self.action_spec, self.scalar_output_mode = action_spec, checked_output_mode(scalar_output_mode)
         self.num_qvalue_nets, self.delay_actor, self.delay_qvalue = 2, delay_actor, delay_qvalue
-        self.refuse_changes("action_spec", "num_qvalue_nets", "delay_actor", "delay_qvalue")
-        self.refuse_changes("lagrange_thresh", advice="Assign to target_action_gap.")
+        self.refuse_changes("num_qvalue_nets", "delay_actor", "delay_qvalue")
+        self.warn_of_assigning("lagrange_thresh", advice="Assign to target_action_gap.")
+        self.warn_of_assigning("alpha_prime", advice="Assign its logarithm to log_alpha_prime.")
+        self.warn_of_assigning("action_spec", advice="Assign to min_action and max_action.")
         bounds = action_bounds(self.entropy_temperature.action_spec(), self.list_actions()) or (None, None)
         for name, bound in zip(("min_action", "max_action"), bounds, strict=True):
             self.register_buffer(name, None if bound is None else bound.to(self.log_alpha.device), persistent=False)

@@ -114,6 +114,7 @@ class DiscreteSACLoss(LossModule):
         self.action_space, self.num_qvalue_nets = self._space.name, num_qvalue_nets
         self.delay_actor, self.delay_qvalue = False, delay_qvalue
         self.refuse_changes("action_space", "num_qvalue_nets", "delay_actor", "delay_qvalue")
+        self.warn_of_assigning("target_entropy_weight", advice="Assign to target_entropy.")
 
     def compute(self, step: Transitions) -> Outputs:
         self.entropy_temperature.keep_within_bounds()

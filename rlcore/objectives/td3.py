@@ -102,6 +102,7 @@ class TD3Loss(LossModule):
         self.network_set.choose_trainers(separate_losses, encoder_trained_by)
         self.num_qvalue_nets, self.delay_actor, self.delay_qvalue = num_qvalue_nets, delay_actor, delay_qvalue
         self.refuse_changes("num_qvalue_nets", "delay_actor", "delay_qvalue")
+        self.warn_of_assigning("bounds", "action_spec", advice="Assign to min_action and max_action.")
         self.add_coefficients(policy_noise=policy_noise, noise_clip=noise_clip)
         limits = bounds if action_spec is None else action_bounds(action_spec, writes(actor_network))
         if limits is None or (bounds is not None and action_spec is not None):

@@ -41,7 +41,7 @@ class ValueLoss(LossModule):
     >>> batch = toy.batch()
     >>> batch["next", "cost"] = batch["next", "reward"].abs()
     >>> loss = ValueLoss(toy.state_critic())
-    >>> loss.set_keys(reward="cost", value_target="cost_target")
+    >>> loss.set_keys(reward="cost", advantage="cost_advantage", value_target="cost_target")
     >>> loss(batch)["loss_value"].backward()
 
     Args:
@@ -85,10 +85,10 @@ class ValueLoss(LossModule):
         keys = self.batch_reader.keys
         if step.lookup(keys.names.value_target) is None:
             step = with_estimates(step, self.value_estimator, self.critic)
-        elif "reward" in keys.chosen and "value_target" not in keys.chosen:
+        elif step.flow_keys.is_required("reward") and "value_target" not in keys.chosen:
             raise InputError(
-                f"the reward is {show(keys.names.reward)}, and the batch's {show(keys.names.value_target)} may "
-                "be another critic's. Name this critic's with set_keys(value_target=...)."
+                f"the reward is {show(step.flow_keys.names.reward)}, and the stored {show(keys.names.value_target)} "
+                "may be another critic's. Name this critic's with set_keys(value_target=...)."
             )
         fit = fit_critic(self, step, self.critic, self.loss_function, self.clip_value, self.value_norm)
         out = {"loss_value": step.states.reduce(fit.error), "explained_variance": explained_variance(step, fit)}

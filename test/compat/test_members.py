@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from torchrl.data import MultiOneHot
 from torchrl.modules import DistributionalQValueActor
 
-from rlcore import objectives, toy
+from rlcore import Learner, objectives, toy
 from rlcore.objectives import ClipPPOLoss, DistributionalDQNLoss, DQNLoss, SACLoss, SoftUpdate, ValueEstimators, value
 
 
@@ -127,3 +127,28 @@ def test_distributional_dqn_takes_multi_one_hot_actions():
             target = (1 - (moved[None] - support[:, None]).abs()).clamp_min(0) @ probs[:, best]
             expected -= (target * now[row, :, choices][:, taken]).sum() / 16
     assert_close(DistributionalDQNLoss(network, gamma=0.9, delay_value=False)(batch)["loss"], expected)
+
+
+def test_an_lmbda_that_the_loss_had_first_still_reaches_the_estimator():
+    loss = DQNLoss(toy.q_network())
+    loss.lmbda = 0.1
+    loss.make_value_estimator("tdlambda").lmbda = 0.2
+    assert loss.lmbda == loss.value_estimator.lmbda == 0.2
+
+
+def test_assigning_what_is_not_read_is_refused_or_named():
+    loss = objectives.TD3Loss(toy.deterministic_actor(), toy.action_critic(), bounds=(-1, 1))
+    with pytest.raises(AttributeError, match="target_actor_network_params"):
+        loss.target_actor_network = toy.deterministic_actor()
+    with pytest.warns(UserWarning, match="does not read bounds. Assign to min_action"):
+        loss.bounds = (0, 1)
+    with pytest.warns(UserWarning, match=r"does not read policy_noise.*loss\[name\]"):
+        objectives.CombinedLoss({"td3": loss}).policy_noise = 0.1
+
+
+def test_a_coefficient_that_was_turned_on_later_is_restored(tmp_path):
+    used, fresh = (SACLoss(toy.gaussian_actor(), toy.action_critic()) for _ in range(2))
+    used.target_entropy = -7.0
+    Learner(used).save(tmp_path / "run.pt")
+    Learner(fresh).load(tmp_path / "run.pt")
+    assert fresh.target_entropy == -7

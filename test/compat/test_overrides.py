@@ -189,3 +189,74 @@ def test_an_estimators_value_estimate_and_forward_are_called():
     negated = A2CLoss(actor, critic).make_value_estimator(Negated)(batch)
     plain = A2CLoss(actor, critic)(batch)
     assert_close((negated["loss_objective"], negated["loss_critic"]), (-plain["loss_objective"], plain["loss_critic"]))
+
+
+def test_an_override_sees_no_padding_and_its_priority_arrives():
+    class ByHand(objectives.DDPGLoss):
+        def loss_value(self, tensordict):
+            assert tensordict["observation"].isfinite().all()
+            return super().loss_value(tensordict)
+
+    networks, batch = (toy.deterministic_actor(), toy.action_critic()), toy.batch()
+    real = batch[:5].clone()
+    expected = objectives.DDPGLoss(*networks, delay_value=False)(real)["loss_value"]
+    batch["collector", "mask"], batch["observation"][5:] = torch.arange(8) < 5, torch.nan
+    assert_close(
+        (ByHand(*networks, delay_value=False)(batch)["loss_value"], batch["td_error"][:5]), (expected, real["td_error"])
+    )
+
+
+@pytest.mark.parametrize("way", ["private attribute", "default", "class attribute", "instance's default"])
+def test_a_subclasss_own_estimator_is_used(way):
+    class Private(DQNLoss):
+        def make_value_estimator(self, value_type=None, **hyperparams):
+            self._value_estimator = value.TD0Estimator(gamma=0.0, value_network=None)
+
+    class Default(DQNLoss):
+        def make_value_estimator(self, value_type=None, **hyperparams):
+            return super().make_value_estimator(value_type, **{"gamma": 0.0, **hyperparams})
+
+    class Declared(DQNLoss):
+        gamma = 0.5
+
+    kind = {"private attribute": Private, "default": Default, "class attribute": Declared}.get(way, DQNLoss)
+    loss, batch = kind(toy.q_network(), delay_value=False), toy.batch(discrete=True)
+    if way == "class attribute":
+        assert loss.value_estimator.gamma == Declared.gamma == 0.5
+        loss.gamma = 0.0
+    elif way == "instance's default":
+        loss.default_value_estimator, loss.gamma = objectives.ValueEstimators.TD1, 0.0
+        assert type(loss.value_estimator) is value.TD1Estimator
+    taken = loss.value_network(batch.clone())["action_value"].gather(-1, batch["action"][:, None])
+    assert_close(loss(batch)["loss"], (taken - batch["next", "reward"]).square().mean())
+    assert loss.gamma == 0
+
+
+def test_a_subclass_keeps_its_own_gamma_out_keys_and_target_entropy():
+    class Own(objectives.SACLoss):
+        out_keys = property(lambda self: ["loss_alpha", "entropy"])
+        target_entropy = property(lambda self: torch.tensor(-100.0))
+
+    loss, batch = Own(toy.gaussian_actor(), toy.action_critic(), alpha_init=torch.e, delay_qvalue=False), toy.batch()
+    loss.register_buffer("gamma", torch.tensor(0.5))
+    assert loss.gamma == loss.state_dict()["gamma"] == 0.5
+    tensors = {"_".join(key) if isinstance(key, tuple) else key: batch[key] for key in loss.in_keys}
+    loss_alpha, entropy = loss(**tensors)
+    assert_close(loss_alpha, entropy + 100)
+
+
+@pytest.mark.parametrize("kind", [value.GAE, value.TDLambdaEstimator])
+def test_a_value_estimate_that_passes_through_changes_nothing(kind):
+    class Through(kind):
+        def value_estimate(self, tensordict, target_params=None, next_value=None):
+            return super().value_estimate(tensordict, target_params, next_value)
+
+    critic, q, batch = toy.state_critic(), toy.q_network(), toy.batch(discrete=True, size=(3, 5))
+    found = [
+        (
+            one(gamma=0.9, lmbda=0.8, value_network=critic)(batch.clone(), time_dim=0)["value_target"],
+            DQNLoss(q, delay_value=False).make_value_estimator(one)(batch.clone())["loss"],
+        )
+        for one in (kind, Through)
+    ]
+    assert_close(*found)

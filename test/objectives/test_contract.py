@@ -43,6 +43,7 @@ def test_every_loss_has_a_row():
     # Dreamer's three read other batches; test_dreamer.py has their rows.
     assert losses - {case.name for case in CASES} == {
         "CombinedLoss",
+        "ValueLoss",
         "DreamerActorLoss",
         "DreamerModelLoss",
         "DreamerValueLoss",

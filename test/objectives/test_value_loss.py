@@ -64,9 +64,10 @@ def test_a_stored_target_is_used_with_clipping_and_padding_is_not():
     assert_close(ValueLoss(critic, clip_value=0.1)(batch)["loss_value"], expected)
 
 
-def test_it_does_not_take_another_critics_target():
+@pytest.mark.parametrize("on_estimator", [False, True])
+def test_it_does_not_take_another_critics_target(on_estimator):
     ppo, costs, batch = ClipPPOLoss(toy.gaussian_actor(), toy.state_critic()), ValueLoss(cost_critic()), with_costs()
-    costs.set_keys(reward="cost")
+    (costs.value_estimator if on_estimator else costs).set_keys(reward="cost")
     alone = costs(batch)["loss_value"]
     ppo.value_estimator(batch)
     with pytest.raises(ValueError, match=r"another critic's.*set_keys\(value_target="):

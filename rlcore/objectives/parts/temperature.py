@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, cast
 
 import torch
 from tensordict import TensorDictBase
@@ -71,7 +71,9 @@ class Temperature:
         loss.refuse_changes(
             "fixed_alpha", advice="Call log_alpha.requires_grad_(False), or pass it to the constructor."
         )
-        loss.refuse_changes("min_alpha", "max_alpha", advice="Assign its logarithm to min_log_alpha or max_log_alpha.")
+        loss.warn_of_assigning(
+            "min_alpha", "max_alpha", advice="Assign its logarithm to min_log_alpha or max_log_alpha."
+        )
 
     @property
     def _log_alpha(self) -> Tensor:
@@ -126,8 +128,9 @@ class Temperature:
     def shortfall(self, log_prob: Tensor, batch: Batch | None, actors: Reducer | None = None) -> Tensor:
         """Return ``log pi + target entropy``, detached. ``actors`` are those who act, by default now."""
         log_prob = log_prob.detach()
-        if batch is None or self._loss.coefficient_set.get("_target_entropy") is not None:
-            return log_prob + self.target_entropy
+        is_overridden = not isinstance(getattr(type(self._loss), "target_entropy", None), Forwarded)
+        if batch is None or is_overridden or self._loss.coefficient_set.get("_target_entropy") is not None:
+            return log_prob + cast(Tensor, self._loss.target_entropy)
         step = step_of(self._loss, batch)
         numbers = _count_action_numbers(step)
         if not numbers:

@@ -16,6 +16,7 @@ from torch import Tensor
 from rlcore.batch.keys import BatchKeys, Key, Setting, each, join
 from rlcore.batch.transitions import Transitions
 from rlcore.compat import members, overrides
+from rlcore.compat.estimators import ask_value_estimate, what_was_asked
 from rlcore.core.arguments import check_constructor, with_all_arguments
 from rlcore.core.coefficients import CoefficientSet, Factor, FactorCoefficient
 from rlcore.core.forwarded import Forwarded
@@ -107,6 +108,7 @@ class ValueEstimatorBase(TensorDictModuleBase):
     expects_agents: ClassVar[bool] = False
     deterministic_sampling_mode: InteractionType = InteractionType.DETERMINISTIC
     gamma: FactorCoefficient
+    lmbda: FactorCoefficient  # in those that have one
     value_network: TensorDictModuleBase | None
 
     in_keys, out_keys = IN_KEYS, OUT_KEYS  # type: ignore[override]
@@ -263,7 +265,7 @@ class ValueEstimatorBase(TensorDictModuleBase):
             given, also = () if tensordict is None else (tensordict, *args), reads(*self.network_modules())
             batch = self.batch_reader.from_keywords(given, tensors, self.in_keys, also)
             batch = self.forward(batch, params=params, target_params=target_params, time_dim=time_dim)
-            return self.key_lists.as_tuple(batch)
+            return self.key_lists.as_tuple(batch, self.out_keys)
         next_params = params if target_params is None else target_params
         outputs = self._run(lambda step: self._outputs(step, params, next_params), tensordict, time_dim)
         dropped = [key for key in self.list_outputs() if key not in self.out_keys]
@@ -289,10 +291,11 @@ class ValueEstimatorBase(TensorDictModuleBase):
             numbers = partial(step.layout.numbers, self.tensor_keys.value)
             with torch.set_grad_enabled(self.keeps_graph()):
                 value = lambda: numbers(self.critic_values(step, False, params))  # noqa: E731
-                result = self.estimate(self._trace(step, numbers(widen(ahead)), value))
+                result = self.estimate(self._trace(step, numbers(widen(ahead)), asked.value or value, asked.log_ratio))
             return step.flowing.keep(result[1] if isinstance(result, tuple) else result).reshape(ahead.shape)
 
-        return self._run(target_of, tensordict, time_dim)
+        asked = what_was_asked()
+        return self._run(target_of, tensordict, asked.time_dim if time_dim is None else time_dim)
 
     @property
     def tensor_keys(self) -> Any:
@@ -347,7 +350,7 @@ class ValueEstimatorBase(TensorDictModuleBase):
                 return self.target(step, next_value.unsqueeze(-2), lifted, log_ratio, reward).squeeze(-2)
         with torch.set_grad_enabled(self.keeps_graph()):
             if self._has_own_value_estimate():
-                return self._own_value_estimate(step, next_value, reward)
+                return ask_value_estimate(self, step, next_value, value, log_ratio, reward)
             result = self.estimate(self._trace(step, next_value, value, log_ratio, reward, self.learns != "state"))
         return result[1] if isinstance(result, tuple) else result
 
@@ -356,10 +359,9 @@ class ValueEstimatorBase(TensorDictModuleBase):
         with torch.set_grad_enabled(self.keeps_graph()):
             trace, is_own = self._trace(step, next_value, lambda: value), self._has_own_value_estimate()
             result = None if is_own and type(self).estimate is ValueEstimatorBase.estimate else self.estimate(trace)
-            target = result[1] if isinstance(result, tuple) else result
-            if is_own or target is None:
-                target = self._own_value_estimate(step, trace.next_value, None)
-            advantage = result[0] if isinstance(result, tuple) else target - trace.value
+            if result is None or (is_own and isinstance(result, Tensor)):  # As in TorchRL, GAE and V-trace do not ask.
+                result = ask_value_estimate(self, step, next_value, lambda: value)
+            advantage, target = result if isinstance(result, tuple) else (result - trace.value, result)
             if not self.keeps_graph():  # An estimate may hand back one of its inputs.
                 advantage, target = advantage.detach(), target.detach()
             return step.flowing.keep(self.finish_advantage(step, advantage)), step.flowing.keep(target)
@@ -419,14 +421,6 @@ class ValueEstimatorBase(TensorDictModuleBase):
 
     def _has_own_value_estimate(self) -> bool:
         return type(self).value_estimate is not ValueEstimatorBase.value_estimate
-
-    def _own_value_estimate(self, step: Transitions, next_value: Tensor, reward: Tensor | None) -> Tensor:
-        """Ask a subclass in TorchRL's style, which works on the TensorDict."""
-        batch = step.batch.copy()
-        if reward is not None:
-            batch.set(join("next", self.tensor_keys.reward), reward.unsqueeze(-1))
-        next_value = step.flowing.keep(step.finite(next_value, ahead=True))
-        return self.value_estimate(batch, next_value=next_value.unsqueeze(-1)).reshape(next_value.shape)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         for module in self.network_modules():

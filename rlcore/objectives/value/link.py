@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import cast
 
 from torch import nn
 
 from rlcore.core.coefficients import FACTORS
 from rlcore.core.protocol import Loss, as_module
 from rlcore.functional.shapes import InputError
-from rlcore.networks.direct.slots import children
+from rlcore.networks.direct.slots import buffers_of, children, parameters_of
 from rlcore.networks.policy import policy_keys
 from rlcore.objectives.value import registry
 from rlcore.objectives.value.base import ValueEstimatorBase
@@ -25,18 +26,21 @@ class EstimatorLink:
 
     Attributes:
         estimator: the estimator, or ``None``.
+        is_default: whether nobody has chosen it.
+        is_provisional: whether the loss must still be asked for its default one, as TorchRL does on first use.
     """
 
     def __init__(self, loss: Loss, critic: Callable[[], nn.Module | None]) -> None:
         self._loss, self._critic = loss, critic
         self.estimator: ValueEstimatorBase | None = None
+        self.is_default, self.is_provisional = True, False
         self._supplied: list[str] = []  # The estimator's networks that come from the loss.
         self._assigned: list[str] = []  # The factors that were assigned on the loss, and so outlast an estimator.
 
     def attach(self, choice: registry.EstimatorChoice | None, options: Mapping[str, object]) -> ValueEstimatorBase:
         """Build an estimator, and put it in the place of the present one."""
         loss, module = self._loss, as_module(self._loss)
-        estimator = registry.build(choice, options)
+        estimator, self.is_default, self.is_provisional = registry.build(choice, options), False, False
         if estimator.learns not in (None, loss.learns):
             raise InputError(
                 f"{type(loss).__name__}: {type(estimator).__name__} makes targets for "
@@ -64,19 +68,31 @@ class EstimatorLink:
                 setattr(estimator, name, value.tolist() if streams else value)
         vars(loss).pop("gamma", None)
 
+    def settled(self) -> ValueEstimatorBase | None:
+        """Return the estimator, after letting a subclass's ``make_value_estimator`` make the default one."""
+        if self.is_provisional:
+            self.is_provisional, loss = False, as_module(self._loss)
+            cast(Callable[[object], object], loss.make_value_estimator)(loss.default_value_estimator)
+        return self.estimator
+
+    def has_factor(self, name: str) -> bool:
+        """Say whether the estimator has a ``gamma`` or an ``lmbda`` of this name."""
+        estimator = self.settled() if name in FACTORS else None
+        return estimator is not None and name in estimator.coefficient_set.names
+
     def keeps(self, name: str) -> bool:
-        """Say whether an attribute of the loss is the estimator's. A loss may have a ``lmbda`` for other ends."""
-        if name not in FACTORS or self.estimator is None or name not in self.estimator.coefficient_set.names:
+        """Say whether an attribute of the loss is the estimator's alone. A loss may have one for other ends."""
+        if not self.has_factor(name):
             return False
-        return name == "gamma" or not (name in vars(self._loss) or name in self._loss.coefficient_set.names)
+        loss = as_module(self._loss)
+        is_shown = name == "gamma" and name in self._loss.coefficient_set.names
+        return is_shown or not any(name in held for held in (vars(loss), buffers_of(loss), parameters_of(loss)))
 
     def assign(self, name: str, value: object) -> None:
-        """Assign a factor that the estimator ``keeps``. ``None`` leaves it as it is, as in TorchRL."""
+        """Assign a factor that the estimator has. ``None`` leaves it as it is, as in TorchRL."""
         if value is not None:
             setattr(self.estimator, name, value)
-            self._assigned = [*{*self._assigned, name}]
-        if name in self._loss.coefficient_set.names:
-            self._loss.coefficient_set.take(name, value)
+            self._assigned += [] if name in self._assigned else [name]
 
     def share_keys(self, insist: Sequence[str] | None = None) -> None:
         """Give the estimator the loss's keys. Its own choices stay, except for the roles in ``insist``."""
@@ -99,7 +115,7 @@ class EstimatorLink:
 
     def sync_networks(self) -> None:
         """Let the estimator follow changes to the networks that it calls itself."""
-        estimator = self.estimator
+        estimator = self.settled()
         if estimator is not None and (
             "value_network" not in self._supplied or "actor_network" in estimator.held_networks
         ):
