@@ -129,6 +129,22 @@ class SoftUpdate(TargetNetUpdater):
         if targets:
             torch._foreach_lerp_(targets, sources, tau)
 
+    def pairs(self) -> list[tuple[Tensor, Tensor, bool]] | None:
+        """Return each source, its target and whether they are buffers; ``None`` if ``average`` cannot move them all."""
+        sources, targets = self._tensors()
+        if any(target.dtype in _HALF or target.layout is not torch.strided for target in targets):
+            return None
+        return list(zip(sources, targets, [slot[1] == "_buffers" for _, slot in self._slots], strict=True))
+
+    @staticmethod
+    def average(source: Tensor, target: Tensor, is_buffer: bool, tau: Tensor) -> Tensor:
+        """Return what ``step`` makes of one of the ``pairs``."""
+        if not (target.is_floating_point() or target.is_complex()):
+            return source
+        return (
+            _averaged(target, source, tau.to(target.dtype)) if is_buffer else target.lerp(source, tau.to(target.dtype))
+        )
+
     def _before_rounding(self, index: int, target: Tensor) -> Tensor:
         """Return a half-precision target in float32: as the last step left it, wherever it is unchanged since."""
         precise = self._precise.get(index)
@@ -144,7 +160,7 @@ class SoftUpdate(TargetNetUpdater):
         self.eps, self._precise = state_dict.get("eps", self.eps), dict(state_dict.get("precise", {}))
 
 
-def _averaged(target: Tensor, source: Tensor, tau: float) -> Tensor:
+def _averaged(target: Tensor, source: Tensor, tau: float | Tensor) -> Tensor:
     """A buffer may hold infinities, as an attention mask does, and has no average there."""
     return torch.where(target.isfinite() & source.isfinite(), target.lerp(source, tau), source)
 

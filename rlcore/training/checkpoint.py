@@ -9,7 +9,7 @@ import random
 import struct
 import zipfile
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,26 +17,19 @@ import torch.distributed as dist
 from torch import Tensor
 
 from rlcore.core.stored import is_optional
-from rlcore.core.updaters import TargetNetUpdater
 from rlcore.objectives.common import LossModule
 from rlcore.training.files import StrPath, replace_file
+from rlcore.training.update import Update
 
 FORMAT = "rlcore.Learner"
 VERSION = 1
+# The entries that a file may lack, and what that means.
+_OPTIONAL: Mapping[str, object] = {"more_optimizers": [], "schedulers": [], "accumulated": None}
 _KERNEL_OPTIONS = ("fused", "foreach", "capturable")
 
 
 class CheckpointError(ValueError):
     """A checkpoint or an exported policy cannot be used. Nothing was changed."""
-
-
-class Learning(Protocol):
-    """What a checkpoint holds of a ``Learner``."""
-
-    loss: LossModule
-    optimizer: torch.optim.Optimizer
-    target_updater: TargetNetUpdater | None
-    steps: int
 
 
 def _rank() -> int:
@@ -64,40 +57,57 @@ def _restore_random(state: dict[str, Any]) -> None:
     np.random.set_state(state["numpy"])
 
 
-def _snapshot(learner: Learning) -> dict[str, Any]:
-    updater = learner.target_updater
+def _snapshot(learner: Update) -> dict[str, Any]:
+    updater, optimizers, accumulator = learner.target_updater, learner.trained.optimizers, learner.accumulator
     return {
         "format": FORMAT,
         "version": VERSION,
         "kinds": {
             "loss": type(learner.loss).__name__,
-            "optimizer": type(learner.optimizer).__name__,
+            "optimizer": ", ".join(type(one).__name__ for one in optimizers),
             "updater": type(updater).__name__,
+            **(
+                {"scheduler": ", ".join(type(one).__name__ for one in learner.schedulers)} if learner.schedulers else {}
+            ),
         },
         "loss": learner.loss.state_dict(),
-        "optimizer": learner.optimizer.state_dict(),
+        "optimizer": optimizers[0].state_dict(),
+        "more_optimizers": [one.state_dict() for one in optimizers[1:]],
+        "schedulers": [one.state_dict() for one in learner.schedulers],
+        "accumulated": [accumulator.saved(learner.trained.stepped()), accumulator.count] if accumulator.count else None,
         "updater": None if updater is None else updater.state_dict(),
         "steps": learner.steps,
         "random": _random_state(),
     }
 
 
-def _restore(learner: Learning, state: Mapping[str, Any]) -> None:
+def _optimizers_in(state: Mapping[str, Any]) -> list[dict[str, Any]]:
+    return [state["optimizer"], *state["more_optimizers"]]
+
+
+def _restore(learner: Update, state: Mapping[str, Any]) -> None:
     learner.loss.load_state_dict(state["loss"])
-    # Which kernel does the step belongs to this machine's device, not to the run.
-    groups = [
-        {**saved, **{name: own[name] for name in _KERNEL_OPTIONS if name in own}}
-        for saved, own in zip(state["optimizer"]["param_groups"], learner.optimizer.param_groups, strict=True)
-    ]
-    learner.optimizer.load_state_dict({**state["optimizer"], "param_groups": groups})
+    for optimizer, saved in zip(learner.trained.optimizers, _optimizers_in(state), strict=True):
+        # Which kernel does the step belongs to this machine's device, not to the run.
+        groups = [
+            {**group, **{name: own[name] for name in _KERNEL_OPTIONS if name in own}}
+            for group, own in zip(saved["param_groups"], optimizer.param_groups, strict=True)
+        ]
+        optimizer.load_state_dict({**saved, "param_groups": groups})
+    for scheduler, saved in zip(learner.schedulers, state["schedulers"], strict=True):
+        scheduler.load_state_dict(saved)
+    means, count = state["accumulated"] or ([], 0)
+    learner.accumulator.restore(learner.trained.stepped() if count else [], means, count)
     if learner.target_updater is not None:
         learner.target_updater.load_state_dict(state["updater"])
     learner.steps = int(state["steps"])
     _restore_random(state["random"])
 
 
-def save(learner: Learning, path: StrPath, extra: Mapping[str, Any] | None) -> None:
+def save(learner: Update, path: StrPath, extra: Mapping[str, Any] | None) -> None:
     """Write the learner's checkpoint."""
+    learner.loss.sync_networks()
+    learner.trained.follow_the_loss()
     content = io.BytesIO()
     torch.save({**_snapshot(learner), "extra": dict(extra or {})}, content)
     content.seek(0)
@@ -137,20 +147,24 @@ def _read(path: StrPath) -> dict[str, Any]:
         raise CheckpointError(
             f"{path} has format version {state['version']}, newer than this rlcore's {VERSION}. Upgrade rlcore."
         )
-    return state
+    return {**_OPTIONAL, **state}
 
 
-def _mismatch(saved: dict[str, Any], own: dict[str, Any]) -> str | None:
-    for part, kind in own["kinds"].items():
-        if saved["kinds"][part] != kind:
-            return f"its {part} is {saved['kinds'][part]} and this learner's is {kind}"
-    for name in sorted(name for name in saved["loss"].keys() ^ own["loss"].keys() if not is_optional(name)):
+def _mismatch(loss: LossModule, saved: dict[str, Any], own: dict[str, Any]) -> str | None:
+    for part in {**own["kinds"], **saved["kinds"]}:
+        kinds = [state["kinds"].get(part, "none") for state in (saved, own)]
+        if kinds[0] != kinds[1]:
+            return f"its {part} is {kinds[0]} and this learner's is {kinds[1]}"
+    for name in sorted(name for name in saved["loss"].keys() ^ own["loss"].keys() if not is_optional(loss, name)):
         return f"only {'the file' if name in saved['loss'] else 'this loss'} has the entry {name}"
     for name, value in own["loss"].items():
         built = isinstance(value, Tensor) and not torch.nn.parameter.is_lazy(value)
         if built and name in saved["loss"] and saved["loss"][name].shape != value.shape:
             return f"{name} has shape {list(saved['loss'][name].shape)} in the file and {list(value.shape)} here"
-    sizes = [[len(group["params"]) for group in state["optimizer"]["param_groups"]] for state in (saved, own)]
+    sizes = [
+        [len(group["params"]) for one in _optimizers_in(state) for group in one["param_groups"]]
+        for state in (saved, own)
+    ]
     return (
         None
         if sizes[0] == sizes[1]
@@ -158,11 +172,13 @@ def _mismatch(saved: dict[str, Any], own: dict[str, Any]) -> str | None:
     )
 
 
-def load(learner: Learning, path: StrPath) -> dict[str, Any]:
+def load(learner: Update, path: StrPath) -> dict[str, Any]:
     """Restore the learner, wholly or not at all, and return the checkpoint's ``extra``."""
+    learner.loss.sync_networks()
+    learner.trained.follow_the_loss()
     saved, before = _read(path), copy.deepcopy(_snapshot(learner))
     try:
-        problem = _mismatch(saved, before)
+        problem = _mismatch(learner.loss, saved, before)
         if problem is None:
             extra = dict(saved["extra"])
             _restore(learner, saved)

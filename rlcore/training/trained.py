@@ -2,40 +2,81 @@
 
 from __future__ import annotations
 
+import inspect
 import operator
 import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TypeAlias
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from rlcore.core.network_set import network_sets
 from rlcore.core.terms import Outputs
 from rlcore.objectives.common import LossModule
+from rlcore.training.selection import REST, divide
 
 _NAMED_AT_MOST = 8
+_TAKE_SPARSE = (torch.optim.SGD, torch.optim.Adagrad, torch.optim.SparseAdam)
+DEFAULT_LR = 3e-4
+ByName: TypeAlias = float | Mapping[str, float]  # one number, or one for each network
+
+
+def _check_usable(optimizers: Sequence[Optimizer]) -> None:
+    if not optimizers or not all(hasattr(one, "param_groups") for one in optimizers):
+        raise TypeError("Learner: optimizer is no torch optimiser. Pass one, a list of them, or None.")
+    for optimizer in optimizers:
+        closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+        if closure is not None and closure.default is closure.empty:
+            raise TypeError(
+                f"Learner: {type(optimizer).__name__} needs a closure, and would compute the loss again. Step it in a "
+                "loop of your own, on loss.total(loss(batch))."
+            )
+    held = [{id(p) for group in one.param_groups for p in group["params"]} for one in optimizers]
+    if sum(map(len, held)) != len(set().union(*held)):
+        raise ValueError("Learner: two optimisers have the same parameter. Join them with group_optimizers.")
 
 
 class TrainedParameters:
-    """A loss's parameters as they are now, and the optimiser that is meant to have them.
+    """A loss's parameters as they are now, and the optimisers that are meant to have them.
 
     Args:
-        optimizer: the user's, or ``None`` for an Adam that follows the loss when a layer is replaced.
+        optimizers: the user's, or ``None`` for an Adam with ``lr`` that follows the loss when a layer is replaced.
 
     Attributes:
         all: the loss's parameters.
     """
 
-    def __init__(self, loss: LossModule, optimizer: torch.optim.Optimizer | None, lr: float) -> None:
+    def __init__(self, loss: LossModule, optimizers: Sequence[Optimizer] | None, lr: ByName = DEFAULT_LR) -> None:
         self._loss, self._sets = loss, network_sets(loss)
-        self.all, self._facts = list(loss.parameters()), self._present_facts()
-        fused = all(p.device.type in ("cpu", "cuda", "mps", "xpu") and p.is_floating_point() for p in self.all)
-        self.optimizer = optimizer or torch.optim.Adam(self.all, lr=lr, fused=fused or None)
-        self._default = None if optimizer else self.optimizer
+        self.all: list[Tensor] = list(loss.parameters())
+        self._facts, self._is_default = self._present_facts(), optimizers is None
+        self._rates = dict(lr) if isinstance(lr, Mapping) else {REST: lr}
+        self._divided: dict[tuple[str, ...], dict[str, list[Tensor]]] = {}
+        if optimizers is None:
+            groups = self.divided(self._rates, "lr").items()
+            rates = [{"params": list(held), "lr": self._rates.get(name, DEFAULT_LR)} for name, held in groups]
+            fused = all(p.device.type in ("cpu", "cuda", "mps", "xpu") and p.is_floating_point() for p in self.all)
+            optimizers = [torch.optim.Adam(rates, lr=rates[-1]["lr"], fused=fused or None)]  # type: ignore[arg-type]
+        _check_usable(optimizers)
+        self.optimizers = list(optimizers)
         self._reported: set[str] = set()
         self._report_missing()
 
     def _present_facts(self) -> list[object]:
         return [network.facts for one in self._sets for network in one.by_name.values()]
+
+    def divided(self, names: Iterable[str], what: str) -> dict[str, list[Tensor]]:
+        """Return the parameters of each named part of the loss, and the others under "default"."""
+        names = tuple(names)
+        if names not in self._divided:
+            self._divided[names] = divide(self._loss, self.all, names, what)
+        return self._divided[names]
+
+    def stepped(self) -> list[Tensor]:
+        """Return the optimisers' parameters."""
+        return [p for optimizer in self.optimizers for group in optimizer.param_groups for p in group["params"]]
 
     def follow_the_loss(self) -> None:
         """Take in what has changed since the networks were last seen. Call it after they were synced."""
@@ -43,17 +84,20 @@ class TrainedParameters:
         if len(facts) == len(self._facts) and all(map(operator.is_, facts, self._facts)):
             return
         before, self.all, self._facts = {id(p) for p in self.all}, list(self._loss.parameters()), facts
+        self._divided.clear()
         self.clear_gradients()
-        groups, present = self.optimizer.param_groups, {id(p) for p in self.all}
-        if self.optimizer is self._default and present != before:
-            elsewhere = {id(p) for group in groups[1:] for p in group["params"]}
-            for parameter in [p for p in groups[0]["params"] if id(p) not in present]:
-                self.optimizer.state.pop(parameter, None)
-            groups[0]["params"] = [p for p in self.all if id(p) not in elsewhere]
+        gone = before - {id(p) for p in self.all}
+        if self._is_default and (gone or len(before) != len(self.all)):
+            optimizer, divided = self.optimizers[0], self.divided(self._rates, "lr").values()
+            added = {id(p) for group in optimizer.param_groups[len(divided) :] for p in group["params"]}
+            for parameter in [p for p in self.stepped() if id(p) in gone]:
+                optimizer.state.pop(parameter, None)
+            for group, held in zip(optimizer.param_groups, divided, strict=False):
+                group["params"] = [p for p in held if id(p) not in added]
         self._report_missing()
 
     def _report_missing(self) -> None:
-        held = {id(p) for group in self.optimizer.param_groups for p in group["params"]}
+        held = set(map(id, self.stepped()))
         names = [name for name, p in self._loss.named_parameters() if p.requires_grad and id(p) not in held]
         if not self._reported.issuperset(names):
             self._reported.update(names)
@@ -69,23 +113,19 @@ class TrainedParameters:
 
     def clear_gradients(self) -> None:
         """Set every gradient to ``None``."""
-        for parameter in self.all:
+        for parameter in self.all + self.stepped():
             parameter.grad = None
-        for group in self.optimizer.param_groups:
-            for parameter in group["params"]:
-                parameter.grad = None
 
-    def gradients(self) -> list[Tensor]:
-        """Return the optimiser's gradients; of a sparse one, its values."""
-        found = []
-        for parameter in [p for group in self.optimizer.param_groups for p in group["params"]]:
-            grad = parameter.grad
-            if grad is not None and grad.is_sparse:
-                grad = parameter.grad = grad.coalesce()
-                grad = grad.values()
-            if grad is not None:
-                found.append(grad)
-        return found
+    def refuse_sparse(self, parameter: Tensor) -> None:
+        """Refuse a sparse gradient that the parameter's optimiser cannot take."""
+        for one in self.optimizers:
+            has_it = any(p is parameter for group in one.param_groups for p in group["params"])
+            if has_it and type(one).__module__.startswith("torch.") and not isinstance(one, _TAKE_SPARSE):
+                name = next((name for name, p in self._loss.named_parameters() if p is parameter), "a parameter")
+                raise TypeError(
+                    f"Learner: {name} has a sparse gradient, which {type(one).__name__} cannot take. Pass a list of "
+                    "optimisers with a SparseAdam for it, or build its layer with sparse=False."
+                )
 
     def _of_roles(self, *roles: str) -> set[nn.Parameter]:
         networks = [network for one in self._sets for name, network in one.by_name.items() if one.roles[name] in roles]
@@ -99,10 +139,10 @@ class TrainedParameters:
         return bool(is_open or by_role or set(loss.actor_terms) & set(declared))
 
     def backward_without_the_actor(self, terms: Outputs, distributed: bool) -> None:
-        """Backpropagate all but ``actor_terms``. If there are none, drop the gradients of the networks that act."""
+        """Backpropagate all but ``actor_terms``, and drop the gradients of what only the actors have."""
         delayed = [terms.pop(name) for name in self._loss.actor_terms if name in terms]
-        actors = self._of_roles("actor")
-        if not terms or not (delayed or (actors and actors.isdisjoint(self._of_roles("critic", "model")))):
+        actors, others = self._of_roles("actor"), self._of_roles("critic", "model")
+        if not terms or not (delayed or (actors and actors.isdisjoint(others))):
             raise ValueError(
                 f"Learner: actor_delay cannot tell the actor's terms of {type(self._loss).__name__} from its others. "
                 "List them in its actor_terms, or pass actor_delay=1."
@@ -112,5 +152,5 @@ class TrainedParameters:
         # Adam would move the actor on a zero, by momentum.
         (total + 0 * torch.stack(delayed).sum() if distributed and delayed else total).backward()
         for parameter in actors:
-            if parameter.grad is not None and not (delayed and parameter.grad.any()):
+            if parameter.grad is not None and not (parameter in others and parameter.grad.any()):
                 parameter.grad = None

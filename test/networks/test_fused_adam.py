@@ -69,7 +69,7 @@ def test_any_layout_and_dtype(case, direct):
             change(loss), change(reference)
             optimizer.load_state_dict(optimizer.state_dict())  # Loading gives the state its weight's dtype.
             assert_steps_alike(learner, reference, optimizer)
-    assert learner.optimizer.param_groups[0]["fused"]
+    assert learner.optimizer.param_groups[0]["fused"] or case == "complex"
 
 
 def test_a_channels_last_network_resumes_from_a_contiguous_one(tmp_path):

@@ -109,12 +109,14 @@ def test_any_adaptive_state_is_rolled_back():
             self.add_coefficients(price=1.0, written=1.0)
             self.register_buffer("seen", torch.zeros(3))
             self.dual, self.calls = nn.Parameter(torch.ones(())), 0
+            self.baseline, self.sums, self.history = torch.zeros(2), {"reward": torch.zeros(())}, []
 
         def compute(self, step):
             self.adapt(price=self.price * 2)
             self.written, self.calls = self.written + 1, self.calls + 1
             self.seen += 1
             self.dual.data += 1
+            self.baseline.add_(step.reward[2]), self.sums["reward"].add_(step.reward[2]), self.history.append(0)
             return super().compute(step)
 
     loss, bad = Adaptive(toy.deterministic_actor(), toy.action_critic()), toy.batch()
@@ -130,6 +132,7 @@ def test_any_adaptive_state_is_rolled_back():
         2,
         [1] * 3,
     ]
+    assert loss.baseline.isfinite().all() and loss.sums["reward"].isfinite() and loss.history == [0]
     loss.eval()(toy.batch())
     assert loss.price == 2
 
@@ -229,16 +232,39 @@ def test_ppos_advantage_and_ratio_can_be_changed():
     assert_close(Changed(actor)(batch)["loss_objective"], -torch.min(ratio * sign, ratio.clamp(0.8, 1.2) * sign).mean())
 
 
-@pytest.mark.parametrize(("budget", "held"), [(0.3, 0.3), (2.0, 1 / (1 + 3 * math.exp(-1 / 0.3)))])
-def test_the_manuals_lagrangian_ppo_spends_its_budget(budget, held):
-    """A bandit whose best action is the only one with a cost. Free, the policy is the softmax of reward / 0.3."""
+def manuals_constrained_ppo():
     page = (Path(__file__).parents[2] / "docs" / "extending.md").read_text()
     (code,) = [block for block in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "class LagrangianPPO" in block]
     assert len(code.splitlines()) <= 40
     names = {"__name__": "__main__"}
     exec(code, names)
+    return names["constrained_ppo"]
+
+
+def test_the_manuals_lagrangian_ppo_reads_a_group():
+    cost_critic = TensorDictModule(nn.Linear(3, 1), [("agents", "observation")], [("agents", "cost_value")])
+    loss = manuals_constrained_ppo()(
+        toy.gaussian_actor("agents"), toy.state_critic("agents"), cost_critic, 0.25, ("agents",)
+    )
+    batch = toy.batch("agents").set(("next", "agents", "cost"), torch.ones(8, 2, 1))
+    for name in ("ppo", "costs"):
+        loss[name].value_estimator(batch)
+    assert float(loss(batch)["ppo_price"]) == pytest.approx(0.05 * 0.75)
+
+
+def test_actor_delay_holds_the_actor_against_every_term():
+    actor = toy.deterministic_actor()
+    both = CombinedLoss({"ac": ActorCritic(actor, toy.action_critic()), "bc": BCLoss(actor)})
+    before = next(actor.parameters()).clone()
+    Learner(both, actor_delay=2).step(toy.batch())
+    assert next(actor.parameters()).equal(before)
+
+
+@pytest.mark.parametrize(("budget", "held"), [(0.3, 0.3), (2.0, 1 / (1 + 3 * math.exp(-1 / 0.3)))])
+def test_the_manuals_lagrangian_ppo_spends_its_budget(budget, held):
+    """A bandit whose best action is the only one with a cost. Free, the policy is the softmax of reward / 0.3."""
     actor, cost_critic = toy.categorical_actor(), TensorDictModule(nn.Linear(3, 1), ["observation"], ["cost_value"])
-    loss = names["constrained_ppo"](actor, toy.state_critic(), cost_critic, budget, rate=0.1, entropy_coeff=0.3)
+    loss = manuals_constrained_ppo()(actor, toy.state_critic(), cost_critic, budget, rate=0.1, entropy_coeff=0.3)
     learner, costs = Learner(loss, lr=3e-3), []
     for _ in range(300):
         with torch.no_grad():

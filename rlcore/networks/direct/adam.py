@@ -7,7 +7,7 @@ import sys
 
 import torch
 from torch import Tensor
-from torch.optim import Adam, AdamW, Optimizer
+from torch.optim import Adam, AdamW, Optimizer, lr_scheduler
 
 from rlcore.networks.direct.trust import is_wanted
 
@@ -21,15 +21,38 @@ _ONE = torch.ones((), device="cpu", dtype=torch.float32)  # A number would be wr
 _EVERY_OPTIMIZER = vars(sys.modules[Optimizer.__module__])
 
 
-def _is_plain(optimizer: Optimizer) -> bool:
-    """Say whether ``step`` would do no more than call the kernel. A scheduler replaces it, to watch it."""
+def step_hooks(optimizer: Optimizer) -> list[object]:
+    """Return the dicts of the hooks that run around an optimiser's step."""
+    return [optimizer.__dict__.get(name, True) for name in _HOOKS] + [
+        _EVERY_OPTIMIZER.get(name, True) for name in _GLOBAL_HOOKS
+    ]
+
+
+def is_plain_adam(optimizer: Optimizer) -> bool:
+    """Say whether ``step`` would do no more than Adam's or AdamW's arithmetic, and what ``note_step`` does."""
     own = optimizer.__dict__
     return (
         type(optimizer) in (Adam, AdamW)
-        and not any(name in own for name in ("step", "grad_scale", "found_inf"))
-        and not any(own.get(name, True) for name in _HOOKS)
-        and not any(_EVERY_OPTIMIZER.get(name, True) for name in _GLOBAL_HOOKS)
-        and all(g["fused"] and not (g["amsgrad"] or isinstance(g["lr"], Tensor)) for g in optimizer.param_groups)
+        and ("step" not in own or _is_a_schedulers(own["step"]))
+        and not any(name in own for name in ("grad_scale", "found_inf"))
+        and not any(step_hooks(optimizer))
+        and not any(group["amsgrad"] or group["differentiable"] for group in optimizer.param_groups)
+    )
+
+
+def _is_a_schedulers(step: object) -> bool:
+    return getattr(step, "__globals__", None) is vars(lr_scheduler)
+
+
+def note_step(optimizer: Optimizer) -> None:
+    """Tell a scheduler that the optimiser has stepped. It wraps ``step`` for that alone."""
+    if "step" in optimizer.__dict__:
+        optimizer.__dict__["_opt_called"] = True
+
+
+def _is_plain(optimizer: Optimizer) -> bool:
+    return is_plain_adam(optimizer) and all(
+        g["fused"] and not isinstance(g["lr"], Tensor) for g in optimizer.param_groups
     )
 
 
@@ -49,6 +72,7 @@ def _step_directly(optimizer: Optimizer) -> bool:
         with torch.no_grad():
             torch._foreach_add_(steps, [_ONE] * len(steps)) if params[0].is_cpu else torch._foreach_add_(steps, 1)
             kernel(params, grads, means, squares, [], steps, beta1=beta1, beta2=beta2, amsgrad=False, **settings)
+    note_step(optimizer)
     return True
 
 

@@ -1,0 +1,187 @@
+"""Does one real step while recording it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from rlcore.batch.entries import tensors_of
+from rlcore.batch.keys import Key
+from rlcore.networks.direct.tensordicts import Layout, put, put_together, take_apart
+from rlcore.training.compiled.descent import Descent
+from rlcore.training.compiled.recorder import Recorder, Recording
+from rlcore.training.compiled.snapshot import Snapshot, generator_states
+from rlcore.training.update import Outcome, Update
+
+DONE, BAD_GRADIENT, BROKEN_ASSUMPTION = 1, 0, -1  # A graph's first output. Unless it is DONE, nothing has changed.
+
+
+@dataclass
+class Results:
+    """What a graph's outputs mean, after the first.
+
+    Attributes:
+        metrics: each one's name, and its layout if it is a TensorDict.
+        handed_on: the layout of that data.
+        written: the entries that go into the batch.
+        gradients: the positions in the snapshot of the parameters whose gradients follow, if the graph stops at them.
+    """
+
+    metrics: list[tuple[str, Layout | None]]
+    handed_on: Layout | None
+    written: list[Key]
+    gradients: list[int]
+
+    def unpack(self, outputs: Sequence[Tensor], batch: TensorDictBase, state: Sequence[Tensor]) -> Outcome:
+        """Put the outputs where an eager step leaves them."""
+        rest = iter(outputs)
+        next(rest)
+        metrics = {name: next(rest) if layout is None else put_together(layout, rest) for name, layout in self.metrics}
+        handed_on = None if self.handed_on is None else put_together(self.handed_on, rest)
+        for key in self.written:
+            put(batch, key, next(rest))
+        for position in self.gradients:
+            state[position].grad = next(rest)
+        return Outcome(metrics, handed_on)
+
+
+@dataclass
+class Captured:
+    """A recorded step.
+
+    Attributes:
+        sources: for each of the recording's tensors, its position among the snapshot's, the descent's and the batch's
+            in turn; ``None`` for a constant.
+        rewritten: the positions of the tensors that an eager step replaces, and that the graph writes into.
+        outputs: those of the recorded run.
+    """
+
+    recording: Recording
+    sources: list[int | None]
+    rewritten: list[int]
+    results: Results
+    outputs: list[Tensor]
+
+
+class NotCaptured(NamedTuple):
+    """A step that has only computed its gradients. With no ``reason``, a later one may be captured."""
+
+    outcome: Outcome
+    reason: str | None
+
+
+def _addresses(tensors: Sequence[Tensor]) -> list[int]:
+    return [x.data_ptr() if x.layout is torch.strided and type(x.data) is Tensor else 0 for x in tensors]
+
+
+def _python_problem(recorder: Recorder, before: Snapshot, after: Snapshot, learning: Sequence[Tensor]) -> str | None:
+    """Return what the run did that operators cannot repeat."""
+    if after.key != before.key:
+        return f"each call changes {before.difference(after)}"
+    for old, new in zip(before.tensors, after.tensors, strict=True):
+        if new is not old and before.places.get(id(old)) is None:
+            return "each call replaces a tensor that is not an attribute of one object"
+    known = set(map(id, learning))
+    if any(x.requires_grad and id(x) not in known for x in recorder.inputs):
+        return "a gradient leaves the loss, to a tensor that neither it nor the optimiser has"
+    return None
+
+
+def capture(
+    update: Update,
+    look: Callable[[], Snapshot],
+    before: Snapshot,
+    descent: Descent,
+    batch: TensorDictBase,
+    layout: Layout,
+    leaves: Sequence[Tensor],
+) -> Captured | NotCaptured:
+    """Run a step and return its graph. That goes as far as the gradients, and on if ``descent`` has a key."""
+    # Two entries that are one tensor now need not be in the next batch.
+    leaves = [x.clone(memory_format=torch.contiguous_format) for x in leaves]
+    own, recorder = put_together(layout, iter(leaves)), Recorder()
+    stored, noise, addresses = tensors_of(own), generator_states(before.generators), _addresses(before.tensors)
+    torch.clear_autocast_cache()
+    with recorder.running():
+        outcome = update.compute_gradients(own)
+    written = {key: x for key, x in tensors_of(own).items() if x is not stored.get(key)}
+    after, trained = look(), update.trained
+    if generator_states(before.generators) != noise:
+        recorder.give_up("it draws random numbers with Python or NumPy")
+    if _addresses(before.tensors) != addresses:
+        recorder.give_up("it assigns to a tensor's .data")
+    nested: list[Tensor] = []
+    parts = [x for x in (*outcome.metrics.values(), outcome.handed_on) if x is not None and not isinstance(x, Tensor)]
+    if any(take_apart(part, nested) is None for part in parts):
+        recorder.give_up("an output is not made of tensors")
+    reason = recorder.problem or _python_problem(recorder, before, after, trained.all + trained.stepped())
+    if reason or recorder.is_one_off or not (descent.key is None or descent.has_state_for_the_gradients()):
+        for key, value in written.items():
+            put(batch, key, value)
+        return NotCaptured(outcome, None if recorder.is_one_off else reason)
+
+    with torch.no_grad():
+        # What the step replaced is written in place, into a tensor that nobody else holds.
+        rewritten = [
+            i for i, (old, new) in enumerate(zip(before.tensors, after.tensors, strict=True)) if new is not old
+        ]
+        twins = {i: before.tensors[i].detach().clone() for i in rewritten}
+        for position, twin in twins.items():
+            recorder.stand_in(before.tensors[position], twin)
+        with recorder.running():
+            outputs, results = _finish(
+                recorder, update, descent, outcome, written, [(twins[i], after.tensors[i]) for i in rewritten], before
+            )
+    for position, twin in twins.items():
+        before.put(position, twin)
+    recording = recorder.finish(outputs)
+    state = [twins.get(i, x) for i, x in enumerate(before.tensors)]
+    positions = {id(x): i for i, x in enumerate([*state, *descent.tensors, *leaves])}
+    return Captured(recording, [positions.get(id(x)) for x in recording.tensors], rewritten, results, outputs)
+
+
+def _finish(
+    recorder: Recorder,
+    update: Update,
+    descent: Descent,
+    outcome: Outcome,
+    written: dict[Key, Tensor],
+    replaced: Sequence[tuple[Tensor, Tensor]],
+    snapshot: Snapshot,
+) -> tuple[list[Tensor], Results]:
+    """Do the rest of the step, and return the graph's outputs."""
+    metrics, holds = outcome.metrics, recorder.assumptions_hold()
+    outputs: list[Tensor] = []
+    layouts: list[tuple[str, Layout | None]] = []
+    for name, value in metrics.items():
+        outputs += [value] if isinstance(value, Tensor) else []
+        layouts.append((name, None if isinstance(value, Tensor) else take_apart(value, outputs)))
+    handed_on = None if outcome.handed_on is None else take_apart(outcome.handed_on, outputs)
+    # An output must not be a view of something that the next step overwrites.
+    outputs = [x if recorder.has_made(x) else x.clone() for x in (*outputs, *written.values())]
+    for (old, _), value in zip(replaced, [new.clone() for _, new in replaced], strict=True):
+        old.copy_(value)
+    if descent.key is None:
+        recorder.keep_writes_if(holds)
+        grads = {
+            i: x.grad for i, x in enumerate(snapshot.tensors) if x.is_leaf and x.requires_grad and x.grad is not None
+        }
+        status = torch.full((), DONE, device="cpu")
+        status = status if holds is None else torch.where(holds, DONE, BROKEN_ASSUMPTION)
+        return [status, *outputs, *grads.values()], Results(layouts, handed_on, [*written], [*grads])
+    norms, scales = descent.measure()
+    is_usable = norms["grad_norm"].isfinite()
+    norms.update({"skipped": (~is_usable).to(norms["grad_norm"].dtype)} if update.skip_non_finite else {})
+    status = torch.where(is_usable, DONE, BAD_GRADIENT)
+    if holds is not None:
+        status = torch.where(holds.to(status.device), status, BROKEN_ASSUMPTION)
+        is_usable = status == DONE
+    recorder.keep_writes_if(is_usable)
+    descent.apply(scales, is_usable)
+    layouts[:0] = [(name, None) for name in norms]
+    return [status, *norms.values(), *outputs], Results(layouts, handed_on, [*written], [])

@@ -1,0 +1,61 @@
+"""A captured step, run on the tensors of the moment."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Hashable, Sequence
+
+import torch
+from torch import Tensor
+
+from rlcore.training.compiled.capture import Captured
+from rlcore.training.compiled.inductor import Runnable
+
+
+def without_autocast() -> contextlib.AbstractContextManager[object]:
+    """A recording has its casts in it."""
+    return torch._C._DisableAutocast() if torch._C._is_any_autocast_enabled() else contextlib.nullcontext()
+
+
+class Graph:
+    """Keeps of a captured step only its constants, so that no batch and no replaced weight stays alive.
+
+    Attributes:
+        compiled: the compiled code, or ``None`` while the operators are replayed one by one.
+        is_final: whether compiling was tried.
+    """
+
+    def __init__(self, captured: Captured) -> None:
+        recording = captured.recording
+        self.module, self.draws, self.assumes_values = recording.graph, recording.draws, recording.assumes_values
+        self.results, self.rewritten = captured.results, captured.rewritten
+        self.compiled: Runnable | None = None
+        self.is_final = False
+        pairs = zip(recording.tensors, captured.sources, strict=True)
+        self._sources = [tensor if source is None else source for tensor, source in pairs]
+        self._bound_to: Sequence[Tensor] = ()
+        self._inputs: list[Tensor] = []
+        self._from_batch: list[tuple[int, int]] = []
+
+    def inputs(self, state: Sequence[Tensor], leaves: Sequence[Tensor]) -> list[Tensor]:
+        """Return the tensors of the loss, the optimisers and the batch that it reads."""
+        if state is not self._bound_to:
+            self._bound_to, count = state, len(state)
+            self._inputs = [one if isinstance(one, Tensor) else state[min(one, count - 1)] for one in self._sources]
+            self._from_batch = [
+                (i, one - count) for i, one in enumerate(self._sources) if isinstance(one, int) and one >= count
+            ]
+        inputs = self._inputs.copy()
+        for place, leaf in self._from_batch:
+            inputs[place] = leaves[leaf].contiguous()
+        return inputs
+
+    def examples(self, inputs: Sequence[Tensor]) -> tuple[list[Tensor], Hashable]:
+        """Return all that a compiler needs to see, and what is equal for graphs that compile to the same."""
+        examples = [*inputs, *[draw.example() for draw in self.draws]]
+        layouts = [(x.shape, x.stride(), x.dtype, x.device) for x in examples]
+        return examples, (self.module.code, *layouts, torch.get_num_threads())
+
+    def __call__(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        with torch.no_grad(), without_autocast():
+            return (self.compiled or self.module.forward)(*inputs, *[draw() for draw in self.draws])

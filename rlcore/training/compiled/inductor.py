@@ -1,0 +1,40 @@
+"""Hands a recorded graph to Inductor."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+from torch import Tensor, fx
+
+Runnable: TypeAlias = Callable[..., Sequence[Tensor]]
+_OPTIONS = {
+    "size_asserts": False,  # The step has checked its inputs.
+    "fallback_random": True,
+    "emulate_precision_casts": True,
+}
+
+
+@functools.cache
+def lacks_compiler() -> bool:
+    """Say whether this machine has no C++ compiler, which Inductor needs."""
+    from torch._inductor import cpp_builder, exc  # It takes a second to import.
+
+    try:
+        cpp_builder.get_cpp_compiler()
+    except (exc.InvalidCxxCompiler, OSError, RuntimeError):
+        return True
+    return False
+
+
+def compile_graph(graph: fx.GraphModule, inputs: Sequence[Tensor]) -> Runnable:
+    """Return the graph as compiled code, from Inductor's cache if it is there. The inputs are not changed."""
+    import torch._inductor
+
+    if not all(type(x) is Tensor or isinstance(x, torch.nn.Parameter) and type(x.data) is Tensor for x in inputs):
+        raise TypeError("its tensors are of a subclass of Tensor")
+    with torch.random.fork_rng(devices=[]):
+        run: Runnable = torch._inductor.compile(copy.deepcopy(graph), [x.detach() for x in inputs], dict(_OPTIONS))
+    return run

@@ -1,0 +1,274 @@
+"""All in Python that a step can depend on, as a key for its graph and as a quick check that nothing has changed."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import dis
+import enum
+import functools
+import gc
+import io
+import itertools
+import logging
+import operator
+import random
+import sys
+import types
+from collections.abc import Hashable, Iterable, Iterator, Mapping, MutableMapping
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+from torch import Tensor, nn
+from torch._C._dynamo.guards import TensorGuards
+from torch.nn.modules import module as every_module
+from torch.nn.parameter import is_lazy
+
+from rlcore.core.coefficients import CoefficientSet
+from rlcore.core.updaters import TargetNetUpdater
+from rlcore.networks.network import Network
+
+Generator: TypeAlias = random.Random | np.random.Generator | np.random.RandomState
+_VALUES = (
+    type(None),
+    int,
+    float,
+    complex,
+    str,
+    bytes,
+    enum.Enum,
+    np.generic,
+    torch.dtype,
+    torch.device,
+    torch.Size,
+    range,
+)
+_LIBRARIES = frozenset({"torch", "torchrl", "tensordict", "rlcore", "numpy", *sys.stdlib_module_names})
+# What these hold is derived from what is looked at anyway, or has no part in a loss.
+_CLOSED = (Network, TargetNetUpdater, logging.Logger)
+_DERIVED = frozenset({"_flat_weights", "_flat_weight_refs", "_cache", "_non_persistent_buffers_set"})
+_REGISTRIES = ("_modules", "_parameters", "_buffers")  # Their entries are attributes to a user.
+_GLOBAL_HOOKS = [f"_global_{way}_{kind}" for way in ("forward", "backward") for kind in ("hooks", "pre_hooks")]
+_DEPTH, _MOST_ITEMS = 6, 200_000
+_ABSENT = object()
+_hooks_of = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
+
+
+def _is_library(module_name: object) -> bool:
+    return str(module_name).partition(".")[0] in _LIBRARIES
+
+
+@functools.lru_cache(4096)
+def _names_in(code: types.CodeType) -> tuple[frozenset[str], frozenset[str]]:
+    """Return the globals that code loads, and all names in it, with those of the functions that it defines."""
+    inner = [_names_in(one) for one in code.co_consts if isinstance(one, types.CodeType)]
+    loaded = frozenset(one.argval for one in dis.get_instructions(code) if one.opname == "LOAD_GLOBAL")
+    return loaded.union(*[one[0] for one in inner]), frozenset(code.co_names).union(*[one[1] for one in inner])
+
+
+def _is_same_value(first: object, second: object) -> bool:
+    if first is second or type(first) is not type(second):
+        return first is second
+    if isinstance(first, list | tuple) and isinstance(second, list | tuple):
+        return len(first) == len(second) and all(map(_is_same_value, first, second))
+    return isinstance(first, _VALUES) and bool(first == second)
+
+
+def generator_states(generators: Iterable[Generator]) -> str:
+    """Return the state of Python's and NumPy's random numbers, and of these generators."""
+    states: list[object] = [random.getstate(), np.random.get_state(legacy=False)]
+    for one in generators:
+        is_numpy = not isinstance(one, random.Random)
+        states.append(getattr(one, "bit_generator", one).__getstate__() if is_numpy else one.getstate())  # type: ignore[union-attr]
+    return repr(states)
+
+
+class Snapshot:
+    """What can be reached from some roots: modules, their attributes and hooks, and the variables of their code.
+
+    Attributes:
+        key: equal for two snapshots under which a step does the same operators, on tensors at the same positions.
+        tensors: every tensor found.
+        places: for a tensor that is in exactly one dict, that dict and its key there.
+        generators: the sources of random numbers that are not torch's.
+        problem: why no snapshot can tell when this state changes, if so.
+    """
+
+    def __init__(self, roots: Mapping[str, object]) -> None:
+        self.tensors: list[Tensor] = []
+        self.places: dict[int, tuple[MutableMapping[Any, object], Hashable] | None] = {}
+        self.generators: list[Generator] = []
+        self.problem: str | None = None
+        self._items: list[object] = []
+        self._paths: list[str] = []
+        self._numbered: dict[int, tuple[int, object]] = {}  # It also keeps each object, so that no other gets its id.
+        self._containers: list[object] = []
+        self._entries: tuple[list[Mapping[str, object]], list[str]] = ([], [])
+        self._arrays: list[np.ndarray[Any, Any]] = []
+        for name, root in {**roots, **{name: vars(every_module).get(name) for name in _GLOBAL_HOOKS}}.items():
+            self._visit(root, name, _DEPTH)
+        self.key = tuple(self._items)
+        self._guarded = [x for x in self.tensors if not is_lazy(x) and x.layout is torch.strided and not x.is_nested]
+        self._learning = [x for x in self._guarded if x.requires_grad and x.is_leaf]
+        self._guards = TensorGuards(*self._guarded, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        self._held, self._hooks = self._look(), list(map(_hooks_of, self._learning))
+        self._bytes = [array.tobytes() for array in self._arrays]
+
+    def _look(self) -> list[object]:
+        # The collector lists the contents of all containers in one call, many times faster than a loop would.
+        held = gc.get_referents(*self._containers)
+        held += [holder.get(name, _ABSENT) for holder, name in zip(*self._entries, strict=True)]
+        return held
+
+    def is_current(self) -> bool:
+        """Say whether all is as it was, apart from the values in the tensors."""
+        now, before = self._look(), self._held
+        if len(now) != len(before):
+            return False
+        if not all(map(operator.is_, now, before)):
+            changed = itertools.compress(zip(now, before, strict=True), map(operator.is_not, now, before))
+            if not all(itertools.starmap(_is_same_value, changed)):
+                return False
+        return (
+            self._guards.check(*self._guarded)
+            and list(map(_hooks_of, self._learning)) == self._hooks
+            and [array.tobytes() for array in self._arrays] == self._bytes
+        )
+
+    def put(self, position: int, tensor: Tensor) -> None:
+        """Put another tensor in the place of one that is among the ``places``."""
+        place = self.places[id(self.tensors[position])]
+        assert place is not None
+        place[0][place[1]] = tensor
+
+    def difference(self, other: Snapshot) -> str:
+        """Name the first thing that differs."""
+        pairs = zip(self._paths, self.key, other.key, strict=False)
+        return next((path for path, own, theirs in pairs if own != theirs), "the networks")
+
+    def _note(self, path: str, item: object) -> None:
+        self._paths.append(path)
+        self._items.append(item)
+
+    def _visit(self, value: object, path: str, depth: int) -> None:
+        if isinstance(value, _VALUES):
+            return self._note(path, (type(value), value))
+        if isinstance(value, tuple | frozenset) and depth:
+            self._note(path, (type(value), len(value)))
+            return self._visit_each(value, path, depth)
+        if id(value) in self._numbered:
+            if isinstance(value, Tensor):
+                self.places[id(value)] = None
+            return self._note(path, ("again", self._numbered[id(value)][0]))
+        self._numbered[id(value)] = (len(self._numbered), value)
+        if len(self._items) > _MOST_ITEMS:
+            self.problem = self.problem or f"{path} leads to too many Python objects to watch"
+        elif isinstance(value, Tensor):
+            self._visit_tensor(value, path)
+        elif isinstance(value, nn.Module):
+            self._visit_object(value, path, _DEPTH)
+        elif not depth or isinstance(value, _CLOSED) or getattr(type(value), "is_opaque_to_snapshots", False):
+            self._note(path, type(value) if isinstance(value, _CLOSED) else id(value))
+        elif isinstance(value, dict):
+            self._visit_dict(value, path, depth - 1)
+        elif isinstance(value, list | set | collections.deque):
+            self._note(path, (type(value), len(value)))
+            self._containers.append(value)
+            self._visit_each(value, path, depth)
+        else:
+            self._visit_other(value, path, depth - 1)
+
+    def _visit_each(self, values: Iterable[object], path: str, depth: int) -> None:
+        for index, value in enumerate(values):
+            self._visit(value, f"{path}[{index}]", depth - 1)
+
+    def _visit_tensor(self, tensor: Tensor, path: str) -> None:
+        self.tensors.append(tensor)
+        if is_lazy(tensor) or tensor.layout is not torch.strided or tensor.is_nested:
+            return self._note(path, id(tensor))
+        learns = tensor.is_leaf and tensor.requires_grad
+        self._note(path, (tensor.shape, tensor.stride(), tensor.dtype, tensor.device, learns))
+        if learns:
+            self._visit(_hooks_of(tensor), f"the hooks of {path}", _DEPTH)
+
+    def _visit_dict(self, held: dict[Any, object], path: str, depth: int) -> None:
+        self._containers.append(held)
+        self._note(path, dict)
+        # A module's networks come first, so that each is named by its usual path.
+        for key, value in sorted(
+            held.items(), key=lambda item: not (isinstance(item[0], str) and item[0] == "_modules")
+        ):
+            if not (isinstance(key, str) and key in _DERIVED):
+                inner = path if isinstance(key, str) and key in _REGISTRIES else f"{path}.{key}"
+                self._note(inner, key if isinstance(key, (*_VALUES, tuple)) else id(key))
+                if isinstance(value, Tensor) and id(value) not in self._numbered:
+                    self.places[id(value)] = (held, key)
+                self._visit(value, inner, depth)
+        self._note(path, _ABSENT)
+
+    def _visit_entry(self, holder: Mapping[str, object], name: str, path: str, depth: int) -> None:
+        """Watch one entry of a dict whose others do not matter."""
+        self._entries[0].append(holder)
+        self._entries[1].append(name)
+        self._visit(holder.get(name, _ABSENT), path, depth)
+
+    def _visit_object(self, value: object, path: str, depth: int) -> None:
+        self._visit(type(value), type(value).__name__, _DEPTH)
+        held = getattr(value, "__dict__", None)
+        if isinstance(value, TensorDict | CoefficientSet):
+            name = "_tensordict" if isinstance(value, TensorDict) else "for_each_stream"
+            self._visit(getattr(value, name), path, depth + 1)
+            self._visit_entry(held or {}, name, path, depth)
+        elif isinstance(held, dict):
+            self._visit_dict(held, path, depth)
+        else:
+            self._note(path, id(value))
+        slots = [] if _is_library(type(value).__module__) else getattr(type(value), "__slots__", ())
+        for name in [slots] if isinstance(slots, str) else slots:
+            self._containers.append(value)
+            self._visit(getattr(value, name, None), f"{path}.{name}", depth)
+
+    def _visit_other(self, value: object, path: str, depth: int) -> None:
+        if isinstance(value, type):
+            self._note(path, id(value))
+            for kind in [kind for kind in value.__mro__ if not _is_library(kind.__module__)]:
+                self._visit(gc.get_referents(vars(kind))[0], kind.__name__, _DEPTH)
+        elif isinstance(value, types.FunctionType):
+            self._visit_function(value, path, depth)
+        elif isinstance(value, types.MethodType):
+            self._visit((value.__func__, value.__self__), path, depth + 2)
+        elif isinstance(value, functools.partial):
+            self._visit((value.func, value.args, value.keywords), path, depth + 2)
+        elif isinstance(value, property | staticmethod | classmethod):
+            self._visit(value.fget if isinstance(value, property) else value.__func__, path, depth + 1)
+        elif isinstance(value, np.ndarray):
+            self._arrays.append(value)
+            self._note(path, (value.shape, value.dtype, value.tobytes()))
+        elif isinstance(value, Generator | types.ModuleType):
+            self.generators += [value] if isinstance(value, Generator) else []
+            self._note(path, id(value))
+        else:
+            if isinstance(value, Iterator) and not isinstance(value, io.IOBase):
+                self._note(path, operator.length_hint(value, -1))
+                if self._items[-1] == -1:
+                    self.problem = self.problem or f"{path} is an iterator, whose position cannot be watched"
+            self._visit_object(value, path, depth)
+
+    def _visit_function(self, function: types.FunctionType, path: str, depth: int) -> None:
+        self._note(path, function.__code__)
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            self._containers.append(cell)
+            with contextlib.suppress(ValueError):  # The cell is empty.
+                self._visit(cell.cell_contents, f"the variable {name} of {function.__name__}", depth)
+        if _is_library(function.__globals__.get("__name__")):
+            return
+        self._visit((function.__defaults__, function.__kwdefaults__), path, depth + 1)
+        loaded, named = _names_in(function.__code__)
+        for name in sorted(loaded & function.__globals__.keys()):
+            self._visit_entry(function.__globals__, name, f"the global {name}", depth)
+            module = function.__globals__[name]
+            if isinstance(module, types.ModuleType) and not _is_library(module.__name__):
+                for attribute in sorted(named & vars(module).keys()):
+                    self._visit_entry(vars(module), attribute, f"{name}.{attribute}", depth)

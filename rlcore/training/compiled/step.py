@@ -1,0 +1,297 @@
+"""Chooses for each batch between a graph and the eager update, so that both give the same."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import warnings
+from collections import Counter
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from tensordict import TensorDictBase
+from tensordict.nn import composite_lp_aggregate, skip_existing
+from torch import Tensor
+
+from rlcore.networks.direct.adam import note_step
+from rlcore.networks.direct.tensordicts import Layout, take_apart
+from rlcore.training.compiled import inductor
+from rlcore.training.compiled.capture import BAD_GRADIENT, DONE, NotCaptured, capture
+from rlcore.training.compiled.descent import Descent
+from rlcore.training.compiled.graph import Graph, without_autocast
+from rlcore.training.compiled.snapshot import Snapshot
+from rlcore.training.update import Outcome, Restore, Update
+
+MOST_GRAPHS = 12
+_MOST_REMEMBERED = 64  # states of the loss, and kinds of batch in each
+_MOST_VARIANTS = 3  # graphs for one kind of batch, which assume different values
+_PATIENCE = 8  # how often in a row a graph may be of no use before that is given up
+_REST = 32  # how many eager steps then pass with no look at the loss
+_UNEVEN = (
+    "values steer Python or decide shapes, and differ from batch to batch. A recurrent network needs whole padded "
+    "episodes or slices of one length, and a batch norm or a value normaliser needs batches with no padding"
+)
+_LOGGER = logging.getLogger("rlcore")
+
+
+@dataclass(eq=False)
+class _Situation:
+    """One kind of batch under one state of the loss.
+
+    Attributes:
+        graphs: for each way to descend.
+        misses: how many more batches broke the graphs' assumptions than kept them, lately.
+    """
+
+    graphs: dict[Hashable, list[Graph]] = field(default_factory=dict)
+    is_eager: bool = False
+    misses: int = 0
+
+
+class _State(NamedTuple):
+    """The loss and the optimisers as they were last seen, and all their tensors."""
+
+    snapshot: Snapshot
+    descent: Descent
+    settings: Hashable
+    tensors: list[Tensor]
+
+
+def _torch_settings() -> Hashable:
+    return (
+        torch.is_grad_enabled(),
+        torch.get_default_dtype(),
+        torch.get_num_threads(),
+        torch._C._is_any_autocast_enabled() and (torch.get_autocast_dtype("cpu"), torch.get_autocast_dtype("cuda")),
+        composite_lp_aggregate(nowarn=True),
+        str(skip_existing()),
+    )
+
+
+class CompiledStep:
+    """Runs ``update`` as a graph wherever one is known to give the same.
+
+    A situation's first step is eager, which builds whatever is built once. Its second is recorded.
+
+    Attributes:
+        counts: how many steps were "eager", "recorded", "replayed" or "compiled", and how many "graphs" were compiled.
+    """
+
+    is_opaque_to_snapshots = True
+
+    def __init__(self, update: Update) -> None:
+        self._update = update
+        self.counts: Counter[str] = Counter()
+        self._known: dict[Hashable, tuple[Snapshot, dict[Hashable, _Situation]]] = {}
+        self._situations: dict[Hashable, _Situation] = {}
+        self._compiled: dict[Hashable, inductor.Runnable] = {}
+        self._state: _State | None = None
+        self._owned: dict[int, Tensor] = {}
+        self._said: set[str] = set()
+        self._strangers = self._resting = 0
+        self._rest_from: Hashable = None
+        self._changed = ""
+        self._can_compile = self._has_gradients = True
+
+    def __reduce__(self) -> tuple[type, tuple[Update]]:
+        return CompiledStep, (self._update,)  # A copy makes graphs of its own.
+
+    def run(self, batch: TensorDictBase) -> Outcome:
+        """Do the whole step."""
+        update, leaves = self._update, list[Tensor]()
+        layout = take_apart(batch, leaves)
+        if update.call is not update.loss:
+            return self._eager(batch, "the loss takes statistics across ranks")
+        if layout is None or any(x.requires_grad for x in leaves):
+            return self._eager(batch, "the batch holds more than dense tensors with no gradient")
+        shapes = tuple([(x.shape, x.dtype, x.device) for x in leaves])
+        kind = (layout, shapes, update.actor_is_due, update.autocast, update.skip_non_finite, _torch_settings())
+        if self._resting and self._rest_from in (None, kind):
+            self._resting -= 1
+            return self._eager(batch)
+        state = self._keep_up()
+        situation = self._situations.get(kind)
+        if situation is None or state.snapshot.problem:
+            return self._meet(batch, kind, state.snapshot)
+        self._strangers = 0
+        if situation.is_eager:
+            self._resting, self._rest_from = _REST, kind
+            return self._eager(batch)
+        graphs = situation.graphs.setdefault((state.descent.key, state.settings), [])
+        for graph in graphs:
+            state = self._with_own_copies(graph, state) if graph.rewritten else state
+            outcome = self._try(graph, state, batch, leaves)
+            if outcome is not None:
+                situation.misses = max(situation.misses - 1, 0)
+                return outcome
+        situation.misses += bool(graphs)
+        if situation.misses >= _PATIENCE:
+            situation.is_eager = True
+            return self._eager(batch, _UNEVEN)
+        if len(graphs) >= _MOST_VARIANTS:
+            return self._eager(batch)
+        return self._record(situation, graphs, state, batch, layout, leaves)
+
+    def _say_once(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            warnings.warn(f"Learner(compile=True): {message}.", stacklevel=2)
+
+    def _eager(self, batch: TensorDictBase, reason: str | None = None) -> Outcome:
+        if reason is not None:
+            self._say_once(f"it updates eagerly, because {reason}")
+        self.counts["eager"] += 1
+        self._has_gradients = True
+        return self._update.run(batch)
+
+    def _look(self) -> Snapshot:
+        return Snapshot(
+            {"loss": self._update.loss, "the optimiser's parameters": tuple(self._update.trained.stepped())}
+        )
+
+    def _descent_settings(self) -> Hashable:
+        update = self._update
+        names = tuple(update.max_grad_norm) if isinstance(update.max_grad_norm, Mapping) else None
+        return names, update.accumulate == 1 and not update.accumulator.count, self._can_compile
+
+    def _keep_up(self) -> _State:
+        """Return the state of the loss and of the optimisers, looking anew only if either has changed."""
+        update, state = self._update, self._state
+        if (
+            state
+            and state.settings == self._descent_settings()
+            and state.snapshot.is_current()
+            and state.descent.is_current()
+        ):
+            return state
+        update.loss.sync_networks()
+        update.trained.follow_the_loss()
+        snapshot = self._look()
+        if snapshot.key not in self._known:
+            if len(self._known) >= _MOST_REMEMBERED:
+                del self._known[next(iter(self._known))]
+            self._changed = "the batch" if state is None else snapshot.difference(state.snapshot)
+        # The first snapshot stays with its key, which has the ids of some of its objects.
+        self._known[snapshot.key] = self._known.pop(snapshot.key, (snapshot, {}))
+        self._situations = self._known[snapshot.key][1]
+        if self._can_compile and update.loss.placement.device.type == "cpu" and inductor.lacks_compiler():
+            self._give_up_compiling("this machine has no C++ compiler")
+        # With no compiler, the optimiser's own kernels are the faster way on the CPU.
+        is_whole = update.accumulate == 1 and not update.accumulator.count
+        is_whole = is_whole and (self._can_compile or update.loss.placement.device.type != "cpu")
+        descent = Descent(update, {id(x): i for i, x in enumerate(snapshot.tensors)}, is_whole)
+        self._owned = {id(x): x for x in snapshot.tensors if id(x) in self._owned}
+        self._state = _State(snapshot, descent, self._descent_settings(), [*snapshot.tensors, *descent.tensors])
+        return self._state
+
+    def _give_up_compiling(self, reason: str) -> None:
+        self._can_compile = False
+        self._say_once(f"it replays the update's operators uncompiled, because {reason}")
+
+    def _meet(self, batch: TensorDictBase, kind: Hashable, snapshot: Snapshot) -> Outcome:
+        """Do the first step in a situation."""
+        reason = snapshot.problem
+        self._changed = "the batch's layout" if self._situations else self._changed
+        if len(self._situations) >= _MOST_REMEMBERED:
+            del self._situations[next(iter(self._situations))]
+        self._situations[kind] = _Situation()
+        self._strangers += 1
+        if reason or self._strangers >= _PATIENCE:
+            if reason is None and not any("at every step" in said for said in self._said):
+                reason = (
+                    f"{self._changed} changes at every step. A number in a tensor or a coefficient may do that freely"
+                )
+            self._resting, self._rest_from, self._strangers = _REST, None, _PATIENCE - 4
+        return self._eager(batch, reason)
+
+    def _record(
+        self,
+        situation: _Situation,
+        graphs: list[Graph],
+        state: _State,
+        batch: TensorDictBase,
+        layout: Layout,
+        leaves: Sequence[Tensor],
+    ) -> Outcome:
+        update, restore = self._update, self._update.remember()
+        self.counts["recorded"] += 1
+        self._has_gradients = True
+        state.descent.refresh_settings()
+        captured = capture(update, self._look, state.snapshot, state.descent, batch, layout, leaves)
+        if isinstance(captured, NotCaptured):
+            if captured.reason is not None:
+                situation.is_eager = True
+                self._say_once(f"it updates eagerly, because {captured.reason}")
+            return update.finish(captured.outcome, batch, restore)
+        graph = Graph(captured)
+        graphs.append(graph)
+        if not graph.assumes_values:  # Any other is compiled once a second batch has kept its assumptions.
+            self._compile(graph, captured.recording.tensors)
+        return self._conclude(graph, captured.outputs, state, batch, restore) or self._eager(batch)
+
+    def _compile(self, graph: Graph, inputs: Sequence[Tensor]) -> None:
+        (examples, key), graph.is_final = graph.examples(inputs), True
+        if key not in self._compiled and self._can_compile:
+            if len(self._compiled) >= MOST_GRAPHS:
+                return self._say_once(f"it has compiled {MOST_GRAPHS} graphs, and replays further ones uncompiled")
+            name = type(self._update.loss).__name__
+            _LOGGER.warning("rlcore is compiling the update of %s. Later runs take it from the cache.", name)
+            try:
+                with torch.no_grad(), without_autocast():
+                    self._compiled[key] = inductor.compile_graph(graph.module, examples)
+            except Exception as error:  # The compiler raises errors of every kind.
+                return self._give_up_compiling(f"the compiler failed: {''.join(str(error).strip().splitlines()[:1])}")
+            self.counts["graphs"] += 1
+        graph.compiled = self._compiled.get(key)
+
+    def _with_own_copies(self, graph: Graph, state: _State) -> _State:
+        """Give a graph copies of the tensors that it writes into, and that an eager step would leave as they are."""
+        foreign = [position for position in graph.rewritten if id(state.tensors[position]) not in self._owned]
+        for position in foreign:
+            copy = state.tensors[position].detach().clone()
+            self._owned[id(copy)] = copy
+            state.snapshot.put(position, copy)
+        return self._keep_up() if foreign else state
+
+    def _try(self, graph: Graph, state: _State, batch: TensorDictBase, leaves: Sequence[Tensor]) -> Outcome | None:
+        """Do the step with a graph; or change nothing and return ``None``, if it is not one for this batch."""
+        state.descent.refresh_settings()
+        inputs = graph.inputs(state.tensors, leaves)
+        # A whole compiled step writes last. Any other may have written before it stops or is refused.
+        if graph.compiled is None or state.descent.key is None:
+            restore = self._update.remember()
+        else:
+            restore = functools.partial(torch.set_rng_state, torch.get_rng_state()) if graph.draws else lambda: None
+        try:
+            outputs = graph(inputs)
+        except (RuntimeError, IndexError):  # The eager step explains it. Past a broken assumption it is expected.
+            restore()
+            return None if graph.assumes_values else self._eager(batch)
+        outcome = self._conclude(graph, outputs, state, batch, restore)
+        if outcome is not None:
+            self.counts["replayed" if graph.compiled is None else "compiled"] += 1
+            if not graph.is_final:
+                self._compile(graph, inputs)
+        return outcome
+
+    def _conclude(
+        self, graph: Graph, outputs: Sequence[Tensor], state: _State, batch: TensorDictBase, restore: Restore
+    ) -> Outcome | None:
+        update, descent = self._update, state.descent
+        must_ask = outputs[0].is_cpu or graph.assumes_values or not update.skip_non_finite
+        status = outputs[0].item() if must_ask else DONE
+        if status != DONE:
+            restore()
+            return self._eager(batch) if status == BAD_GRADIENT else None
+        if self._has_gradients:
+            update.trained.clear_gradients()
+        self._has_gradients = descent.key is None
+        outcome = graph.results.unpack(outputs, batch, state.tensors)
+        if descent.key is None:
+            return update.finish(outcome, batch, restore)
+        for optimizer in update.trained.optimizers:
+            note_step(optimizer)
+        update.count_update(moves_targets=not descent.moves_targets)
+        return outcome

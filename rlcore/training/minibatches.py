@@ -1,0 +1,137 @@
+"""Epochs of shuffled minibatches over one batch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from rlcore.batch.entries import replace_entry, tensors_of
+from rlcore.batch.keys import Key
+from rlcore.core.terms import Outputs
+from rlcore.networks.calling import marker_keys, state_keys
+from rlcore.networks.direct.tensordicts import put_together, take_apart
+from rlcore.objectives.common import LossModule
+from rlcore.objectives.ppo import PPOLoss
+
+
+def _check_order_is_not_needed(loss: LossModule, batch: TensorDictBase) -> None:
+    """Refuse to shuffle steps that a loss would then take for a sequence."""
+    for one in [module for module in loss.modules() if isinstance(module, LossModule) and module.network_set.by_name]:
+        estimator = one.value_estimator
+        if (
+            batch.ndim > 1
+            and batch.names[0] != "time"
+            and (estimator is None or estimator.time_dim not in (0, -batch.ndim))
+        ):
+            continue
+        estimated = one.batch_reader.named("value_target") if one.learns == "state" else []
+        if (
+            estimator is not None
+            and estimator.follows_time
+            and not any(batch.get(key, None) is not None for key in estimated)
+        ):
+            fix = "Estimate first, with loss.value_estimator(batch), or pass" if estimated else "Pass"
+        elif any(state_keys(module) or marker_keys(module) for module in one.network_modules()):
+            fix = "Pass"
+        else:
+            continue
+        raise ValueError(
+            f"Learner.fit: {type(one).__name__} follows steps through time, and shuffling the batch's first dimension "
+            f"would mix them. {fix} a batch of shape [sequences, steps]."
+        )
+
+
+def _minibatches(batch: TensorDictBase, order: Tensor, size: int) -> Iterator[TensorDictBase]:
+    """Yield the rows in this order. Each entry is gathered once, and a minibatch holds views of that."""
+    leaves: list[Tensor] = []
+    layout = take_apart(batch, leaves)
+    if layout is None or any(x.requires_grad for x in leaves):
+        yield from (batch[rows] for rows in order.split(size))
+        return
+    shuffled = [x.index_select(0, order.to(x.device)).split(size) for x in leaves]
+    for pieces in zip(*shuffled, strict=True):
+        yield put_together(layout, iter(pieces), rows=len(pieces[0]))
+
+
+class _Priorities:
+    """Collects the priorities that updates write into minibatches, and writes them into the whole batch."""
+
+    def __init__(self) -> None:
+        self._keys: list[Key] | None = None
+        self._written: list[tuple[Tensor, list[Tensor]]] = []
+
+    def run(self, update: Callable[[TensorDictBase], Outputs], minibatch: TensorDictBase, rows: Tensor) -> Outputs:
+        before = tensors_of(minibatch) if self._keys is None else {}
+        metrics = update(minibatch)
+        if self._keys is None:
+            self._keys = [key for key, x in tensors_of(minibatch).items() if x is not before.get(key)]
+        if self._keys:
+            self._written.append((rows, [minibatch.get(key) for key in self._keys]))
+        return metrics
+
+    def write(self, batch: TensorDictBase) -> None:
+        """Write those of one epoch. Rows that it did not reach keep their priority, or get zero."""
+        written, self._written = self._written, []
+        for index, key in enumerate(self._keys or ()):
+            values, old = torch.cat([found[index] for _, found in written]), batch.get(key, None)
+            shape = (len(batch), *values.shape[1:])
+            whole = (
+                old.reshape(shape).to(values)
+                if old is not None and old.numel() == torch.Size(shape).numel()
+                else values.new_zeros(shape)
+            )
+            replace_entry(
+                batch, key, whole.index_copy(0, torch.cat([rows for rows, _ in written]).to(values.device), values)
+            )
+
+
+def _exceeds(metrics: Outputs, max_kl: float) -> bool:
+    divergences = [value for name, value in metrics.items() if name == "kl_approx" or name.endswith("_kl_approx")]
+    return any(float(value) > max_kl for value in divergences)
+
+
+def _means(history: Sequence[Outputs]) -> Outputs:
+    names = [name for name, value in history[-1].items() if isinstance(value, Tensor)]
+    found = {name: [metrics[name] for metrics in history if name in metrics] for name in names}
+    joined = {
+        name: torch.cat([x.flatten() for x in xs]) if xs[0].ndim else torch.stack(xs) for name, xs in found.items()
+    }
+    return {name: (x if x.is_floating_point() else x.float()).mean() for name, x in joined.items()}
+
+
+def fit(
+    loss: LossModule,
+    update: Callable[[TensorDictBase], Outputs],
+    batch: TensorDictBase,
+    epochs: int,
+    size: int | None,
+    max_kl: float | None,
+) -> Outputs:
+    """Do the work of ``Learner.fit``."""
+    if epochs < 1 or (size is not None and size < 1):
+        raise ValueError(f"Learner.fit: epochs is {epochs} and minibatch_size is {size}. Pass 1 or more.")
+    if not isinstance(batch, TensorDictBase) or not batch.ndim or not len(batch):
+        raise ValueError("Learner.fit: the batch has no rows to shuffle. Pass a TensorDict with a batch dimension.")
+    if (
+        max_kl is not None
+        and not any(isinstance(module, PPOLoss) for module in loss.modules())
+        and not any(str(key).endswith("kl_approx") for key in loss.out_keys)
+    ):
+        raise ValueError(f"Learner.fit: max_kl reads kl_approx, which is not among {loss.out_keys}. Leave max_kl out.")
+    _check_order_is_not_needed(loss, batch)
+    history: list[Outputs] = []
+    priorities, size, is_stopped = _Priorities(), size or len(batch), False
+    for _ in range(epochs):
+        order = torch.randperm(len(batch), device="cpu")
+        for rows, minibatch in zip(order.split(size), _minibatches(batch, order, size), strict=True):
+            history.append(priorities.run(update, minibatch, rows))
+            is_stopped = max_kl is not None and _exceeds(history[-1], max_kl)
+            if is_stopped:
+                break
+        priorities.write(batch)
+        if is_stopped:
+            break
+    return {**_means(history), "minibatches": torch.tensor(len(history), device="cpu")}
