@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -26,6 +27,11 @@ class Plain(nn.Module):
 
     def __init__(self, data: TensorDict) -> None:
         super().__init__()
+        self.sources: list[Tensor] = []
+        self.targets: list[Tensor] = []
+        self.read(data)
+
+    def read(self, data: TensorDict) -> None:
         self.obs, self.action, self.next_obs = (
             data["observation"],
             data["action"],
@@ -37,8 +43,6 @@ class Plain(nn.Module):
         )
         mask = data.get(("collector", "mask"), None)
         self.mask = None if mask is None else mask.float()
-        self.sources: list[Tensor] = []
-        self.targets: list[Tensor] = []
 
     def target_of(self, network: nn.Module) -> nn.Module:
         target = copy.deepcopy(network).requires_grad_(False)
@@ -76,6 +80,9 @@ class PPO(Plain):
     def __init__(self, loss: Any, data: TensorDict) -> None:
         super().__init__(data)
         self.actor, self.critic = layers(loss.actor_network), layers(loss.critic_network)
+
+    def read(self, data: TensorDict) -> None:
+        super().read(data)
         self.old, self.advantage, self.target = (
             data["action_log_prob"],
             data["advantage"][:, 0],
@@ -106,6 +113,12 @@ class DQN(Plain):
         return self.mean(F.mse_loss(value, target, reduction="none"))
 
 
+def detached_call(network: nn.Sequential, x: Tensor) -> Tensor:
+    for layer in network:
+        x = F.linear(x, layer.weight.detach(), layer.bias.detach()) if isinstance(layer, nn.Linear) else layer(x)
+    return x
+
+
 class TwoCritics(Plain):
     def __init__(self, loss: Any, data: TensorDict) -> None:
         super().__init__(data)
@@ -119,6 +132,8 @@ class TwoCritics(Plain):
         return [critic(pair).squeeze(-1) for critic in critics]
 
     def frozen_values(self, critics: Any, action: Tensor) -> list[Tensor]:
+        if torch.compiler.is_compiling():  # The compiler cannot follow a change of requires_grad.
+            return self.values([partial(detached_call, critic) for critic in critics], self.obs, action)
         for parameter in self.critic_parameters:
             parameter.requires_grad = False
         values = self.values(critics, self.obs, action)
