@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlcore.functional.host import is_traced
+from rlcore.functional.host import is_readable
 from rlcore.functional.shapes import shift_back
 
 
@@ -22,7 +22,9 @@ def scan(x: Tensor, a: Tensor, cut: Tensor, dim: int) -> Tensor:
     a = a.to(x).expand_as(x)
     if torch._C._are_functorch_transforms_active():
         return scan_by_doubling(x, a, cut, dim)
-    y: Tensor = _scan(x, a, cut, dim) if is_plain(x, a) else _scan_op(x, a, cut, dim)
+    # A dispatch mode sees the operator, and would not see the kernel.
+    is_direct = is_plain(x, a) and (is_readable(x) or not x.is_cpu)
+    y: Tensor = _scan(x, a, cut, dim) if is_direct else _scan_op(x, a, cut, dim)
     return y
 
 
@@ -43,7 +45,7 @@ def scan_by_doubling(x: Tensor, a: Tensor, cut: Tensor, dim: int) -> Tensor:
 
 def is_plain(*tensors: Tensor) -> bool:
     """Say whether the tensors hold real data that neither autograd nor a tracer follows."""
-    if is_traced() or torch._C._are_functorch_transforms_active():
+    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
         return False
     recording = torch.is_grad_enabled()
     return all(not (type(tensor) is not Tensor or recording and tensor.requires_grad) for tensor in tensors)
