@@ -5,9 +5,12 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor
 
+from rlcore.functional.host import is_readable
 from rlcore.functional.scan import cpu_kernel, is_plain, scan
 from rlcore.functional.shapes import shift_back
 
@@ -16,6 +19,17 @@ Factor = float | Tensor
 
 def _tensor(factor: Factor, like: Tensor) -> Tensor:
     return factor if isinstance(factor, Tensor) else like.new_full((), factor)
+
+
+def _fusable(factors: tuple[Factor, ...], flags: tuple[Tensor, ...], reals: tuple[Tensor, ...]) -> bool:
+    """Say whether the kernel may do a whole estimate. Autograd and tracers cannot see into it."""
+    like, held = reals[0], [factor for factor in factors if isinstance(factor, Tensor)]
+    if not (is_readable(like) and is_plain(*flags, *reals, *held)):
+        return False
+    shape, dtype = like.shape, like.dtype
+    misfits = [x for x in flags if x.shape != shape or not x.is_cpu]
+    misfits += [x for x in reals[1:] if x.shape != shape or not x.is_cpu or x.dtype is not dtype]
+    return not misfits and all(x.is_cpu and not x.ndim for x in held)
 
 
 def td0(gamma: Factor, next_value: Tensor, reward: Tensor, terminated: Tensor) -> Tensor:
@@ -33,6 +47,10 @@ def td_lambda(
     dim: int,
 ) -> Tensor:
     """``G = r + gamma ((1 - lambda) V' + lambda G')`` (Sutton, 1988)."""
+    flags, reals = (done, terminated), (next_value, reward)
+    if _fusable((gamma, lmbda), flags, reals):
+        fused: Tensor = cpu_kernel().td_lambda((float(gamma), float(lmbda)), flags + reals, dim)
+        return fused
     cut = done | terminated
     cut.select(dim, -1).fill_(True)
     gamma, lmbda = _tensor(gamma, reward), _tensor(lmbda, reward)
@@ -70,10 +88,9 @@ def gae(
     dim: int,
 ) -> tuple[Tensor, Tensor]:
     """``A = delta + gamma lambda A'`` with ``delta = r + gamma V' - V``, and ``A + V`` (Schulman, 2015)."""
-    factors = [factor for factor in (gamma, lmbda) if isinstance(factor, Tensor)]
-    if value.is_cpu and is_plain(value, next_value, reward, *factors) and not any(f.ndim for f in factors):
-        inputs = (value, next_value, reward, done, terminated)
-        fused: tuple[Tensor, Tensor] = cpu_kernel().gae(float(gamma), float(lmbda), inputs, dim)
+    flags, reals = (done, terminated), (next_value, reward, value)
+    if _fusable((gamma, lmbda), flags, reals):
+        fused: tuple[Tensor, Tensor] = cpu_kernel().gae((float(gamma), float(lmbda)), flags + reals, dim)
         return fused
     delta = td0(gamma, next_value, reward, terminated) - value
     advantage = scan(delta, _tensor(gamma * lmbda, reward), done | terminated, dim)
@@ -87,7 +104,7 @@ def _truncated(log_ratio: Tensor, ceiling: Factor) -> Tensor:
 
 def vtrace(
     gamma: Factor,
-    log_ratio: Tensor,
+    log_ratio: Tensor | tuple[Tensor, Tensor],
     value: Tensor,
     next_value: Tensor,
     reward: Tensor,
@@ -97,7 +114,19 @@ def vtrace(
     rho_thresh: Factor,
     c_thresh: Factor,
 ) -> tuple[Tensor, Tensor]:
-    """``v = V + rho delta + gamma c (v' - V')``, ``A = rho (r + gamma v' - V)`` (Espeholt et al., 2018)."""
+    """``v = V + rho delta + gamma c (v' - V')``, ``A = rho (r + gamma v' - V)`` (Espeholt et al., 2018).
+
+    ``log_ratio`` may be the pair ``(log pi, log mu)``, whose difference the kernel does not have to store.
+    """
+    logs = log_ratio if isinstance(log_ratio, tuple) else (log_ratio,)
+    flags, reals = (done, terminated), (next_value, reward, value, *logs)
+    if _fusable((gamma, rho_thresh, c_thresh), flags, reals):
+        numbers = (float(gamma), float(rho_thresh), float(c_thresh))
+        if not any(map(math.isnan, numbers)):  # The kernel's quick minimum would hide a cap that is NaN.
+            fused: tuple[Tensor, Tensor] = cpu_kernel().vtrace(numbers, flags + reals, dim)
+            return fused
+    if isinstance(log_ratio, tuple):
+        log_ratio = log_ratio[0] - log_ratio[1]
     cut = done | terminated
     rho, c = _truncated(log_ratio, rho_thresh), _truncated(log_ratio, c_thresh)
     delta = td0(gamma, next_value, reward, terminated) - value

@@ -278,7 +278,7 @@ def vtrace_advantage_estimate(
     layout = _Layout(time_dim, state_value, next_state_value, reward)
     advantage, target = returns.vtrace(
         layout.factor(gamma, "gamma"),
-        layout.real(log_pi, "log_pi") - layout.real(log_mu, "log_mu"),
+        (layout.real(log_pi, "log_pi"), layout.real(log_mu, "log_mu")),
         layout.real(state_value, "state_value"),
         *layout.steps(next_state_value, reward, done, terminated),
         layout.beside(rho_thresh) if isinstance(rho_thresh, Tensor) else rho_thresh,
