@@ -100,7 +100,7 @@ class CoefficientSet:
     def _assign(self, name: str, value: object) -> None:
         buffers, given = buffers_of(self._owner), None if value is None else self._checked(name, value)
         others = [one for one in self.for_each_stream if one != name]
-        self.for_each_stream = [*others, name] if isinstance(value, Sequence) else others
+        self.for_each_stream[:] = [*others, name] if isinstance(value, Sequence) else others
         if given is None or given.requires_grad:
             buffers[name] = given  # A learnt coefficient stays the user's own tensor.
             return

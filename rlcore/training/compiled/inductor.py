@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from torch import Tensor, fx
 
+from rlcore.training.compiled.rewrites import rewritten
+
 Runnable: TypeAlias = Callable[..., Sequence[Tensor]]
 _OPTIONS = {
     "size_asserts": False,  # The step has checked its inputs.
     "fallback_random": True,
-    "emulate_precision_casts": True,
+    "pattern_matcher": False,  # It would undo the rewrites.
+    "cpp.enable_floating_point_contract_flag": "fast",
 }
 
 
@@ -35,6 +37,9 @@ def compile_graph(graph: fx.GraphModule, inputs: Sequence[Tensor]) -> Runnable:
 
     if not all(type(x) is Tensor or isinstance(x, torch.nn.Parameter) and type(x.data) is Tensor for x in inputs):
         raise TypeError("its tensors are of a subclass of Tensor")
+    examples, options = [x.detach() for x in inputs], {"config_patches": dict(_OPTIONS)}
     with torch.random.fork_rng(devices=[]):
-        run: Runnable = torch._inductor.compile(copy.deepcopy(graph), [x.detach() for x in inputs], dict(_OPTIONS))
+        run: Runnable = torch._inductor.standalone_compile(
+            rewritten(graph), examples, dynamic_shapes="from_example_inputs", options=options
+        )
     return run

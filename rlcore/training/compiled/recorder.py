@@ -6,7 +6,7 @@ import contextlib
 import operator
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, fx, nn
@@ -24,6 +24,14 @@ _INDEXING = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
 _FILLS = (aten.normal_, aten.uniform_, aten.bernoulli_, aten.exponential_, aten.random_, aten.cauchy_, aten.geometric_)
 _LIKES = (aten.randn_like, aten.rand_like, aten.randint_like)
 _LEAVE_TORCH = ("numpy", "__array__", "__dlpack__", "data_ptr")
+
+
+class Form(NamedTuple):
+    """What ``meta["given"]`` of a node says about each of its tensors."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    is_cpu: bool
 
 
 @dataclass
@@ -196,6 +204,7 @@ class Recorder(TorchDispatchMode):
         given = _tensors_in((args, kwargs))
         node = self._graph.call_function(op, *pytree.tree_map_only(Tensor, self._node_of, (tuple(args), dict(kwargs))))
         result = op(*args, **kwargs)
+        node.meta["given"] = [Form(x.shape, x.dtype, x.is_cpu) for x in given]
         is_view = any(one.alias_info is not None for one in op._schema.returns) and given[0] in self._views_of
         for index, tensor in enumerate(result if isinstance(result, tuple | list) else [result]):
             if isinstance(tensor, Tensor) and not any(tensor is one for one in given):

@@ -49,6 +49,7 @@ _LIBRARIES = frozenset({"torch", "torchrl", "tensordict", "rlcore", "numpy", *sy
 # What these hold is derived from what is looked at anyway, or has no part in a loss.
 _CLOSED = (Network, TargetNetUpdater, logging.Logger)
 _DERIVED = frozenset({"_flat_weights", "_flat_weight_refs", "_cache", "_non_persistent_buffers_set"})
+_DERIVED |= {name for name in vars(nn.Module()) if "state_dict" in name or "hooks_" in name}
 _REGISTRIES = ("_modules", "_parameters", "_buffers")  # Their entries are attributes to a user.
 _GLOBAL_HOOKS = [f"_global_{way}_{kind}" for way in ("forward", "backward") for kind in ("hooks", "pre_hooks")]
 _DEPTH, _MOST_ITEMS = 6, 200_000
@@ -66,14 +67,6 @@ def _names_in(code: types.CodeType) -> tuple[frozenset[str], frozenset[str]]:
     inner = [_names_in(one) for one in code.co_consts if isinstance(one, types.CodeType)]
     loaded = frozenset(one.argval for one in dis.get_instructions(code) if one.opname == "LOAD_GLOBAL")
     return loaded.union(*[one[0] for one in inner]), frozenset(code.co_names).union(*[one[1] for one in inner])
-
-
-def _is_same_value(first: object, second: object) -> bool:
-    if first is second or type(first) is not type(second):
-        return first is second
-    if isinstance(first, list | tuple) and isinstance(second, list | tuple):
-        return len(first) == len(second) and all(map(_is_same_value, first, second))
-    return isinstance(first, _VALUES) and bool(first == second)
 
 
 def generator_states(generators: Iterable[Generator]) -> str:
@@ -105,7 +98,7 @@ class Snapshot:
         self._paths: list[str] = []
         self._numbered: dict[int, tuple[int, object]] = {}  # It also keeps each object, so that no other gets its id.
         self._containers: list[object] = []
-        self._entries: tuple[list[Mapping[str, object]], list[str]] = ([], [])
+        self._entries: list[tuple[Mapping[str, object], str]] = []
         self._arrays: list[np.ndarray[Any, Any]] = []
         for name, root in {**roots, **{name: vars(every_module).get(name) for name in _GLOBAL_HOOKS}}.items():
             self._visit(root, name, _DEPTH)
@@ -113,26 +106,32 @@ class Snapshot:
         self._guarded = [x for x in self.tensors if not is_lazy(x) and x.layout is torch.strided and not x.is_nested]
         self._learning = [x for x in self._guarded if x.requires_grad and x.is_leaf]
         self._guards = TensorGuards(*self._guarded, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-        self._held, self._hooks = self._look(), list(map(_hooks_of, self._learning))
-        self._bytes = [array.tobytes() for array in self._arrays]
+        self._hooks, self._bytes = list(map(_hooks_of, self._learning)), [array.tobytes() for array in self._arrays]
+        # Two tensors may be equal and not the same. All else is compared by ==, which takes a fraction of the time.
+        has_tensors = [
+            any(isinstance(x, Tensor | np.ndarray) for x in gc.get_referents(one)) for one in self._containers
+        ]
+        self._with_tensors = list(itertools.compress(self._containers, has_tensors))
+        self._containers = list(itertools.compress(self._containers, map(operator.not_, has_tensors)))
+        self._equal, self._same = self._look()
 
-    def _look(self) -> list[object]:
+    def _look(self) -> tuple[list[object], list[object]]:
         # The collector lists the contents of all containers in one call, many times faster than a loop would.
-        held = gc.get_referents(*self._containers)
-        held += [holder.get(name, _ABSENT) for holder, name in zip(*self._entries, strict=True)]
-        return held
+        entries = [holder.get(name, _ABSENT) for holder, name in self._entries]
+        return gc.get_referents(*self._containers), gc.get_referents(*self._with_tensors) + entries
 
     def is_current(self) -> bool:
         """Say whether all is as it was, apart from the values in the tensors."""
-        now, before = self._look(), self._held
-        if len(now) != len(before):
+        equal, same = self._look()
+        try:
+            is_equal = equal == self._equal
+        except Exception:  # The == of a user's object may raise anything.
             return False
-        if not all(map(operator.is_, now, before)):
-            changed = itertools.compress(zip(now, before, strict=True), map(operator.is_not, now, before))
-            if not all(itertools.starmap(_is_same_value, changed)):
-                return False
         return (
-            self._guards.check(*self._guarded)
+            is_equal
+            and len(same) == len(self._same)
+            and all(map(operator.is_, same, self._same))
+            and self._guards.check(*self._guarded)
             and list(map(_hooks_of, self._learning)) == self._hooks
             and [array.tobytes() for array in self._arrays] == self._bytes
         )
@@ -210,8 +209,7 @@ class Snapshot:
 
     def _visit_entry(self, holder: Mapping[str, object], name: str, path: str, depth: int) -> None:
         """Watch one entry of a dict whose others do not matter."""
-        self._entries[0].append(holder)
-        self._entries[1].append(name)
+        self._entries.append((holder, name))
         self._visit(holder.get(name, _ABSENT), path, depth)
 
     def _visit_object(self, value: object, path: str, depth: int) -> None:
@@ -220,7 +218,6 @@ class Snapshot:
         if isinstance(value, TensorDict | CoefficientSet):
             name = "_tensordict" if isinstance(value, TensorDict) else "for_each_stream"
             self._visit(getattr(value, name), path, depth + 1)
-            self._visit_entry(held or {}, name, path, depth)
         elif isinstance(held, dict):
             self._visit_dict(held, path, depth)
         else:
