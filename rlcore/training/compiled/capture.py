@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from rlcore.batch.entries import tensors_of
 from rlcore.batch.keys import Key
@@ -76,7 +77,9 @@ class NotCaptured(NamedTuple):
 
 
 def _addresses(tensors: Sequence[Tensor]) -> list[int]:
-    return [x.data_ptr() if x.layout is torch.strided and type(x.data) is Tensor else 0 for x in tensors]
+    return [
+        x.data_ptr() if x.layout is torch.strided and type(x.data) is Tensor else 0 for x in tensors if not is_lazy(x)
+    ]
 
 
 def _python_problem(recorder: Recorder, before: Snapshot, after: Snapshot, learning: Sequence[Tensor]) -> str | None:
@@ -86,9 +89,8 @@ def _python_problem(recorder: Recorder, before: Snapshot, after: Snapshot, learn
     for old, new in zip(before.tensors, after.tensors, strict=True):
         if new is not old and before.places.get(id(old)) is None:
             return "each call replaces a tensor that is not an attribute of one object"
-    known = set(map(id, learning))
-    if any(x.requires_grad and id(x) not in known for x in recorder.inputs):
-        return "a gradient leaves the loss, to a tensor that neither it nor the optimiser has"
+    if recorder.differentiated - set(map(id, learning)):
+        return "a gradient leaves the step, through a tensor that is no parameter of the loss or of the optimiser"
     return None
 
 
@@ -166,22 +168,19 @@ def _finish(
     outputs = [x if recorder.has_made(x) else x.clone() for x in (*outputs, *written.values())]
     for (old, _), value in zip(replaced, [new.clone() for _, new in replaced], strict=True):
         old.copy_(value)
-    if descent.key is None:
-        recorder.keep_writes_if(holds)
-        grads = {
-            i: x.grad for i, x in enumerate(snapshot.tensors) if x.is_leaf and x.requires_grad and x.grad is not None
-        }
-        status = torch.full((), DONE, device="cpu")
-        status = status if holds is None else torch.where(holds, DONE, BROKEN_ASSUMPTION)
-        return [status, *outputs, *grads.values()], Results(layouts, handed_on, [*written], [*grads])
-    norms, scales = descent.measure()
-    is_usable = norms["grad_norm"].isfinite()
-    norms.update({"skipped": (~is_usable).to(norms["grad_norm"].dtype)} if update.skip_non_finite else {})
+    norms, scales = ({}, {}) if descent.key is None else descent.measure()
+    # The compiler's derivative of Huber's loss, for one, is finite where the loss is NaN. An eager step then decides.
+    is_usable = (update.loss.total(metrics) + norms.get("grad_norm", 0)).isfinite()
     status = torch.where(is_usable, DONE, BAD_GRADIENT)
     if holds is not None:
         status = torch.where(holds.to(status.device), status, BROKEN_ASSUMPTION)
         is_usable = status == DONE
     recorder.keep_writes_if(is_usable)
+    if descent.key is None:
+        learning = [(i, x.grad) for i, x in enumerate(snapshot.tensors) if x.is_leaf and x.requires_grad]
+        grads = {position: grad for position, grad in learning if grad is not None}
+        return [status, *outputs, *grads.values()], Results(layouts, handed_on, [*written], [*grads])
     descent.apply(scales, is_usable)
+    norms.update({"skipped": (~is_usable).to(norms["grad_norm"].dtype)} if update.skip_non_finite else {})
     layouts[:0] = [(name, None) for name in norms]
     return [status, *norms.values(), *outputs], Results(layouts, handed_on, [*written], [])

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from rlcore.core.terms import Outputs
 from rlcore.core.updaters import SoftUpdate, UpdaterGroup
@@ -75,6 +76,8 @@ class Descent:
     def _fits(self) -> bool:
         if not (self._parameters and all(map(is_plain_adam, self._update.trained.optimizers))):
             return False
+        if any(is_lazy(p) for p, _ in self._parameters):
+            return False
         device, stepped = self._parameters[0][0].device, {id(p) for p, _ in self._parameters}
         numbers = [number for group in self._groups for number in _settings_of(group)]
         return (
@@ -83,7 +86,7 @@ class Descent:
             and all(x.is_cpu for x in numbers if isinstance(x, Tensor))
             and all(
                 not state
-                or all(state[name].device == device for name in ("step", *_MOMENTS))
+                or all(state[name].device == device for name in _MOMENTS)
                 and state["exp_avg"].dtype is p.dtype
                 for (p, _), state in zip(self._parameters, self._states, strict=True)
             )
@@ -93,8 +96,9 @@ class Descent:
         like = self._parameters[0][0]
         dtype = torch.float64 if like.is_cpu else like.dtype
         # One vector of step counts, of which each state holds a view, spares the graph an input for each parameter.
+        # It is on the device also where torch keeps the counts on the host, which does not learn of a refusal.
         counted = [state["step"] for state in self._states if state]
-        zero = counted[0].new_zeros(()) if counted else like.new_zeros((), dtype=torch.float32)
+        zero = like.new_zeros((), dtype=counted[0].dtype if counted else torch.float32)
         self._counts = torch.stack([state["step"].to(zero) if state else zero for state in self._states])
         for state, count in zip(self._states, self._counts.unbind(), strict=True):
             state.update({"step": count} if state else {})

@@ -40,6 +40,6 @@ def compile_graph(graph: fx.GraphModule, inputs: Sequence[Tensor]) -> Runnable:
     examples, options = [x.detach() for x in inputs], {"config_patches": dict(_OPTIONS)}
     with torch.random.fork_rng(devices=[]):
         run: Runnable = torch._inductor.standalone_compile(
-            rewritten(graph), examples, dynamic_shapes="from_example_inputs", options=options
+            rewritten(graph), [*examples], dynamic_shapes="from_example_inputs", options=options
         )
     return run

@@ -6,7 +6,7 @@ import contextlib
 import operator
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
@@ -104,12 +104,14 @@ class Recorder(TorchDispatchMode):
     Attributes:
         problem: why no graph can stand for this run, if so.
         is_one_off: whether this run did something that later ones will not.
+        differentiated: the ids of the inputs that a gradient may flow into.
     """
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.problem: str | None = None
         self.is_one_off = False
+        self.differentiated: set[int] = set()
         self._graph = fx.Graph()
         self._nodes = WeakTensorKeyDictionary()
         self._views_of = WeakTensorKeyDictionary()  # For an input or a view of one, that input.
@@ -131,11 +133,6 @@ class Recorder(TorchDispatchMode):
     def give_up(self, reason: str) -> None:
         """Let the run go on unrecorded."""
         self.problem = self.problem or reason
-
-    @property
-    def inputs(self) -> list[Tensor]:
-        """The tensors so far that were read, and that no recorded operator made."""
-        return [tensor for _, tensor in self._inputs]
 
     def has_made(self, tensor: Tensor) -> bool:
         """Say whether a tensor is a result with memory of its own."""
@@ -161,11 +158,11 @@ class Recorder(TorchDispatchMode):
             else None
         )
 
-    def keep_writes_if(self, condition: Tensor | None) -> None:
+    def keep_writes_if(self, condition: Tensor) -> None:
         """Take back the writes to inputs so far unless ``condition``. Later writes must see to that themselves."""
         self._keeps_originals = False
-        for tensor, original in self._originals.values() if condition is not None else ():
-            tensor.copy_(torch.where(cast(Tensor, condition).to(tensor.device), tensor, original))
+        for tensor, original in self._originals.values():
+            tensor.copy_(torch.where(condition.to(tensor.device), tensor, original))
 
     def __torch_dispatch__(self, op: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None) -> object:
         kwargs = kwargs or {}
@@ -205,6 +202,8 @@ class Recorder(TorchDispatchMode):
         node = self._graph.call_function(op, *pytree.tree_map_only(Tensor, self._node_of, (tuple(args), dict(kwargs))))
         result = op(*args, **kwargs)
         node.meta["given"] = [Form(x.shape, x.dtype, x.is_cpu) for x in given]
+        if torch.is_grad_enabled() and op is not aten.detach.default:
+            self.differentiated.update(id(x) for x in given if x.requires_grad and self._views_of.get(x) is x)
         is_view = any(one.alias_info is not None for one in op._schema.returns) and given[0] in self._views_of
         for index, tensor in enumerate(result if isinstance(result, tuple | list) else [result]):
             if isinstance(tensor, Tensor) and not any(tensor is one for one in given):

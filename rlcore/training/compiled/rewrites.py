@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-from typing import TypeVar
-
 import torch
 from torch import Tensor, fx
 
 from rlcore.training.compiled.recorder import Form
 
 aten = torch.ops.aten
-Value = TypeVar("Value", Tensor, fx.Proxy)
 # Eigen's rational approximation of tanh, from the highest power down. It is exact to float32's rounding.
 _TANH_RANGE = 7.90531110763549805
 _TANH_ODD: tuple[float, ...] = (
@@ -23,15 +20,15 @@ _TANH_ODD += (1.48572235717979e-05, 6.37261928875436e-04, 4.89352455891786e-03)
 _TANH_EVEN = (1.19825839466702e-06, 1.18534705686654e-04, 2.26843463243900e-03, 4.89352518554385e-03)
 
 
-def _polynomial(x: Value, coefficients: tuple[float, ...]) -> Value:
+def _polynomial(x: Tensor, coefficients: tuple[float, ...]) -> Tensor:
     total = x * coefficients[0] + coefficients[1]
     for coefficient in coefficients[2:]:
         total = total * x + coefficient
     return total
 
 
-def rational_tanh(x: Value) -> Value:
-    """Return tanh of float32 numbers, in a quarter of the time of torch's."""
+def rational_tanh(x: Tensor) -> Tensor:
+    """Return tanh of float32 numbers, in less time than torch's."""
     x = x.clamp(-_TANH_RANGE, _TANH_RANGE)
     square = x * x
     return (x * _polynomial(square, _TANH_ODD) / _polynomial(square, _TANH_EVEN)).clamp(-1.0, 1.0)

@@ -29,6 +29,7 @@ from torch.nn.parameter import is_lazy
 from rlcore.core.coefficients import CoefficientSet
 from rlcore.core.updaters import TargetNetUpdater
 from rlcore.networks.network import Network
+from rlcore.objectives.value.link import EstimatorLink
 
 Generator: TypeAlias = random.Random | np.random.Generator | np.random.RandomState
 _VALUES = (
@@ -47,7 +48,7 @@ _VALUES = (
 )
 _LIBRARIES = frozenset({"torch", "torchrl", "tensordict", "rlcore", "numpy", *sys.stdlib_module_names})
 # What these hold is derived from what is looked at anyway, or has no part in a loss.
-_CLOSED = (Network, TargetNetUpdater, logging.Logger)
+_CLOSED = (Network, EstimatorLink, TargetNetUpdater, logging.Logger)
 _DERIVED = frozenset({"_flat_weights", "_flat_weight_refs", "_cache", "_non_persistent_buffers_set"})
 _DERIVED |= {name for name in vars(nn.Module()) if "state_dict" in name or "hooks_" in name}
 _REGISTRIES = ("_modules", "_parameters", "_buffers")  # Their entries are attributes to a user.

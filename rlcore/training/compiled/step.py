@@ -151,10 +151,13 @@ class CompiledStep:
             {"loss": self._update.loss, "the optimiser's parameters": tuple(self._update.trained.stepped())}
         )
 
-    def _descent_settings(self) -> Hashable:
+    def _descent_settings(self) -> tuple[Hashable, bool]:
+        """Return the groups that are clipped, and whether the graph should go on past the gradients."""
         update = self._update
         names = tuple(update.max_grad_norm) if isinstance(update.max_grad_norm, Mapping) else None
-        return names, update.accumulate == 1 and not update.accumulator.count, self._can_compile
+        # With no compiler, the optimiser's own kernels are the faster way on the CPU.
+        pays = self._can_compile or update.loss.placement.device.type != "cpu"
+        return names, pays and update.accumulate == 1 and not update.accumulator.count
 
     def _keep_up(self) -> _State:
         """Return the state of the loss and of the optimisers, looking anew only if either has changed."""
@@ -178,10 +181,7 @@ class CompiledStep:
         self._situations = self._known[snapshot.key][1]
         if self._can_compile and update.loss.placement.device.type == "cpu" and inductor.lacks_compiler():
             self._give_up_compiling("this machine has no C++ compiler")
-        # With no compiler, the optimiser's own kernels are the faster way on the CPU.
-        is_whole = update.accumulate == 1 and not update.accumulator.count
-        is_whole = is_whole and (self._can_compile or update.loss.placement.device.type != "cpu")
-        descent = Descent(update, {id(x): i for i, x in enumerate(snapshot.tensors)}, is_whole)
+        descent = Descent(update, {id(x): i for i, x in enumerate(snapshot.tensors)}, self._descent_settings()[1])
         self._owned = {id(x): x for x in snapshot.tensors if id(x) in self._owned}
         self._state = _State(snapshot, descent, self._descent_settings(), [*snapshot.tensors, *descent.tensors])
         return self._state
@@ -280,7 +280,7 @@ class CompiledStep:
         self, graph: Graph, outputs: Sequence[Tensor], state: _State, batch: TensorDictBase, restore: Restore
     ) -> Outcome | None:
         update, descent = self._update, state.descent
-        must_ask = outputs[0].is_cpu or graph.assumes_values or not update.skip_non_finite
+        must_ask = outputs[0].is_cpu or descent.key is None or graph.assumes_values or not update.skip_non_finite
         status = outputs[0].item() if must_ask else DONE
         if status != DONE:
             restore()
