@@ -35,6 +35,7 @@ def train(config: Config) -> None:
         lr=config.lr,
         max_grad_norm=10.0,
         target_updater=HardUpdate(loss, value_network_update_interval=125),
+        compile=config.compile,
     )
     buffer, run = parts.replay(100_000, 128), Run(config, learner, config.iterations)
 

@@ -64,7 +64,10 @@ def train(config: Config) -> None:
     actor = DreamerActorLoss(networks.actor, networks.critic, networks.env, imagination_horizon=5)
     actor.make_value_estimator(gamma=0.9, lmbda=0.95)
     loss = Dreamer({"model": model, "actor": actor, "value": DreamerValueLoss(networks.critic, gamma=0.9)})
-    learner, buffer = rlcore.Learner(loss, lr=config.lr, max_grad_norm=100.0), parts.replay(1000, 16)
+    learner, buffer = (
+        rlcore.Learner(loss, lr=config.lr, max_grad_norm=100.0, compile=config.compile),
+        parts.replay(1000, 16),
+    )
 
     run = Run(config, learner, config.iterations)
     for _ in run.batches(itertools.count()):

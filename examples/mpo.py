@@ -43,7 +43,9 @@ def make_learner(config: Shared, env: Any) -> rlcore.Learner:
     optimizer = torch.optim.Adam(
         [{"params": networks}, {"params": [loss.raw_duals], "lr": 0.02}], lr=config.lr, fused=True
     )
-    return rlcore.Learner(loss, optimizer, target_updater=HardUpdate(loss, value_network_update_interval=50))
+    return rlcore.Learner(
+        loss, optimizer, target_updater=HardUpdate(loss, value_network_update_interval=50), compile=config.compile
+    )
 
 
 def sequences(batch: TensorDictBase, length: int) -> TensorDictBase:

@@ -103,7 +103,7 @@ def train(config: Config) -> None:
     else:
         loss = CQLLoss(actor, critic, num_random=4, min_q_weight=0.5, loss_function="l2")
     loss.make_value_estimator(gamma=0.95)
-    learner = rlcore.Learner(loss, lr=config.lr, target_updater=SoftUpdate(loss, tau=0.02))
+    learner = rlcore.Learner(loss, lr=config.lr, target_updater=SoftUpdate(loss, tau=0.02), compile=config.compile)
 
     run = Run(config, learner, config.iterations)
     run.check(data[:1000])

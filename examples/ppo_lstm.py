@@ -7,7 +7,6 @@ Only the actor runs during collection. The loss and the estimator unroll the cri
 
 from dataclasses import dataclass
 
-import torch
 from harness import Options, Run, episode_return, launch, option, parts
 from harness.tasks import Recall
 from tensordict.nn import TensorDictModule, TensorDictSequential
@@ -51,15 +50,13 @@ def train(config: Config) -> None:
         env.append_transform(actor_trunk.make_tensordict_primer())
 
     loss = ClipPPOLoss(actor, critic, normalize_advantage=True)
-    learner = rlcore.Learner(loss, lr=config.lr, max_grad_norm=1.0)
+    learner = rlcore.Learner(loss, lr=config.lr, max_grad_norm=1.0, compile=config.compile)
 
     run = Run(config, learner, config.iterations)
     for batch in run.batches(parts.collect(env, actor, 64 * 32)):
         run.check(batch)
         loss.value_estimator(batch)
-        for _ in range(4):
-            for rows in torch.randperm(len(batch)).split(16):  # Whole rows, so that time stays in order.
-                metrics = learner.step(batch[rows])
+        metrics = learner.fit(batch, epochs=4, minibatch_size=16)  # Whole rows, so that time stays in order.
         run.log(batch.numel(), metrics, episode_return(batch))
 
 

@@ -49,7 +49,7 @@ def train(config: Config) -> None:
     env = TransformedEnv(Recall(64), Compose(InitTracker(), RewardSum(), memory.make_tensordict_primer()))
 
     loss = ReinforceLoss(actor, critic).make_value_estimator("td1", gamma=1.0)
-    learner = rlcore.Learner(loss, lr=config.lr)
+    learner = rlcore.Learner(loss, lr=config.lr, compile=config.compile)
 
     run = Run(config, learner, config.iterations)
     for _ in run.batches(itertools.count()):

@@ -36,7 +36,9 @@ def train(config: Config) -> None:
     loss.make_value_estimator(gamma=0.98)
 
     updater = SoftUpdate(loss, tau=0.01 * actor_delay)
-    learner = rlcore.Learner(loss, lr=config.lr, target_updater=updater, actor_delay=actor_delay)
+    learner = rlcore.Learner(
+        loss, lr=config.lr, target_updater=updater, actor_delay=actor_delay, compile=config.compile
+    )
     buffer, run = parts.replay(100_000, 128), Run(config, learner, config.iterations)
 
     for batch in run.batches(parts.collect(env, explorer, config.frames_per_batch)):

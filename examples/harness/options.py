@@ -48,6 +48,7 @@ class Options:
 
     seed: int = option(0, 0)
     resume: str | None = None
+    compile: bool = False
     threads: int = option(1, 1)
     logger: Logger = field(default_factory=Logger)
 

@@ -62,7 +62,7 @@ def train(config: Config) -> None:
     loss.set_group("agents")
     # A choice of post earns at once, so a long horizon would only add noise.
     loss.make_value_estimator(gamma=0.5, lmbda=0.5)
-    learner = rlcore.Learner(loss, lr=config.lr, max_grad_norm=1.0)
+    learner = rlcore.Learner(loss, lr=config.lr, max_grad_norm=1.0, compile=config.compile)
 
     run = Run(config, learner, config.iterations)
     ranked = TensorDictModule(by_rank, [OBSERVATION, PRESENT], [ACTION])
@@ -72,9 +72,7 @@ def train(config: Config) -> None:
         run.check(batch)
         loss.value_estimator(batch)
         steps = batch.reshape(-1)
-        for _ in range(4):
-            for rows in torch.randperm(len(steps)).split(512):
-                metrics = learner.step(steps[rows])
+        metrics = learner.fit(steps, epochs=4, minibatch_size=512)
         score = evaluate(test_env, actor, EPISODE) if run.is_due(10) else None
         run.log(batch.numel(), metrics, episode_return(batch), eval_return=score)
 

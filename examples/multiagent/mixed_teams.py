@@ -7,7 +7,6 @@ In speaker_listener only the speaker sees the goal, and only the listener can mo
 
 from dataclasses import dataclass
 
-import torch
 from memory import add_memory
 from mpe2 import simple_speaker_listener_v4, simple_tag_v4
 from team import Options, Run, launch, option, parts
@@ -68,7 +67,7 @@ def train(config: Config) -> None:
     if not config.both_learn:
         spec = env.full_action_spec[groups[1], "action"]
         actors.append(TensorDictModule(lambda _: spec.rand(), [(groups[1], "observation")], [(groups[1], "action")]))
-    learner = rlcore.Learner(rlcore.CombinedLoss(losses), lr=config.lr, max_grad_norm=5.0)
+    learner = rlcore.Learner(rlcore.CombinedLoss(losses), lr=config.lr, max_grad_norm=5.0, compile=config.compile)
 
     run = Run(config, learner, config.iterations)
     for batch in run.batches(parts.collect(env, TensorDictSequential(*actors), config.episodes_per_batch * EPISODE)):
@@ -76,9 +75,7 @@ def train(config: Config) -> None:
         for loss in losses.values():
             loss.value_estimator(batch)
         episodes: TensorDictBase = batch.reshape(-1, EPISODE)
-        for _ in range(8):
-            for rows in torch.randperm(len(episodes)).split(10):
-                metrics = learner.step(episodes[rows])
+        metrics = learner.fit(episodes, epochs=8, minibatch_size=10)
         run.log(batch.numel(), metrics, float(episodes["next", groups[0], "episode_reward"][:, -1].mean()))
 
 

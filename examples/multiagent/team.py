@@ -263,7 +263,9 @@ class Team:
 
     def learner_with_targets(self, loss: LossModule) -> rlcore.Learner:
         train, updater = self.config.train, SoftUpdate(loss, tau=self.config.loss.tau)
-        return rlcore.Learner(loss, lr=train.lr, max_grad_norm=train.max_grad_norm, target_updater=updater)
+        return rlcore.Learner(
+            loss, lr=train.lr, max_grad_norm=train.max_grad_norm, target_updater=updater, compile=self.config.compile
+        )
 
     def train_from_replay(self, loss: LossModule, policy: Any, behaviour: Any, noise: Tensor | None = None) -> None:
         """Collect with ``behaviour``, learn from replayed steps, and evaluate ``policy``. ``noise`` is annealed."""

@@ -100,7 +100,7 @@ def train_dqn(config: Config, env: EnvBase) -> None:
     loss = DQNLoss(policy, double_dqn=True)
     loss.set_group(GROUP)
     loss.make_value_estimator(gamma=0.9)
-    learner = rlcore.Learner(loss, lr=config.lr, target_updater=SoftUpdate(loss, tau=0.05))
+    learner = rlcore.Learner(loss, lr=config.lr, target_updater=SoftUpdate(loss, tau=0.05), compile=config.compile)
 
     buffer, run = parts.replay(50_000, 256), Run(config, learner, config.iterations)
     for batch in run.batches(parts.collect(env, TensorDictSequential(policy, exploration), config.frames_per_batch)):
@@ -125,7 +125,7 @@ def train_ppo(config: Config, env: EnvBase) -> None:
     loss = ClipPPOLoss(policy, reads_board(1, "state_value"), entropy_coeff=0.1, normalize_advantage=True)
     loss.set_group(GROUP)
     loss.make_value_estimator(gamma=0.95, lmbda=0.8)
-    learner = rlcore.Learner(loss, lr=config.lr, max_grad_norm=1.0)
+    learner = rlcore.Learner(loss, lr=config.lr, max_grad_norm=1.0, compile=config.compile)
 
     run = Run(config, learner, config.iterations)
     for batch in run.batches(parts.collect(env, policy, config.frames_per_batch)):

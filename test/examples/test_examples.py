@@ -42,6 +42,7 @@ RUNS = [
     ("multiagent/tictactoe", f"{SHORT} frames_per_batch=100 eval_games=5 algorithm=ppo"),
     ("multiagent/attention_team", "iterations=2 episodes_per_batch=4"),
     ("dqn", SHORT),
+    ("dqn", f"{SHORT} compile=true"),
     ("sac_td3", SHORT),
     ("sac_td3", f"{SHORT} algorithm=td3"),
     ("offline", f"{SHORT} episodes=2"),
