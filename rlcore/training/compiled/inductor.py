@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
@@ -37,9 +38,21 @@ def compile_graph(graph: fx.GraphModule, inputs: Sequence[Tensor]) -> Runnable:
 
     if not all(type(x) is Tensor or isinstance(x, torch.nn.Parameter) and type(x.data) is Tensor for x in inputs):
         raise TypeError("its tensors are of a subclass of Tensor")
-    examples, options = [x.detach() for x in inputs], {"config_patches": dict(_OPTIONS)}
-    with torch.random.fork_rng(devices=[]):
-        run: Runnable = torch._inductor.standalone_compile(
-            rewritten(graph), [*examples], dynamic_shapes="from_example_inputs", options=options
-        )
-    return run
+    examples, faster = [x.detach() for x in inputs], rewritten(graph)
+
+    def compiled(**options: object) -> Runnable:
+        patches = {"config_patches": {**_OPTIONS, **options}}
+        with torch.random.fork_rng(devices=[]):
+            return torch._inductor.standalone_compile(
+                faster, [*examples], dynamic_shapes="from_example_inputs", options=patches
+            )
+
+    if all(x.is_cpu for x in inputs) and all(map(_is_ordinary, graph.graph.nodes)):
+        with contextlib.suppress(Exception):  # C++ calls the kernels sooner than Python, and takes fewer graphs.
+            return compiled(cpp_wrapper=True)
+    return compiled()
+
+
+def _is_ordinary(node: fx.Node) -> bool:
+    """Say whether a node is one of torch's own operators, other than a fused recurrent layer."""
+    return getattr(node.target, "namespace", "aten") == "aten" and "rnn" not in str(node.target)
