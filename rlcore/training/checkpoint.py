@@ -15,6 +15,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.utils import _pytree as pytree
 
 from rlcore.core.stored import is_optional
 from rlcore.objectives.common import LossModule
@@ -109,7 +110,10 @@ def save(learner: Update, path: StrPath, extra: Mapping[str, Any] | None) -> Non
     learner.loss.sync_networks()
     learner.trained.follow_the_loss()
     content = io.BytesIO()
-    torch.save({**_snapshot(learner), "extra": dict(extra or {})}, content)
+    state = _snapshot(learner)
+    for name in ("optimizer", "more_optimizers", "schedulers"):  # A schedule may be computed with NumPy.
+        state[name] = pytree.tree_map_only(np.generic, lambda x: x.item(), state[name])
+    torch.save({**state, "extra": dict(extra or {})}, content)
     content.seek(0)
     unsafe = torch.serialization.get_unsafe_globals_in_checkpoint(content)
     if unsafe:

@@ -4,19 +4,27 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
 from rlcore.core.terms import Outputs
 from rlcore.training.selection import REST
-from rlcore.training.trained import ByName, TrainedParameters
+from rlcore.training.trained import TrainedParameters
 
+Limits: TypeAlias = float | Mapping[str, float | None] | None
 CLIP_EPSILON = 1e-6
 _SAFE_NORM = 255.0  # Below it no square overflows, not even in float16.
 
 
-def clipping_groups(trained: TrainedParameters, limits: ByName | None) -> dict[str, tuple[list[Tensor], float]]:
+def limits_by_name(limits: Limits) -> dict[str, float]:
+    """Return each group's largest norm, with "default" among them. ``None`` is no limit."""
+    named: dict[str, float | None] = {REST: None, **limits} if isinstance(limits, Mapping) else {REST: limits}
+    return {name: math.inf if limit is None else limit for name, limit in named.items()}
+
+
+def clipping_groups(trained: TrainedParameters, limits: Limits) -> dict[str, tuple[list[Tensor], float]]:
     """Return the optimisers' parameters that have a gradient, in the groups that are clipped, each with its limit."""
     stepped = [p for p in trained.stepped() if p.grad is not None]
     if not stepped:
@@ -25,7 +33,7 @@ def clipping_groups(trained: TrainedParameters, limits: ByName | None) -> dict[s
         return {REST: (stepped, math.inf if limits is None else limits)}
     names = {id(p): name for name, held in trained.divided(limits, "max_grad_norm").items() for p in held}
     groups = {name: [p for p in stepped if names.get(id(p), REST) == name] for name in dict.fromkeys((*limits, REST))}
-    return {name: (held, limits.get(name, math.inf)) for name, held in groups.items() if held}
+    return {name: (held, limits_by_name(limits)[name]) for name, held in groups.items() if held}
 
 
 def norm_metrics(norms: Mapping[str, Tensor]) -> Outputs:
@@ -47,7 +55,7 @@ def _dense_gradients(trained: TrainedParameters, parameters: Sequence[Tensor]) -
     return found
 
 
-def measure(trained: TrainedParameters, limits: ByName | None, clip: bool, rescue: bool) -> tuple[Outputs, bool]:
+def measure(trained: TrainedParameters, limits: Limits, clip: bool, rescue: bool) -> tuple[Outputs, bool]:
     """Return the gradient's norms and whether it can be used. If so, and with ``clip``, clip it.
 
     With ``rescue``, a finite gradient whose norm overflows is used where clipping brings it down.

@@ -20,6 +20,7 @@ from rlcore.training import checkpoint, minibatches
 from rlcore.training.compiled.step import CompiledStep
 from rlcore.training.distributed import DistributedLoss
 from rlcore.training.files import StrPath
+from rlcore.training.gradients import Limits, limits_by_name
 from rlcore.training.trained import DEFAULT_LR, ByName, TrainedParameters
 from rlcore.training.update import NonFiniteGradientError, Update
 
@@ -57,9 +58,8 @@ def _schedulers(given: Scheduling, optimizers: Sequence[Optimizer]) -> list[LRSc
     return made
 
 
-def _check_settings(max_grad_norm: ByName | None, accumulate: int, autocast: torch.dtype | None) -> None:
-    limits = max_grad_norm.values() if isinstance(max_grad_norm, Mapping) else [max_grad_norm]
-    if not all(limit is None or limit > 0 for limit in limits):
+def _check_settings(max_grad_norm: Limits, accumulate: int, autocast: torch.dtype | None) -> None:
+    if not all(limit > 0 for limit in limits_by_name(max_grad_norm).values()):
         raise ValueError(f"Learner: max_grad_norm is {max_grad_norm}. Pass a positive number, or None.")
     if not isinstance(accumulate, int) or accumulate < 1:
         raise ValueError(f"Learner: accumulate is {accumulate}. Pass a number of batches, 1 or more.")
@@ -105,7 +105,7 @@ class Learner:
     """
 
     steps = Forwarded[int, int]("_update", "The number of updates so far.")
-    max_grad_norm = Forwarded[ByName | None, ByName | None]("_update", "The clipping norm, which may be annealed.")
+    max_grad_norm = Forwarded[Limits, Limits]("_update", "The clipping norm, which may be annealed.")
     actor_delay = Forwarded[int, int]("_update", "How many updates pass between those of actor and targets.")
     target_updater = Forwarded[TargetNetUpdater | None, TargetNetUpdater | None]("_update", "What moves the targets.")
     schedulers = Forwarded[list[LRScheduler], list[LRScheduler]]("_update", "The learning-rate schedulers.")
@@ -119,7 +119,7 @@ class Learner:
         optimizer: Optimizer | Sequence[Optimizer] | None = None,
         *,
         lr: ByName | None = None,
-        max_grad_norm: ByName | None = None,
+        max_grad_norm: Limits = None,
         target_updater: TargetNetUpdater | None = None,
         actor_delay: int = 1,
         compile: bool = False,
@@ -168,6 +168,10 @@ class Learner:
 
     @optimizer.setter
     def optimizer(self, optimizer: Optimizer) -> None:
+        if self.schedulers:
+            raise ValueError(
+                "Learner: its schedulers belong to the present optimiser. Set learner.schedulers = [] first."
+            )
         self._update.trained = TrainedParameters(self.loss, [optimizer])
 
     def step(self, batch: TensorDictBase) -> TensorDict:

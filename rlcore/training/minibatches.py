@@ -94,7 +94,7 @@ def _exceeds(metrics: Outputs, max_kl: float) -> bool:
 
 
 def _means(history: Sequence[Outputs]) -> Outputs:
-    names = [name for name, value in history[-1].items() if isinstance(value, Tensor)]
+    names = {name: None for metrics in history for name, value in metrics.items() if isinstance(value, Tensor)}
     found = {name: [metrics[name] for metrics in history if name in metrics] for name in names}
     joined = {
         name: torch.cat([x.flatten() for x in xs]) if xs[0].ndim else torch.stack(xs) for name, xs in found.items()

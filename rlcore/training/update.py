@@ -18,8 +18,8 @@ from rlcore.core.updaters import SoftUpdate, TargetNetUpdater
 from rlcore.networks.direct.adam import step_optimizer
 from rlcore.networks.sharing import one_backward_pass
 from rlcore.objectives.common import LossModule
-from rlcore.training.gradients import Accumulator, measure
-from rlcore.training.trained import ByName, TrainedParameters
+from rlcore.training.gradients import Accumulator, Limits, measure
+from rlcore.training.trained import TrainedParameters
 
 Restore: TypeAlias = Callable[[], None]
 
@@ -48,7 +48,7 @@ class Update:
     trained: TrainedParameters
     target_updater: TargetNetUpdater | None
     schedulers: list[LRScheduler]
-    max_grad_norm: ByName | None
+    max_grad_norm: Limits
     actor_delay: int
     accumulate: int
     autocast: torch.dtype | None

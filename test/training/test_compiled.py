@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import os
 import random
 
 import numpy as np
@@ -13,6 +14,7 @@ from networks import zoo
 from tensordict.nn import NormalParamExtractor, TensorDictModule, TensorDictSequential
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 from torchrl import modules as rl
 from training.twins import Twins, traced  # noqa: F401
 
@@ -132,7 +134,22 @@ def replacing_data(m, x):
     return m.layer(x) / m.total
 
 
+class ClippedByNumPy(torch.autograd.Function):
+    forward = staticmethod(lambda _, x: x.clone())
+    backward = staticmethod(lambda _, grad: grad.clamp_max(float(np.median(grad.numpy()))))
+
+
 UNTRACEABLE = {
+    "calls Tensor.numpy": lambda: cloning(lambda m, x: ClippedByNumPy.apply(m.layer(x))),
+    "differ from batch": lambda: cloning(lambda m, x: m.layer(x) * torch.tensor([x[:, 0].std(), x[:, 1].std()])),
+    "outside torch": lambda: cloning(lambda m, x: m.layer(x) * torch.FloatTensor([x.std()])),
+    "torch's random numbers": lambda: cloning(
+        lambda m, x: checkpoint(lambda x: nn.functional.dropout(m.layer(x)), x, use_reentrant=False)
+    ),
+    "torch.Generator": lambda: cloning(
+        lambda m, x: m.layer(x) * torch.rand(2, generator=torch.Generator().manual_seed(3))
+    ),
+    "too large to watch": lambda: cloning(lambda m, x: m.layer(x), table=np.zeros(10**6)),
     "loss.actor_network.module.calls changes": lambda: cloning(counting, calls=0),
     "Tensor.numpy": lambda: cloning(lambda m, x: m.layer(torch.from_numpy(np.sin(x.numpy())))),
     "Python or NumPy": lambda: cloning(lambda m, x: m.layer(x) * m.dice.random(), dice=np.random.default_rng(0)),
@@ -191,6 +208,20 @@ def test_outputs_are_not_overwritten_by_the_next_step():
 
 
 @with_traces
+def test_a_tensor_that_each_call_replaces_stays_as_it_was_for_whoever_holds_it():
+    def keeping(m, x):
+        m.last = m.last / 2 + x.mean()
+        return m.layer(x) * m.last
+
+    twins, logs = Twins(lambda: cloning(keeping, last=torch.ones(())), tolerance=1e-5), []
+    for _ in range(6):
+        twins.step(toy.batch())
+        logs.append([learner.loss.actor_network.module.last for learner in twins.learners])
+    assert_close(*zip(*logs, strict=True))
+    assert twins.counts["compiled"] >= 3
+
+
+@with_traces
 @pytest.mark.parametrize("skip", [False, True])
 def test_a_bad_gradient_changes_nothing(skip):
     def make():
@@ -228,7 +259,7 @@ def two_optimizers(loss):
 
 
 OPTIONS = {
-    "by network": lambda _: {"lr": {"actor": 1e-3, "default": 0.02}, "max_grad_norm": {"actor": 0.01, "critic": 0.1}},
+    "by network": lambda _: {"lr": {"actor": 1e-3, "default": 0.02}, "max_grad_norm": {"actor": 0.01, "critic": None}},
     "two optimisers": two_optimizers,
     "maximize": lambda loss: {"optimizer": torch.optim.Adam(loss.parameters(), torch.tensor(0.01), maximize=True)},
     "amsgrad": lambda loss: {"optimizer": torch.optim.Adam(loss.parameters(), 0.01, amsgrad=True)},
@@ -302,7 +333,7 @@ def single(batch):
 REAL = {
     "KLPENPPOLoss": (lambda: NAMED["KLPENPPOLoss"].build().float(), lambda: single(padded(NAMED["KLPENPPOLoss"]))),
     "CrossQLoss": (crossq, toy.batch),
-    "DQNLoss": (lambda: recurrent("dqn"), lambda: zoo.episodes(2, 2, discrete=True)),
+    "DQNLoss": (lambda: zoo_loss("dqn", zoo.KINDS["LSTMModule"]).float(), lambda: single(zoo.episodes(discrete=True))),
 }
 
 
@@ -321,3 +352,20 @@ def test_the_real_compiler(name, caplog):
         twins.compiled.step(bad)
     assert_close(twins.compiled.loss.state_dict(), before, rtol=0, atol=0)
     twins.run(batch, steps=2)
+
+
+every_compile = pytest.mark.skipif("RLCORE_COMPILE_ALL" not in os.environ, reason="set RLCORE_COMPILE_ALL; it is slow")
+
+
+@every_compile
+@pytest.mark.parametrize("case", CASES, ids=repr)
+def test_inductor_on_every_loss(case):
+    twins = Twins(lambda: case.build().float(), max_grad_norm=0.5, tolerance=1e-4)
+    assert twins.run(lambda: single(padded(case))) == [] and twins.counts["compiled"] >= 2
+
+
+@every_compile
+@pytest.mark.parametrize("kind", [kind for kind in zoo.KINDS if kind not in ("weight as a view", "complex")])
+def test_inductor_on_every_kind_of_network(kind):
+    twins = Twins(lambda: zoo_loss("dqn", zoo.KINDS[kind]).float(), tolerance=1e-4)
+    assert twins.run(lambda: single(zoo.episodes(discrete=True)), steps=7) == [] and twins.counts["compiled"] >= 1

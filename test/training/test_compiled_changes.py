@@ -1,7 +1,8 @@
 """Whatever the user does during training, no graph goes stale."""
 
 import random
-from types import SimpleNamespace
+import weakref
+from types import ModuleType, SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,6 +15,17 @@ from rlcore import objectives, toy
 
 pytestmark = pytest.mark.usefixtures("traced")
 GAIN = 1.0
+PACKAGE = ModuleType("package")
+PACKAGE.settings = ModuleType("package.settings")
+PACKAGE.settings.gain = 1.0
+
+
+class Held:
+    pass
+
+
+WEAKLY_HELD = Held()
+WEAKLY_HELD.shift = 0.0
 
 
 class Critic(nn.Module):
@@ -24,9 +36,14 @@ class Critic(nn.Module):
         self.first, self.activation, self.dropout = nn.Linear(5, 6), nn.LeakyReLU(0.1), nn.Dropout(0.0)
         self.last, self.scale, self.shift = nn.Linear(6, 1), 1.0, torch.zeros(1)
         self.config, self.table = SimpleNamespace(gains=[1.0]), np.ones(1)
+        self.active, self.pending, self.named, self._cache = [], [0.5] * 20, {"a": 0.0}, 0.0
+        self.weak = weakref.ref(WEAKLY_HELD)
 
     def forward(self, observation, action):
         hidden = self.dropout(self.activation(self.first(torch.cat([observation, action], -1))))
+        hidden = (
+            hidden * PACKAGE.settings.gain + sum(self.active) + ("b" in self.named) + self._cache + self.weak().shift
+        )
         return self.last(hidden) * self.scale * GAIN * self.config.gains[0] * self.table[0] + self.shift + self.offset
 
 
@@ -72,6 +89,12 @@ CHANGES = {
     "a nested attribute": lambda learner, x: critic(learner).config.gains.__setitem__(0, x),
     "an array": lambda learner, x: critic(learner).table.fill(x),
     "a class's attribute": setting(lambda _: Critic, "offset", lambda x: x),
+    "a module's attribute": setting(lambda _: PACKAGE.settings, "gain", lambda x: x),
+    "a weakly held object": setting(lambda _: WEAKLY_HELD, "shift", lambda x: x),
+    "a cache": setting(critic, "_cache", lambda x: x),
+    "an item between lists": lambda learner, _: critic(learner).active.append(critic(learner).pending.pop(0)),
+    "a dict's key": lambda learner, _: critic(learner).named.update(b=critic(learner).named.pop("a", 0.0)),
+    "the updater's step": setting(lambda learner: learner.target_updater, "step", lambda _: lambda: None),
     "a global": lambda _, x: globals().update(GAIN=x),
     "a tensor": setting(critic, "shift", lambda x: torch.full((1,), x)),
     "a weight's data": setting(
@@ -100,7 +123,7 @@ CHANGES = {
 @pytest.fixture(autouse=True)
 def as_it_was():
     yield
-    globals()["GAIN"], Critic.offset = 1.0, 0.0
+    globals()["GAIN"], Critic.offset, PACKAGE.settings.gain, WEAKLY_HELD.shift = 1.0, 0.0, 1.0, 0.0
 
 
 def batch(size=8, masked=True):

@@ -3,6 +3,7 @@
 import copy
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from tensordict.nn import TensorDictModule
@@ -186,3 +187,16 @@ def test_fit_never_shuffles_what_is_read_as_a_sequence():
     assert learner.fit(toy.batch(size=(4, 5)), minibatch_size=2)["minibatches"] == 2
     with pytest.raises(ValueError, match=r"\[sequences, steps\]"):
         Learner(BCLoss(GRUModule(3, 2, in_key="observation", out_key="action"))).fit(toy.batch())
+
+
+def test_a_schedule_that_numpy_computes_is_saved(tmp_path):
+    first, second = (
+        Learner(sac(), lr=1.0, scheduler=lambda one: lr_scheduler.LambdaLR(one, lambda step: np.cos(step)))
+        for _ in range(2)
+    )
+    first.step(toy.batch())
+    first.save(tmp_path / "run.pt")
+    second.load(tmp_path / "run.pt")
+    assert second.optimizer.param_groups[0]["lr"] == np.cos(1)
+    with pytest.raises(ValueError, match="its schedulers belong to the present optimiser"):
+        second.optimizer = SGD(second.loss.parameters())

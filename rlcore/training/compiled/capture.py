@@ -142,8 +142,7 @@ def capture(
     for position, twin in twins.items():
         before.put(position, twin)
     recording = recorder.finish(outputs)
-    state = [twins.get(i, x) for i, x in enumerate(before.tensors)]
-    positions = {id(x): i for i, x in enumerate([*state, *descent.tensors, *leaves])}
+    positions = {id(x): i for i, x in enumerate([*before.tensors, *descent.tensors, *leaves])}
     return Captured(recording, [positions.get(id(x)) for x in recording.tensors], rewritten, results, outputs)
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-import math
 import operator
 from collections.abc import Hashable, Mapping
 from typing import Any
@@ -15,8 +14,7 @@ from torch.nn.parameter import is_lazy
 from rlcore.core.terms import Outputs
 from rlcore.core.updaters import SoftUpdate, UpdaterGroup
 from rlcore.networks.direct.adam import is_plain_adam, step_hooks
-from rlcore.training.gradients import CLIP_EPSILON, clipping_groups, norm_metrics
-from rlcore.training.selection import REST
+from rlcore.training.gradients import CLIP_EPSILON, clipping_groups, limits_by_name, norm_metrics
 from rlcore.training.update import Update
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -63,7 +61,7 @@ class Descent:
 
     def _look(self) -> list[object]:
         held = gc.get_referents(*self._containers)
-        held += [self._update.trained, self._update.target_updater]
+        held += [self._update.trained, self._update.target_updater, *[vars(one).get("step") for one, _ in self._soft]]
         for group in self._groups:
             held += [group["params"], group.get("amsgrad")]
         return held
@@ -126,15 +124,7 @@ class Descent:
     def _present_numbers(self) -> list[float]:
         numbers = [float(number) for group in self._groups for number in _settings_of(group)]
         numbers += [1 - updater.eps for updater, _ in self._soft]
-        return numbers + [*self._limits().values()]
-
-    def _limits(self) -> dict[str, float]:
-        limits = self._update.max_grad_norm
-        return (
-            {REST: math.inf, **limits}
-            if isinstance(limits, Mapping)
-            else {REST: math.inf if limits is None else limits}
-        )
+        return numbers + [*limits_by_name(self._update.max_grad_norm).values()]
 
     def refresh_settings(self) -> None:
         """Put the learning rates and the other numbers that may be annealed where the graph reads them."""
@@ -149,7 +139,7 @@ class Descent:
 
     def measure(self) -> tuple[Outputs, dict[int, Tensor]]:
         """Return the gradient's norms, and by id the factor that clips each parameter's gradient."""
-        limits, names = self._update.max_grad_norm, [*self._limits()]
+        limits, names = self._update.max_grad_norm, [*limits_by_name(self._update.max_grad_norm)]
         norms, scales = {}, {}
         for name, (held, _) in clipping_groups(self._update.trained, limits).items():
             squares = [p.grad.square().sum() for p in held if p.grad is not None]

@@ -33,6 +33,9 @@ class Graph:
         self.is_final = False
         pairs = zip(recording.tensors, captured.sources, strict=True)
         self._sources = [tensor if source is None else source for tensor, source in pairs]
+        self._renewed = [
+            (place, one) for place, one in enumerate(captured.sources) if one is not None and one in self.rewritten
+        ]
         self._bound_to: Sequence[Tensor] = ()
         self._inputs: list[Tensor] = []
         self._from_batch: list[tuple[int, int]] = []
@@ -46,6 +49,8 @@ class Graph:
                 (i, one - count) for i, one in enumerate(self._sources) if isinstance(one, int) and one >= count
             ]
         inputs = self._inputs.copy()
+        for place, position in self._renewed:
+            inputs[place] = state[position]
         for place, leaf in self._from_batch:
             inputs[place] = leaves[leaf].contiguous()
         return inputs

@@ -11,19 +11,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx, nn
 from torch._ops import OpOverload
-from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from rlcore.functional.host import recording
+from rlcore.training.compiled.host_reads import HostReads
+from rlcore.training.compiled.lstm import make_opaque
 
 aten = torch.ops.aten
 _BATCH_NORMS = (aten.native_batch_norm, aten.cudnn_batch_norm, aten.miopen_batch_norm)  # They write, and do not say so.
 _INDEXING = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
 _FILLS = (aten.normal_, aten.uniform_, aten.bernoulli_, aten.exponential_, aten.random_, aten.cauchy_, aten.geometric_)
 _LIKES = (aten.randn_like, aten.rand_like, aten.randint_like)
-_LEAVE_TORCH = ("numpy", "__array__", "__dlpack__", "data_ptr")
 
 
 class Form(NamedTuple):
@@ -73,27 +73,16 @@ def _tensors_in(values: object) -> list[Tensor]:
     return [x for x in pytree.tree_leaves(values) if isinstance(x, Tensor)]
 
 
+def _noise_state() -> list[Tensor]:
+    with _disable_current_modes():
+        return [torch.get_rng_state(), *(torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else ())]
+
+
 def _written_by(op: OpOverload, args: Sequence[object], kwargs: Mapping[str, object]) -> list[Tensor]:
     if op.overloadpacket in _BATCH_NORMS:
         return _tensors_in(args[3:5]) if args[5] else []
     writes = [(i, one.name) for i, one in enumerate(op._schema.arguments) if one.alias_info and one.alias_info.is_write]
     return _tensors_in([args[i] if i < len(args) else kwargs.get(name) for i, name in writes])
-
-
-class _HostReads(TorchFunctionMode):
-    """Sees the ways to read a tensor that pass no operator."""
-
-    def __init__(self, recorder: Recorder) -> None:
-        super().__init__()
-        self._recorder = recorder
-
-    def __torch_function__(self, func: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None) -> object:
-        name = getattr(func, "__name__", "")
-        if name == "tolist":
-            self._recorder.assume_unchanged(args[0])
-        elif name in _LEAVE_TORCH:
-            self._recorder.give_up(f"a network or the loss calls Tensor.{name}, and so computes outside torch")
-        return func(*args, **(kwargs or {}))
 
 
 class Recorder(TorchDispatchMode):
@@ -120,12 +109,24 @@ class Recorder(TorchDispatchMode):
         self._originals: dict[int, tuple[Tensor, Tensor]] = {}
         self._assumptions: list[Tensor] = []
         self._keeps_originals = True
+        self._noise_state = _noise_state()
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         """Record the block. A compiled part of it runs as plain operators, or they would be missed."""
-        with torch.compiler.set_stance("force_eager"), recording(self._call_off), _HostReads(self), self:
+        with (
+            torch.compiler.set_stance("force_eager"),
+            recording(self._call_off),
+            HostReads(self.assume_unchanged, self.give_up),
+            self,
+        ):
             yield
+        self._check_noise_runs_on()
+
+    def _check_noise_runs_on(self) -> None:
+        with _disable_current_modes():
+            if not all(map(torch.equal, self._noise_state, _noise_state())):
+                self.give_up("it sets the state of torch's random numbers, as a checkpoint around dropout does")
 
     def _call_off(self) -> None:
         self.is_one_off = True
@@ -185,7 +186,11 @@ class Recorder(TorchDispatchMode):
         for tensor in _written_by(op, args, kwargs):
             self._keep_original(tensor)
         if torch.Tag.nondeterministic_seeded in op.tags:
-            return self._noise(op, args, kwargs)
+            if kwargs.get("generator") is not None:
+                self.give_up("it draws random numbers with a torch.Generator of its own")
+            self._check_noise_runs_on()
+            drawn, self._noise_state = self._noise(op, args, kwargs), _noise_state()
+            return drawn
         return self._emit(op, args, kwargs)
 
     def _node_of(self, tensor: Tensor) -> fx.Node:
@@ -201,6 +206,7 @@ class Recorder(TorchDispatchMode):
         given = _tensors_in((args, kwargs))
         node = self._graph.call_function(op, *pytree.tree_map_only(Tensor, self._node_of, (tuple(args), dict(kwargs))))
         result = op(*args, **kwargs)
+        make_opaque(node, result)
         node.meta["given"] = [Form(x.shape, x.dtype, x.is_cpu) for x in given]
         if torch.is_grad_enabled() and op is not aten.detach.default:
             self.differentiated.update(id(x) for x in given if x.requires_grad and self._views_of.get(x) is x)
@@ -257,7 +263,7 @@ class Recorder(TorchDispatchMode):
         if op.overloadpacket is aten.normal and given:
             with self:  # This is how torch draws it, with the noise apart from the moments.
                 shape = torch.broadcast_shapes(*[x.shape for x in given])
-                noise = given[0].new_empty(shape).normal_(generator=kwargs.get("generator"))
+                noise = given[0].new_empty(shape).normal_(**kwargs)
                 return noise * (args[1] if len(args) > 1 else 1.0) + args[0]
         if op is aten.multinomial.default and args[1] == 1:
             with self:

@@ -15,12 +15,14 @@ import operator
 import random
 import sys
 import types
-from collections.abc import Hashable, Iterable, Iterator, Mapping, MutableMapping
-from typing import Any, TypeAlias
+import weakref
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, MutableMapping
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 from tensordict import TensorDict
+from tensordict.nn import TensorDictParams
 from torch import Tensor, nn
 from torch._C._dynamo.guards import TensorGuards
 from torch.nn.modules import module as every_module
@@ -49,11 +51,12 @@ _VALUES = (
 _LIBRARIES = frozenset({"torch", "torchrl", "tensordict", "rlcore", "numpy", *sys.stdlib_module_names})
 # What these hold is derived from what is looked at anyway, or has no part in a loss.
 _CLOSED = (Network, EstimatorLink, TargetNetUpdater, logging.Logger)
-_DERIVED = frozenset({"_flat_weights", "_flat_weight_refs", "_cache", "_non_persistent_buffers_set"})
-_DERIVED |= {name for name in vars(nn.Module()) if "state_dict" in name or "hooks_" in name}
+_MACHINERY = frozenset(vars(nn.Module()))
+_DERIVED = frozenset(name for name in _MACHINERY if "state_dict" in name or "hooks_" in name or "persistent" in name)
+_CACHES = {nn.RNNBase: {"_flat_weights", "_flat_weight_refs"}, TensorDictParams: {"_cache"}}
 _REGISTRIES = ("_modules", "_parameters", "_buffers")  # Their entries are attributes to a user.
 _GLOBAL_HOOKS = [f"_global_{way}_{kind}" for way in ("forward", "backward") for kind in ("hooks", "pre_hooks")]
-_DEPTH, _MOST_ITEMS = 6, 200_000
+_DEPTH, _MOST_ITEMS, _LARGEST_ARRAY = 6, 50_000, 1 << 16
 _ABSENT = object()
 _hooks_of = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 
@@ -62,12 +65,21 @@ def _is_library(module_name: object) -> bool:
     return str(module_name).partition(".")[0] in _LIBRARIES
 
 
+class _Names(NamedTuple):
+    """What some code names: the globals that it loads, the modules that it imports, and any possible attribute."""
+
+    loaded: frozenset[str]
+    imported: frozenset[str]
+    attributes: frozenset[str]
+
+
 @functools.lru_cache(4096)
-def _names_in(code: types.CodeType) -> tuple[frozenset[str], frozenset[str]]:
-    """Return the globals that code loads, and all names in it, with those of the functions that it defines."""
+def _names_in(code: types.CodeType) -> _Names:
+    steps = list(dis.get_instructions(code))
+    own = [frozenset(one.argval for one in steps if one.opname == kind) for kind in ("LOAD_GLOBAL", "IMPORT_NAME")]
+    own.append(frozenset([*code.co_names, *[one for one in code.co_consts if isinstance(one, str)]]))
     inner = [_names_in(one) for one in code.co_consts if isinstance(one, types.CodeType)]
-    loaded = frozenset(one.argval for one in dis.get_instructions(code) if one.opname == "LOAD_GLOBAL")
-    return loaded.union(*[one[0] for one in inner]), frozenset(code.co_names).union(*[one[1] for one in inner])
+    return _Names(*[names.union(*[one[index] for one in inner]) for index, names in enumerate(own)])
 
 
 def generator_states(generators: Iterable[Generator]) -> str:
@@ -100,9 +112,13 @@ class Snapshot:
         self._numbered: dict[int, tuple[int, object]] = {}  # It also keeps each object, so that no other gets its id.
         self._containers: list[object] = []
         self._entries: list[tuple[Mapping[str, object], str]] = []
+        self._shaped: list[Collection[object]] = []  # The collector tells neither keys nor where a container ends.
+        self._python_modules: list[types.ModuleType] = []
+        self._attributes: set[str] = set()
         self._arrays: list[np.ndarray[Any, Any]] = []
         for name, root in {**roots, **{name: vars(every_module).get(name) for name in _GLOBAL_HOOKS}}.items():
             self._visit(root, name, _DEPTH)
+        self._visit_python_modules()
         self.key = tuple(self._items)
         self._guarded = [x for x in self.tensors if not is_lazy(x) and x.layout is torch.strided and not x.is_nested]
         self._learning = [x for x in self._guarded if x.requires_grad and x.is_leaf]
@@ -119,7 +135,8 @@ class Snapshot:
     def _look(self) -> tuple[list[object], list[object]]:
         # The collector lists the contents of all containers in one call, many times faster than a loop would.
         entries = [holder.get(name, _ABSENT) for holder, name in self._entries]
-        return gc.get_referents(*self._containers), gc.get_referents(*self._with_tensors) + entries
+        shapes = [list(one) if isinstance(one, dict) else len(one) for one in self._shaped]
+        return gc.get_referents(*self._containers) + shapes, gc.get_referents(*self._with_tensors) + entries
 
     def is_current(self) -> bool:
         """Say whether all is as it was, apart from the values in the tensors."""
@@ -139,9 +156,12 @@ class Snapshot:
 
     def put(self, position: int, tensor: Tensor) -> None:
         """Put another tensor in the place of one that is among the ``places``."""
-        place = self.places[id(self.tensors[position])]
+        old, self.tensors[position] = self.tensors[position], tensor
+        place = self.places[id(tensor)] = self.places.pop(id(old))
         assert place is not None
         place[0][place[1]] = tensor
+        self._guarded = [tensor if x is old else x for x in self._guarded]
+        self._same = [tensor if x is old else x for x in self._same]
 
     def difference(self, other: Snapshot) -> str:
         """Name the first thing that differs."""
@@ -152,7 +172,7 @@ class Snapshot:
         self._paths.append(path)
         self._items.append(item)
 
-    def _visit(self, value: object, path: str, depth: int) -> None:
+    def _visit(self, value: object, path: str, depth: int, is_machinery: bool = False) -> None:
         if isinstance(value, _VALUES):
             return self._note(path, (type(value), value))
         if isinstance(value, tuple | frozenset) and depth:
@@ -172,10 +192,12 @@ class Snapshot:
         elif not depth or isinstance(value, _CLOSED) or getattr(type(value), "is_opaque_to_snapshots", False):
             self._note(path, type(value) if isinstance(value, _CLOSED) else id(value))
         elif isinstance(value, dict):
+            self._shaped += [] if is_machinery else [value]
             self._visit_dict(value, path, depth - 1)
         elif isinstance(value, list | set | collections.deque):
             self._note(path, (type(value), len(value)))
             self._containers.append(value)
+            self._shaped.append(value)
             self._visit_each(value, path, depth)
         else:
             self._visit_other(value, path, depth - 1)
@@ -193,19 +215,19 @@ class Snapshot:
         if learns:
             self._visit(_hooks_of(tensor), f"the hooks of {path}", _DEPTH)
 
-    def _visit_dict(self, held: dict[Any, object], path: str, depth: int) -> None:
+    def _visit_dict(self, held: dict[Any, object], path: str, depth: int, skipped: Collection[str] = ()) -> None:
         self._containers.append(held)
         self._note(path, dict)
         # A module's networks come first, so that each is named by its usual path.
         for key, value in sorted(
             held.items(), key=lambda item: not (isinstance(item[0], str) and item[0] == "_modules")
         ):
-            if not (isinstance(key, str) and key in _DERIVED):
+            if not (isinstance(key, str) and key in skipped):
                 inner = path if isinstance(key, str) and key in _REGISTRIES else f"{path}.{key}"
                 self._note(inner, key if isinstance(key, (*_VALUES, tuple)) else id(key))
                 if isinstance(value, Tensor) and id(value) not in self._numbered:
                     self.places[id(value)] = (held, key)
-                self._visit(value, inner, depth)
+                self._visit(value, inner, depth, is_machinery=bool(skipped) and key in _MACHINERY)
         self._note(path, _ABSENT)
 
     def _visit_entry(self, holder: Mapping[str, object], name: str, path: str, depth: int) -> None:
@@ -220,7 +242,8 @@ class Snapshot:
             name = "_tensordict" if isinstance(value, TensorDict) else "for_each_stream"
             self._visit(getattr(value, name), path, depth + 1)
         elif isinstance(held, dict):
-            self._visit_dict(held, path, depth)
+            caches = [names for kind, names in _CACHES.items() if isinstance(value, kind)]
+            self._visit_dict(held, path, depth, _DERIVED.union(*caches) if isinstance(value, nn.Module) else ())
         else:
             self._note(path, id(value))
         slots = [] if _is_library(type(value).__module__) else getattr(type(value), "__slots__", ())
@@ -241,11 +264,16 @@ class Snapshot:
             self._visit((value.func, value.args, value.keywords), path, depth + 2)
         elif isinstance(value, property | staticmethod | classmethod):
             self._visit(value.fget if isinstance(value, property) else value.__func__, path, depth + 1)
+        elif isinstance(value, weakref.ref):
+            self._visit(value(), path, depth + 1)
+        elif isinstance(value, np.ndarray) and value.nbytes > _LARGEST_ARRAY:
+            self.problem = self.problem or f"{path} is a NumPy array that is too large to watch. Make it a tensor"
         elif isinstance(value, np.ndarray):
             self._arrays.append(value)
             self._note(path, (value.shape, value.dtype, value.tobytes()))
         elif isinstance(value, Generator | types.ModuleType):
             self.generators += [value] if isinstance(value, Generator) else []
+            self._python_modules += [] if isinstance(value, Generator) or _is_library(value.__name__) else [value]
             self._note(path, id(value))
         else:
             if isinstance(value, Iterator) and not isinstance(value, io.IOBase):
@@ -263,10 +291,27 @@ class Snapshot:
         if _is_library(function.__globals__.get("__name__")):
             return
         self._visit((function.__defaults__, function.__kwdefaults__), path, depth + 1)
-        loaded, named = _names_in(function.__code__)
-        for name in sorted(loaded & function.__globals__.keys()):
+        names = _names_in(function.__code__)
+        self._attributes |= names.attributes
+        for name in sorted(names.loaded & function.__globals__.keys()):
             self._visit_entry(function.__globals__, name, f"the global {name}", depth)
-            module = function.__globals__[name]
-            if isinstance(module, types.ModuleType) and not _is_library(module.__name__):
-                for attribute in sorted(named & vars(module).keys()):
-                    self._visit_entry(vars(module), attribute, f"{name}.{attribute}", depth)
+        for name in sorted(names.imported):
+            for spelling in (
+                name,
+                name.partition(".")[0],
+                f"{function.__globals__.get('__package__')}.{name}".strip("."),
+            ):
+                self._visit(sys.modules.get(spelling), spelling, _DEPTH)
+
+    def _visit_python_modules(self) -> None:
+        """Visit what any of the code may read from the modules that it can reach, which leads to more of both."""
+        done: set[tuple[int, str]] = set()
+        while found := [
+            (module, name)
+            for module in self._python_modules
+            for name in sorted(self._attributes & vars(module).keys())
+            if (id(module), name) not in done
+        ]:
+            for module, name in found:
+                done.add((id(module), name))
+                self._visit_entry(vars(module), name, f"{module.__name__}.{name}", _DEPTH // 2)

@@ -59,6 +59,10 @@ class _State(NamedTuple):
     tensors: list[Tensor]
 
 
+def _first_line(error: Exception) -> str:
+    return "".join(str(error).strip().splitlines()[:1])
+
+
 def _torch_settings() -> Hashable:
     return (
         torch.is_grad_enabled(),
@@ -88,11 +92,10 @@ class CompiledStep:
         self._situations: dict[Hashable, _Situation] = {}
         self._compiled: dict[Hashable, inductor.Runnable] = {}
         self._state: _State | None = None
-        self._owned: dict[int, Tensor] = {}
         self._said: set[str] = set()
         self._strangers = self._resting = 0
         self._rest_from: Hashable = None
-        self._changed = ""
+        self._changed = self._failure = ""
         self._can_compile = self._has_gradients = True
 
     def __reduce__(self) -> tuple[type, tuple[Update]]:
@@ -121,7 +124,6 @@ class CompiledStep:
             return self._eager(batch)
         graphs = situation.graphs.setdefault((state.descent.key, state.settings), [])
         for graph in graphs:
-            state = self._with_own_copies(graph, state) if graph.rewritten else state
             outcome = self._try(graph, state, batch, leaves)
             if outcome is not None:
                 situation.misses = max(situation.misses - 1, 0)
@@ -129,7 +131,7 @@ class CompiledStep:
         situation.misses += bool(graphs)
         if situation.misses >= _PATIENCE:
             situation.is_eager = True
-            return self._eager(batch, _UNEVEN)
+            return self._eager(batch, _UNEVEN + self._failure)
         if len(graphs) >= _MOST_VARIANTS:
             return self._eager(batch)
         return self._record(situation, graphs, state, batch, layout, leaves)
@@ -182,7 +184,6 @@ class CompiledStep:
         if self._can_compile and update.loss.placement.device.type == "cpu" and inductor.lacks_compiler():
             self._give_up_compiling("this machine has no C++ compiler")
         descent = Descent(update, {id(x): i for i, x in enumerate(snapshot.tensors)}, self._descent_settings()[1])
-        self._owned = {id(x): x for x in snapshot.tensors if id(x) in self._owned}
         self._state = _State(snapshot, descent, self._descent_settings(), [*snapshot.tensors, *descent.tensors])
         return self._state
 
@@ -225,7 +226,7 @@ class CompiledStep:
                 situation.is_eager = True
                 self._say_once(f"it updates eagerly, because {captured.reason}")
             return update.finish(captured.outcome, batch, restore)
-        graph = Graph(captured)
+        graph, self._state = Graph(captured), None if captured.rewritten else state
         graphs.append(graph)
         if not graph.assumes_values:  # Any other is compiled once a second batch has kept its assumptions.
             self._compile(graph, captured.recording.tensors)
@@ -242,22 +243,16 @@ class CompiledStep:
                 with torch.no_grad(), without_autocast():
                     self._compiled[key] = inductor.compile_graph(graph.module, examples)
             except Exception as error:  # The compiler raises errors of every kind.
-                return self._give_up_compiling(f"the compiler failed: {''.join(str(error).strip().splitlines()[:1])}")
+                return self._give_up_compiling(f"the compiler failed: {_first_line(error)}")
             self.counts["graphs"] += 1
         graph.compiled = self._compiled.get(key)
-
-    def _with_own_copies(self, graph: Graph, state: _State) -> _State:
-        """Give a graph copies of the tensors that it writes into, and that an eager step would leave as they are."""
-        foreign = [position for position in graph.rewritten if id(state.tensors[position]) not in self._owned]
-        for position in foreign:
-            copy = state.tensors[position].detach().clone()
-            self._owned[id(copy)] = copy
-            state.snapshot.put(position, copy)
-        return self._keep_up() if foreign else state
 
     def _try(self, graph: Graph, state: _State, batch: TensorDictBase, leaves: Sequence[Tensor]) -> Outcome | None:
         """Do the step with a graph; or change nothing and return ``None``, if it is not one for this batch."""
         state.descent.refresh_settings()
+        for position in graph.rewritten:  # An eager step leaves the old tensor as it is, for whoever holds it.
+            state.tensors[position] = state.tensors[position].detach().clone()
+            state.snapshot.put(position, state.tensors[position])
         inputs = graph.inputs(state.tensors, leaves)
         # A whole compiled step writes last. Any other may have written before it stops or is refused.
         if graph.compiled is None or state.descent.key is None:
@@ -266,9 +261,14 @@ class CompiledStep:
             restore = functools.partial(torch.set_rng_state, torch.get_rng_state()) if graph.draws else lambda: None
         try:
             outputs = graph(inputs)
-        except (RuntimeError, IndexError):  # The eager step explains it. Past a broken assumption it is expected.
+        except (RuntimeError, IndexError) as error:  # Past a broken assumption that is to be expected.
             restore()
-            return None if graph.assumes_values else self._eager(batch)
+            self._failure = f". A graph also failed: {_first_line(error)}"
+            if graph.assumes_values:
+                return None
+            outcome: Outcome | None = self._eager(batch)  # It raises, if the batch is at fault.
+            self._say_once(f"it updates eagerly, because its graph failed: {_first_line(error)}")
+            return outcome
         outcome = self._conclude(graph, outputs, state, batch, restore)
         if outcome is not None:
             self.counts["replayed" if graph.compiled is None else "compiled"] += 1
