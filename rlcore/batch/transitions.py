@@ -18,6 +18,7 @@ from rlcore.batch.keys import Key, KeyMap, each, join, parts
 from rlcore.batch.layout import Layout
 from rlcore.batch.masks import Masks, meet, read_masks
 from rlcore.batch.timeline import Timeline
+from rlcore.functional import ranks
 from rlcore.functional.host import is_known_finite
 from rlcore.functional.reduction import Reducer, Reduction
 from rlcore.functional.shapes import action_index, align, all_to, either, fit_flag, per_step, widen
@@ -77,6 +78,8 @@ class Transitions(Reducer):
         self.records = torch.is_grad_enabled()
         self._reducers: dict[str, Reducer] = {}
         super().__init__(masks.counted, None, reduction, distributed, stored.weights)
+        if distributed:
+            ranks.note_real_steps(stored.real, self.batch_size)
 
     # Frames are made on access: a stored one would keep the batch alive in a reference cycle.
     @property

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from rlcore.functional import ranks
+from rlcore.functional.pending import eager, plain
 from rlcore.functional.shapes import align, fit_flag, resolve_dim, sum_to
 
 Reduction: TypeAlias = Literal["mean", "sum", "none"]
@@ -106,14 +107,19 @@ class Reducer:
         if weights is None:
             if reduction == "mean":
                 return self.mean(x)
-            return self.keep(x) if reduction == "none" else self.sum(x)
+            return self._unreduced(self.keep(x)) if reduction == "none" else self.sum(x)
         weighted = self.keep(x) * weights
         if reduction == "none":
-            return weighted
+            return self._unreduced(weighted)
         total = self._across_ranks(weighted.sum())
         if reduction == "sum":
             return total
         return total / self._across_ranks(weights.sum()).clamp_min(torch.finfo(x.dtype).tiny)
+
+    def _unreduced(self, x: Tensor) -> Tensor:
+        if self.distributed:
+            ranks.note_local_use(x)
+        return x
 
     def sum(self, x: Tensor, dims: list[int] | None = None) -> Tensor:
         """Sum over live steps. ``dims``, when given, are kept with size 1."""
@@ -122,12 +128,14 @@ class Reducer:
     def _local_sum(self, x: Tensor, dims: list[int] | None) -> Tensor:
         return self.keep(x).sum() if dims is None else self.keep(x).sum(dims, True)
 
-    def _sum_and_count(self, x: Tensor, dims: list[int] | None) -> tuple[Tensor, Tensor]:
-        total, count = self._local_sum(x, dims), self._local_sum(torch.ones_like(x), dims)
-        if not self.distributed:
-            return total, count
-        both = self._across_ranks(torch.stack([total, count]))  # A collective costs its latency, not its size.
-        return both[0], both[1].detach()
+    def _local_count(self, x: Tensor, dims: list[int] | None) -> Tensor:
+        return self._local_sum(torch.ones_like(x), dims)
+
+    def _moments(self, x: Tensor, dims: list[int]) -> Tensor:
+        """Stack this rank's count, mean and sum of squared deviations, from which those of all ranks follow."""
+        count = self._local_count(x, dims)
+        mean = self._local_sum(x, dims) / count.clamp_min(1)
+        return torch.stack([count, mean, self._local_sum((x - mean).square(), dims)])
 
     def count(self, x: Tensor, dims: list[int] | None = None) -> Tensor:
         """Count the live elements of ``x``."""
@@ -140,8 +148,10 @@ class Reducer:
                 return torch.dot(self.keep(x) if x.ndim == 1 else self.keep(x).flatten(), self._shares_of(x))
             if self.mask is None:
                 return x.mean() if dims is None else x.mean(dims, True)
-        total, count = self._sum_and_count(x, dims)
-        return total / count.clamp_min(1)
+        total = self._local_sum(x, dims)
+        if self.distributed and total.is_floating_point():
+            return ranks.mean(total, x.numel() if self.mask is None and dims is None else self._local_count(x, dims))
+        return self._across_ranks(total) / self.count(x, dims).clamp_min(1)
 
     def column_means(self, stack: Tensor) -> Tensor:
         """Average each of the stacked tensors over its first dimension only."""
@@ -149,15 +159,27 @@ class Reducer:
             return torch.mv(self.keep_each(stack), self._shares_of(stack[0]))
         if self.mask is None and not self.distributed:
             return stack.mean(1)
+        if self.distributed and stack.is_floating_point():
+            count = stack.shape[1] if self.mask is None else self.live(stack[0]).sum(0)
+            return ranks.mean(self.keep_each(stack).sum(1), count)
         return self.mean(stack.movedim(0, -1), [0])[0].movedim(-1, 0)
+
+    def column_variances(self, stack: Tensor) -> Tensor:
+        """The variance that goes with ``column_means``."""
+        if self.distributed and not stack.requires_grad:
+            return ranks.variance(self._moments(stack.movedim(0, -1), [0])[:, 0].movedim(-1, 1), 0)
+        centred = stack - self.column_means(stack).unsqueeze(1)
+        return self.column_means(centred * centred)
 
     def variance(self, x: Tensor, dims: list[int], correction: int = 0) -> Tensor:
         """Variance over live steps, with ``dims`` kept."""
         if self.mask is None and not self.distributed:
             count = torch.Size([x.shape[dim] for dim in dims]).numel()
             return x.var(tuple(dims), correction=min(correction, count - 1), keepdim=True)
+        if self.distributed and not x.requires_grad:
+            return ranks.variance(self._moments(x, dims), correction)
         x = self.keep(x)
-        total, count_live = self._sum_and_count(x, dims)
+        total, count_live = self.sum(x, dims), self.count(x, dims)
         centred = x - total / count_live.clamp_min(1)
         return self.sum(centred.square(), dims) / (count_live - correction).clamp_min(1)
 
@@ -173,6 +195,8 @@ class Reducer:
         dims = [dim for dim in range(x.ndim) if dim not in excluded]
         if not dims:
             return x
+        if self.distributed and not x.requires_grad:
+            return self._standardize_later(x, eps, dims)
         std = self.variance(x, dims, correction=1).clamp_min(eps * eps).sqrt()
         standard = (x - self.mean(x, dims)) / std
         # A lone value has no spread, and is left as it is.
@@ -180,10 +204,26 @@ class Reducer:
             return standard if x.numel() > 1 else x
         return self.keep(torch.where(self.count(x) > 1, standard, x))
 
+    @eager
+    def _standardize_later(self, x: Tensor, eps: float, dims: list[int]) -> Tensor:
+        """``standardize`` as one statistic, which can share a collective with those that follow it."""
+        x, steps = plain(x).clone(), Reducer(self.mask)  # Both may be changed before the collective.
+        moments = self._moments(x, dims)
+
+        def combine(column: Sequence[Tensor]) -> Tensor:
+            count, mean, squares = ranks.pooled(column)
+            std = (squares / (count - 1).clamp_min(1)).clamp_min(eps * eps).sqrt()
+            return steps.keep(torch.where(count.sum() > 1, (x - mean) / std, x))
+
+        return ranks.combined("moments", [moments], combine, x.to(moments.dtype))
+
     def standardize_groups(self, x: Tensor, groups: Tensor, eps: float) -> Tensor:
         """Standardise within each set of elements that share an id in ``groups``."""
         flat, live = self.keep(x).flatten(), self.live(x).flatten()
         ids = groups.expand_as(x).flatten()
+        if self.distributed and not x.requires_grad:
+            (flat, live, ids), own = ranks.joined(flat, live, ids)
+            return Reducer(live).standardize_groups(flat, ids, eps)[own].view(x.shape)
         known = self.gather(ids).sort().values
         slot = torch.searchsorted(known, ids.contiguous())
 
@@ -208,7 +248,7 @@ class Reducer:
 
     def gather(self, rows: Tensor) -> Tensor:
         """Return the rows of every rank, joined along the first dimension."""
-        return ranks.joined(rows) if self.distributed else rows
+        return ranks.joined(rows)[0][0] if self.distributed else rows
 
     def _across_ranks(self, partial: Tensor) -> Tensor:
         return ranks.total(partial) if self.distributed else partial

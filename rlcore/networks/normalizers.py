@@ -8,6 +8,7 @@ from typing import Protocol, cast
 import torch
 from torch import Tensor, nn
 
+from rlcore.functional import ranks
 from rlcore.functional.reduction import Reducer
 
 
@@ -45,8 +46,9 @@ def update_normalizer(normalizer: nn.Module, values: Tensor, steps: Reducer) -> 
     if steps.mask is None and not steps.distributed:
         update(rows)
         return
-    live = steps.gather(steps.live(values).reshape(rows.shape).to(rows.dtype)) > 0
-    rows = steps.gather(rows)
+    live = steps.live(values).reshape(rows.shape)
+    if steps.distributed:
+        (rows, live), _ = ranks.joined(rows, live)
     used = live.flatten(1).any(1)
     rows, live = rows[used], live[used]
     if rows.shape[1:].numel() > 1:

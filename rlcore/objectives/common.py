@@ -22,6 +22,7 @@ from rlcore.check.findings import Finding
 from rlcore.compat import members, overrides
 from rlcore.compat.types import register_loss
 from rlcore.core import stored
+from rlcore.core.across_ranks import replace_across_ranks, with_plain_tensors
 from rlcore.core.arguments import check_constructor, with_all_arguments
 from rlcore.core.coefficients import FACTORS, CoefficientSet, FactorCoefficient, Number
 from rlcore.core.forwarded import Forwarded
@@ -31,6 +32,7 @@ from rlcore.core.placement import Placement
 from rlcore.core.protocol import Learns, Visit
 from rlcore.core.reader import BatchReader, Prioritized
 from rlcore.core.terms import HandedOn, Outputs, term
+from rlcore.functional import ranks
 from rlcore.functional.reduction import Reduction
 from rlcore.networks.calling import reads, writes
 from rlcore.networks.declared import NetworkDeclarations
@@ -250,7 +252,8 @@ class LossModule(TensorDictModuleBase):
     def adapt(self, **values: Number) -> None:
         """Move coefficients from within ``compute``, if ``is_adapting``. The backward pass sees the old values."""
         for name, value in values.items() if self.is_adapting() else ():
-            self.coefficient_set.replace(name, value)
+            replace = replace_across_ranks if self.batch_reader.distributed else CoefficientSet.replace
+            replace(self.coefficient_set, name, value)
 
     def write_priority(self, step: Transitions, error: Tensor) -> None:
         """Replace the batch's ``priority`` entry, the one change that a loss may make to it."""
@@ -382,7 +385,10 @@ class LossModule(TensorDictModuleBase):
                 self.sync_networks()
             return work()
 
-        return self.batch_reader.run(synced_work, self.deterministic_sampling_mode)
+        reader, mode = self.batch_reader, self.deterministic_sampling_mode
+        if reader.distributed:
+            return ranks.together(lambda: reader.run(synced_work, mode), self.placement.device, with_plain_tensors)
+        return reader.run(synced_work, mode)
 
     def sync_networks(self) -> None:
         """Follow whatever was done to the user's modules. Every call that is not compiled does this itself."""

@@ -17,6 +17,7 @@ from rlcore.core.arguments import with_all_arguments
 from rlcore.core.coefficients import Coefficient, OptionalCoefficient
 from rlcore.core.network_set import Trainers
 from rlcore.core.terms import Outputs, term
+from rlcore.functional.pending import derived
 from rlcore.functional.policy import clipped_surrogate, ratio_of
 from rlcore.functional.reduction import Reduction
 from rlcore.functional.shapes import (
@@ -36,6 +37,12 @@ from rlcore.objectives.parts.options import PPOOptions
 from rlcore.objectives.value.registry import ValueEstimators
 
 __all__ = ["ClipPPOLoss", "KLPENPPOLoss", "PPOLoss"]
+
+
+def _effective_share(moments: Tensor) -> Tensor:
+    mean, power = moments
+    share: Tensor = mean * mean / power.clamp_min(torch.finfo(power.dtype).tiny)
+    return share
 
 
 @with_all_arguments
@@ -141,6 +148,9 @@ class PPOLoss(LossModule):
         log_prob, log_behaviour = policy.log_prob(), policy.behaviour_log_prob()
         if self.normalize_advantage:
             advantage = standardized_advantage(step, advantage, log_prob, self.normalize_advantage_exclude_dims)
+        # Across ranks, the value normaliser's collective also brings the moments that the advantage waits for.
+        is_early = step.distributed and self.value_norm is not None
+        critic_terms = self._critic_terms(step, policy) if is_early else None
         proximal = self.actor.target.policy(step.now, like=advantage) if self.delay_actor else None
         log_proximal = log_behaviour if proximal is None else proximal.log_prob()
         log_ratio = self.log_ratio_of(step, log_prob, log_proximal)
@@ -161,13 +171,17 @@ class PPOLoss(LossModule):
             out.update(entropy_terms_by_head(policy, samples, self.entropy_coeff, by_head))
         elif self.entropy_bonus:
             out.update(entropy_terms(step, policy.entropy(samples), self.entropy_coeff))
-        if self.critic_coeff is not None:
-            error, clipped, explained = self.loss_critic(after_actor(self, step, policy.frame))
-            optional = {"value_clip_fraction": clipped, "explained_variance": explained}
-            out["loss_critic"] = reduce_column(step, error)
-            out.update({name: value for name, value in optional.items() if value is not None})
+        out.update(self._critic_terms(step, policy) if critic_terms is None else critic_terms)
         out.update(self.ratio_statistics(step, log_weight))
         return out
+
+    def _critic_terms(self, step: Transitions, policy: Policy) -> Outputs:
+        if self.critic_coeff is None:
+            return {}
+        error, clipped, explained = self.loss_critic(after_actor(self, step, policy.frame))
+        optional = {"value_clip_fraction": clipped, "explained_variance": explained}
+        given = {name: value for name, value in optional.items() if value is not None}
+        return {"loss_critic": reduce_column(step, error), **given}
 
     def advantage_of(self, step: Transitions) -> Tensor:
         """Return ``A`` for each step and agent, before ``normalize_advantage``."""
@@ -259,9 +273,9 @@ class ClipPPOLoss(PPOLoss):
 
     def ratio_statistics(self, step: Transitions, log_weight: Tensor) -> Outputs:
         weight = ratio_of(log_weight)
-        mean, power = step.column_means(torch.stack([weight, weight * weight]))
-        ess = mean * mean / power.clamp_min(torch.finfo(weight.dtype).tiny)
-        return {"ESS": ess, "max_ratio": step.max(weight), "mean_ratio": step.mean(weight) if mean.ndim else mean}
+        moments = step.column_means(torch.stack([weight, weight * weight]))
+        mean = step.mean(weight) if weight.ndim > 1 else moments[0]
+        return {"ESS": derived(_effective_share, moments), "max_ratio": step.max(weight), "mean_ratio": mean}
 
     def list_outputs(self) -> list[Key]:
         objective, *rest = super().list_outputs()

@@ -24,6 +24,7 @@ from rlcore.core.key_lists import IN_KEYS, OUT_KEYS, KeyLists
 from rlcore.core.placement import Placement
 from rlcore.core.protocol import Learns, Loss
 from rlcore.core.reader import BatchReader, default_log_prob_key
+from rlcore.functional import ranks
 from rlcore.functional.shapes import InputError, widen
 from rlcore.networks.calling import reads
 from rlcore.networks.declared import NetworkDeclarations
@@ -387,6 +388,9 @@ class ValueEstimatorBase(TensorDictModuleBase):
             self.placement.follow_data(step)
             return work(step)
 
+        if self.batch_reader.distributed:
+            run = partial(self.batch_reader.run, on_step, self.deterministic_sampling_mode)
+            return ranks.together(run, self.placement.device)
         return self.batch_reader.run(on_step, self.deterministic_sampling_mode)
 
     def _outputs(self, step: Transitions, params: Params, next_params: Params) -> dict[Key, Tensor]:
