@@ -3,21 +3,27 @@
 from __future__ import annotations
 
 import inspect
+import operator
 import os
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from rlcore.core.across_ranks import map_tensors, with_gradients, with_plain_tensors
 from rlcore.core.network_set import network_sets
-from rlcore.networks.direct.slots import is_unbuilt, slots, tensor_at
+from rlcore.functional import ranks
+from rlcore.networks.direct.slots import is_unbuilt
 from rlcore.objectives.common import LossModule
+from rlcore.training.averaging import RunningStatistics, average_after_backward, fits_one_collective
 
 _DDP_OPTIONS = inspect.signature(DistributedDataParallel.__init__).parameters
 _BUFFER_OPTION = "forward_sync_buffers" if "forward_sync_buffers" in _DDP_OPTIONS else "broadcast_buffers"
+# Any other option is about DDP's own way of averaging, and so selects it.
+_WITHOUT_BUCKETS = {"device_ids", "output_device", "dim", "process_group", "init_sync", "find_unused_parameters"}
 
 
 class DistributedLoss(DistributedDataParallel):
@@ -36,40 +42,57 @@ class DistributedLoss(DistributedDataParallel):
         unsynced = {} if "broadcast_buffers" in options else {_BUFFER_OPTION: False}
         super().__init__(loss, **{**unsynced, "find_unused_parameters": True, **options})
         self._networks = [network for one in network_sets(loss) for network in one.by_name.values()]
+        self._listed: tuple[Sequence[object], list[nn.Parameter]] | None = None
+        given = {name for name, value in options.items() if value is not None and value is not False}
+        needs_buckets = given - _WITHOUT_BUCKETS or getattr(self, _BUFFER_OPTION)
+        self._fits_one_collective = not needs_buckets and fits_one_collective(loss)
         for owner in loss.modules():
             if isinstance(owner, LossModule):
                 owner.batch_reader.distributed = True
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Return the loss's outputs for the union of all ranks' batches."""
+        in_buckets = bool(not self._fits_one_collective or self._comm_hooks or self._join_config.enable)
+
+        def work() -> Any:
+            statistics = RunningStatistics(self._networks)
+            if in_buckets:
+                out = self._with_buckets(args, kwargs)
+            elif self.device_ids:  # DDP moves the inputs.
+                with self.no_sync():
+                    out = self._with_buckets(args, kwargs)
+            else:
+                out = self.module(*args, **kwargs)
+            statistics.send()
+            return out
+
+        out = ranks.together(work, self.device, with_plain_tensors)
+        if not in_buckets and self.require_backward_grad_sync:
+            average_after_backward(out, self._trained_parameters, self.process_group)
+        return out
+
+    def _with_buckets(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         results = []
 
         def as_tensors(_: nn.Module, __: Any, out: Any) -> list[Tensor]:
             results.append(out)  # DDP looks for the graph in the output, and cannot look into a TensorDict.
-            values = out[0] if isinstance(out, tuple) and isinstance(out[0], TensorDictBase) else out
-            if isinstance(values, TensorDictBase):
-                return [value for value in values.values() if isinstance(value, Tensor)]
-            return list(values) if isinstance(values, tuple) else [values]
+            return with_gradients(out)
 
         with self.module.register_forward_hook(as_tensors):
-            super().forward(*args, **kwargs)  # type: ignore[no-untyped-call]
-        for statistic in self._statistics():
-            if statistic.is_floating_point():
-                dist.all_reduce(statistic.data.div_(dist.get_world_size()))
-            else:
-                dist.all_reduce(statistic.data, dist.ReduceOp.MAX)
-        return results[0]
+            passed = iter(super().forward(*args, **kwargs))  # type: ignore[no-untyped-call]
+        # With static_graph, the first backward pass is averaged only if it goes through what DDP returned.
+        return map_tensors(results[0], lambda x: next(passed) if x.requires_grad else x)
 
-    def _statistics(self) -> list[Tensor]:
-        """Return the buffers of the networks that take statistics over their batch, and of their targets."""
-        found = {}
-        for network in self._networks:
-            if any(one.batch_statistics for one in (network.facts.known, *network.facts.probed.values()) if one):
-                for module in (*network.members.holders, *(network.targets or ())):
-                    found.update(
-                        {id(tensor_at(slot)): tensor_at(slot) for slot in slots(module) if slot[1] == "_buffers"}
-                    )
-        return list(found.values())
+    def _trained_parameters(self) -> list[nn.Parameter]:
+        facts = [network.facts for network in self._networks]  # A network gets new ones when a layer is replaced.
+        if self._listed is None or not all(map(operator.is_, facts, self._listed[0])):
+            named = self.module.named_parameters()
+            self._listed = (facts, [p for name, p in named if name not in self.parameters_to_ignore])
+        return [p for p in self._listed[1] if p.requires_grad]
+
+    def _register_builtin_comm_hook(self, comm_hook_type: Any) -> None:
+        self._fits_one_collective = False
+        super()._register_builtin_comm_hook(comm_hook_type)  # type: ignore[no-untyped-call]
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -106,11 +129,13 @@ def distribute(loss: LossModule, **options: Any) -> DistributedLoss:
     they are masked. Every rank must make the same calls in the same order, those of ``loss.value_estimator``
     included. It starts from rank 0's weights and targets. Under ``torchrun`` it joins the default process group if
     the program has not, with the backend of the loss's device, and puts a loss that is on an accelerator on the
-    one of this process's ``LOCAL_RANK``. ``docs/training.md`` has an example.
+    one of this process's ``LOCAL_RANK``. An update takes two or three collectives, and a call that fails on one rank
+    raises on all. ``docs/training.md`` has an example.
 
     Args:
         loss: an rlcore loss.
-        options: arguments of ``DistributedDataParallel``.
+        options: arguments of ``DistributedDataParallel``. One about its buckets, such as ``bucket_cap_mb``, has it
+            average the gradients in those, during the backward pass.
     """
     if not isinstance(loss, LossModule):
         raise TypeError(f"distribute: {type(loss).__name__} is not an rlcore loss. Import it from rlcore.objectives.")

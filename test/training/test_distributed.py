@@ -1,101 +1,109 @@
-"""Two real processes, on loopback."""
+"""Two real processes, on loopback: one process's numbers, in few collectives."""
 
 import copy
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from cases import CASES
-from support import FixedNoise, evaluate, outputs
-from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch.testing import assert_close
-from torchrl.modules import RunningValueNorm
+from torchrl.modules import PercentileValueNorm, PopArtValueNorm, RunningValueNorm
+from training.two_ranks import (
+    assert_ranks_stay_equal,
+    collectives,
+    compare,
+    launch,
+    own_rows,
+    padded,
+    run_on_this_rank,
+)
 
 import rlcore
 from rlcore import objectives, toy
 
-
-def compare(name, loss, batch):
-    """Each rank has one row of the batch. Rank 0's has 7 real steps and rank 1's has 2."""
-    batch["collector", "mask"] = torch.arange(8) < torch.tensor([[7], [2]])
-    whole = copy.deepcopy(loss)
-    if dist.get_rank():  # Distributing must bring this rank into step.
-        for key, tensor in loss.state_dict().items():
-            tensor.mul_(1.1) if "network" in key and tensor.is_floating_point() else None
-    numbers, grads = evaluate(whole, batch)
-    shared, mine = rlcore.distribute(loss), batch[dist.get_rank()][None].clone()
-    with FixedNoise():
-        out = outputs(shared(mine))
-    shared.total(out).backward()
-    found = {key: torch.zeros_like(p) if p.grad is None else p.grad for key, p in loss.named_parameters()}
-    assert_close(found, grads, rtol=1e-5, atol=1e-6, msg=lambda text: f"{name}: {text}")
-    assert_close(loss.total(out).detach(), loss.total(numbers), msg=lambda text: f"{name}: {text}")
-    assert_close(loss.state_dict(), whole.state_dict(), msg=lambda text: f"{name}: {text}")
-    assert_ranks_stay_equal(shared, mine)
+BY_NAME = {case.name: case for case in CASES}
+MAPPO = BY_NAME["MAPPOLoss"]
 
 
-def assert_ranks_stay_equal(shared, batch, **options):
-    learner = rlcore.Learner(shared, lr=0.01, **options)
-    torch.manual_seed(dist.get_rank())
-    for _ in range(3):
-        learner.step(batch)
-    states = [None, None]
-    dist.all_gather_object(states, shared.module.state_dict())
-    assert_close(*states, rtol=0, atol=0)
-    torch.manual_seed(0)
+def check(name, loss, batch, count):
+    assert_ranks_stay_equal(compare(name, loss, batch, count), own_rows(batch), count)
 
 
-def main():
-    torch.set_num_threads(1), torch.manual_seed(0)
-    dist.init_process_group("gloo")
+def every_loss():
     for case in CASES:
-        batch = case.batch((2, 8))
-        compare(case.name, case.build(), batch.set("priority_weight", torch.rand(2, 8)))
-    mappo = next(case for case in CASES if case.name == "MAPPOLoss")
-    loss = mappo.build(value_norm=RunningValueNorm(), normalize_advantage=False, advantage_norm=RunningValueNorm())
-    compare(
-        "normalisers",
-        rlcore.CombinedLoss({"only": loss.make_value_estimator(average_gae=True)}),
-        mappo.batch((2, 8)),
-    )
+        # These need a value within the call: the advantage's moments, the critics' subset, or their shares.
+        three = case.name in ("MAPPOLoss", "IPPOLoss", "REDQLoss") or (case.name, len(case.networks)) == ("SACLoss", 3)
+        batch = padded(case.batch((3, 8))).set("priority_weight", torch.rand(3, 8))
+        check(case.name, case.build(), batch, 2 + three)
+        for options in case.variants:
+            if options.get("reduction") != "none":
+                count = 2 + (three or "normalize_advantage" in options)
+                compare(f"{case.name} {options}", case.build(**options), batch, count)
+
+
+def a_rank_with_nothing_to_count():
+    for case in CASES:
+        for lengths in ((0, 5, 3), (0, 0, 0)):
+            compare(f"{case.name} {lengths}", case.build(), padded(case.batch((3, 8)), lengths), None)
+
+
+def team_batch():
+    batch = padded(MAPPO.batch((3, 8)))
+    batch["agents", "mask"] = torch.rand(3, 8, 2) < 0.7
+    return batch.set("loss_weight", torch.rand(3, 8, dtype=torch.float64))
+
+
+def normalisers():
+    for norm in (RunningValueNorm(), PopArtValueNorm(beta=0.9), PercentileValueNorm(), RunningValueNorm(shape=(2, 1))):
+        check(f"MAPPO with {norm}", MAPPO.build(value_norm=norm, clip_value=0.1), team_batch(), 3)
+    check("MAPPO with no mask", MAPPO.build(value_norm=RunningValueNorm()), MAPPO.batch((3, 8)), 3)
+    penalty = BY_NAME["KLPENPPOLoss"]
+    loss = penalty.build(normalize_advantage=True, value_norm=RunningValueNorm())
+    check("KL penalty", loss, padded(penalty.batch((3, 8))), 3)
+    check("advantage_norm", MAPPO.build(normalize_advantage=False, advantage_norm=RunningValueNorm()), team_batch(), 3)
+    # Each of these needs the one before it.
+    loss = MAPPO.build(value_norm=RunningValueNorm(), normalize_advantage=False, advantage_norm=RunningValueNorm())
+    check("all", rlcore.CombinedLoss({"only": loss.make_value_estimator(average_gae=True)}), team_batch(), 5)
+
+
+def estimators():
+    batch = team_batch().set("task", torch.randint(3, (3, 8)) + 2**60 // 2)
+    for options, count in (({}, 1), ({"average_gae": True}, 2), ({"average_gae": True, "group_key": "task"}, 2)):
+        loss = MAPPO.build().make_value_estimator(**options)
+        whole, shared = copy.deepcopy(loss).value_estimator(batch.clone()), rlcore.distribute(loss)
+        with collectives(count):
+            mine = shared.value_estimator(own_rows(batch))
+        assert_close(mine["agents", "advantage"], own_rows(whole)["agents", "advantage"])
+
+
+def dreamer():
     parts = toy.dreamer()
     model = objectives.DreamerModelLoss(parts.world_model, delayed_clamp=True, free_nats=0.01)
     model.set_keys(pixels="observation", reco_pixels="reco_observation")
     actor = objectives.DreamerActorLoss(parts.actor, parts.critic, parts.env, imagination_horizon=2)
     for loss in (model, actor, objectives.DreamerValueLoss(parts.critic)):
         loss.zero_grad()
-        compare(type(loss).__name__, loss, toy.dreamer_batch((2, 8)).set("lambda_target", torch.randn(2, 8, 1)))
-
-    critic = TensorDictSequential(
-        TensorDictModule(torch.nn.BatchNorm1d(3), ["observation"], ["observation"]), toy.action_critic()
-    )
-    shared = rlcore.distribute(objectives.TD3Loss(toy.deterministic_actor(), critic, bounds=(-1, 1)))
-    shared.policy_noise = 0.125
-    assert shared.module.policy_noise == 0.125
-    assert_ranks_stay_equal(shared, toy.batch(size=(2, 8))[dist.get_rank()], actor_delay=2)
-    if dist.get_rank() == 0:  # A collective here would wait for ever.
-        shared.check(toy.batch(), verbose=False)
-        objectives.ClipPPOLoss(toy.gaussian_actor(), toy.state_critic(), normalize_advantage=True)(toy.batch())
-    dist.barrier()
-    dist.destroy_process_group()
+        batch = padded(toy.dreamer_batch((2, 8))).set("lambda_target", torch.randn(2, 8, 1))
+        check(type(loss).__name__, loss, batch, 2)
 
 
-def test_two_ranks_get_the_whole_batchs_gradient_for_every_loss():
-    launcher = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        "--nproc-per-node=2",
-    ]
-    environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[1]), "GLOO_SOCKET_IFNAME": "lo"}
-    run = subprocess.run([*launcher, __file__], env=environment, capture_output=True, text=True, timeout=240)
-    assert run.returncode == 0, run.stderr[-6000:]
+def combined():
+    loss = rlcore.CombinedLoss({"ppo": BY_NAME["ClipPPOLoss"].build(), "ddpg": BY_NAME["DDPGLoss"].build()})
+    check("combined", loss, padded(BY_NAME["DDPGLoss"].batch((3, 8))), 2)
+
+
+def one_rank_alone():
+    shared = rlcore.distribute(MAPPO.build())
+    if dist.get_rank() == 0:
+        with collectives(0):
+            shared.check(team_batch(), verbose=False)
+            objectives.ClipPPOLoss(toy.gaussian_actor(), toy.state_critic(), normalize_advantage=True)(toy.batch())
+
+
+def test_two_ranks_get_the_whole_batchs_numbers_for_every_loss():
+    launch(__file__)
 
 
 if __name__ == "__main__":
-    main()
+    run_on_this_rank(
+        every_loss, a_rank_with_nothing_to_count, normalisers, estimators, dreamer, combined, one_rank_alone
+    )

@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 import rlcore
 from rlcore import objectives, toy
+from rlcore.functional import exchange
 from rlcore.training import distributed
 
 
@@ -48,6 +49,16 @@ def test_a_loss_on_an_accelerator_goes_to_its_local_rank_before_it_joins(launch,
 
 def test_a_group_that_the_program_started_is_left_alone(launch):
     assert launch("cuda:0", joined=True) == []
+
+
+@pytest.mark.parametrize(
+    ("backends", "device", "expected"),
+    [("cpu:gloo,cuda:nccl", "cuda:1", "cpu"), ("cuda:nccl", "cuda:1", "cuda:1"), ("cuda:nccl", "cpu", "cuda")],
+)
+def test_messages_leave_from_a_device_that_the_backend_takes(monkeypatch, backends, device, expected):
+    monkeypatch.setattr(dist, "get_backend_config", lambda: backends)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("cuda"))
+    assert exchange._carrier(torch.device(device)) == torch.device(expected)
 
 
 def test_nothing_is_deprecated(monkeypatch):

@@ -1,0 +1,140 @@
+"""Averages over the ranks what a loss does not: the gradients, and the networks' running statistics."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
+
+from rlcore.core.across_ranks import with_gradients
+from rlcore.functional import ranks
+from rlcore.functional.exchange import Part
+from rlcore.functional.pending import eager
+from rlcore.networks.direct.slots import buffers_of
+from rlcore.networks.network import Network
+
+
+def fits_one_collective(module: nn.Module) -> bool:
+    """Say whether the gradients can be joined into one tensor: dense, real and on one device."""
+    parameters = list(module.parameters())
+    is_sparse = any(isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.sparse for layer in module.modules())
+    return not is_sparse and len({p.device for p in parameters}) == 1 and not any(p.is_complex() for p in parameters)
+
+
+@torch.no_grad()
+def _average(parameters: Sequence[nn.Parameter], group: dist.ProcessGroup) -> None:
+    """Average the gradients in one collective. One that no rank has stays ``None``, so that the optimiser skips it."""
+    own = [p.grad for p in parameters]
+    grads = [torch.zeros_like(p) if grad is None else grad.to_dense() for p, grad in zip(parameters, own, strict=True)]
+    has_one = grads[0].new_tensor([grad is not None for grad in own])
+    flat = _flatten_dense_tensors([*grads, has_one]).div_(group.size())
+    dist.all_reduce(flat, group=group)
+    *means, anywhere = _unflatten_dense_tensors(flat, [*grads, has_one])
+    torch._foreach_copy_(grads, means)
+    if any(map(operator.is_not, grads, own)):
+        for parameter, grad, is_used in zip(parameters, grads, anywhere.tolist(), strict=True):
+            parameter.grad = grad if is_used else None
+
+
+@eager
+def average_after_backward(out: object, trained: Callable[[], list[nn.Parameter]], group: dist.ProcessGroup) -> None:
+    """Average the gradients at the end of each backward pass that goes through ``out``."""
+    outputs, latest = with_gradients(out), [-1]
+
+    def on_backward(_: Tensor) -> None:
+        if latest[0] == torch._C._current_graph_task_id():
+            return
+        latest[0], parameters = torch._C._current_graph_task_id(), trained()
+        before = [(p, p.grad, 0 if p.grad is None else p.grad._version) for p in parameters]
+
+        def finish() -> None:
+            # torch.autograd.grad changes no gradient, and one rank may call it alone.
+            if any(p.grad is not old or (old is not None and old._version != seen) for p, old, seen in before):
+                _average(parameters, group)
+
+        torch.autograd.Variable._execution_engine.queue_callback(finish)
+
+    for output in outputs:
+        if output.grad_fn is not None:  # A hook on a parameter would outlive the call.
+            output.register_hook(on_backward)
+
+
+def _pooled(values: Sequence[Tensor], weights: Sequence[int]) -> Tensor:
+    """Return the weighted mean of a buffer's values; of a counter's, the largest."""
+    base, stack = values[0], torch.stack(list(values))
+    if not base.is_floating_point():
+        return stack.amax(0)
+    shares = base.new_tensor([weight / sum(weights) for weight in weights]).view(-1, *[1] * base.ndim)
+    # As differences, so that a constant stays exactly what it is.
+    return base + ((stack - base).masked_fill(stack == base, 0) * shares).sum(0)
+
+
+def _buffers(layer: nn.Module) -> list[Tensor]:
+    return [x for x in buffers_of(layer).values() if x is not None]
+
+
+def _layers(networks: Sequence[Network]) -> list[nn.Module]:
+    """Return the layers with buffers, of the networks and of their targets."""
+    modules = [module for network in networks for module in (*network.members.holders, *(network.targets or ()))]
+    return list(dict.fromkeys([layer for module in modules for layer in module.modules() if _buffers(layer)]))
+
+
+def _takes_statistics(network: Network) -> bool:
+    return any(one.batch_statistics for one in (network.facts.known, *network.facts.probed.values()) if one)
+
+
+class RunningStatistics:
+    """Keeps equal, over one call, the buffers of the networks that take statistics over their batch.
+
+    Each layer's are averaged over the ranks on which they moved, by those ranks' real steps.
+    """
+
+    @eager
+    def __init__(self, networks: Sequence[Network]) -> None:
+        self._networks, self._meeting = networks, ranks.present_meeting()
+        watched = [one for one in networks if _takes_statistics(one) or not (one.facts.known or one.facts.probed)]
+        self._before = {layer: [x.clone() for x in _buffers(layer)] for layer in _layers(watched)}
+        self._answer: list[Part] = []
+        self._meeting.endings.append(lambda succeeded: self._pool() if succeeded else self._restore())
+
+    def _has_moved(self, layer: nn.Module) -> Tensor:
+        now, before = _buffers(layer), self._before.get(layer, [])
+        if [x.shape for x in before] != [x.shape for x in now]:
+            return now[0].new_ones((), dtype=torch.bool)
+        return torch.stack([(x != old).any() for x, old in zip(now, before, strict=True)]).any()
+
+    @eager
+    def send(self) -> None:
+        """Add the buffers to the call's last collective."""
+        own, sent = _layers([network for network in self._networks if _takes_statistics(network)]), []
+        if own:  # A rank with no real step may not have found out which these are, so each says which it sends.
+            every, steps = _layers(self._networks), sum(self._meeting.real_steps)
+            weights = torch.stack([self._has_moved(layer) * steps for layer in own])
+            places = torch.tensor([every.index(layer) for layer in own])
+            sent = [places, weights, *[x for layer in own for x in _buffers(layer)]]
+        self._answer = self._meeting.ask("running statistics", sent)
+
+    def _pool(self) -> None:
+        sent = [part.tensors for part in self._answer if part.tensors]
+        every = _layers(self._networks) if sent else []
+        offers: dict[int, list[tuple[int, list[Tensor]]]] = {}
+        for places, weights, *buffers in sent:
+            remaining = iter(buffers)
+            for place, weight in zip(places.tolist(), weights.tolist(), strict=True):
+                offers.setdefault(place, []).append((weight, [next(remaining) for _ in _buffers(every[place])]))
+        for place, offered in offers.items():
+            # What moved on no rank may still differ, as after collecting in training mode.
+            counted = [one for one in offered if one[0]] or [(1, values) for _, values in offered]
+            for index, buffer in enumerate(_buffers(every[place])):
+                values = [values[index].to(buffer.device) for _, values in counted]
+                buffer.data.copy_(_pooled(values, [weight for weight, _ in counted]))
+
+    def _restore(self) -> None:
+        for layer, before in self._before.items():
+            for buffer, old in zip(_buffers(layer), before, strict=False):
+                if buffer.shape == old.shape:
+                    buffer.data.copy_(old)

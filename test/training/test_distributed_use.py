@@ -1,0 +1,290 @@
+"""Two real processes, on loopback: a user's own loss, DDP's options, BatchNorm, and a rank that fails."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+import torch.distributed as dist
+from cases import CASES
+from support import gradients
+from tensordict.nn import TensorDictModule, TensorDictSequential
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.testing import assert_close
+from torchrl.modules import RunningValueNorm
+from training.two_ranks import (
+    assert_ranks_stay_equal,
+    collectives,
+    compare,
+    launch,
+    on_both_ranks,
+    own_rows,
+    padded,
+    run_on_this_rank,
+)
+
+import rlcore
+from rlcore import objectives, toy
+
+BY_NAME = {case.name: case for case in CASES}
+
+
+class Own(rlcore.LossModule):
+    """A user's loss, whose outputs are ``formula(loss, step, value)``."""
+
+    def __init__(self, formula, network=None):
+        super().__init__()
+        self.model, self.formula = self.add_network("network", network or toy.state_critic()), formula
+        self.add_coefficients(weight=1.0)
+        self.double()
+
+    def compute(self, step):
+        return self.formula(self, step, self.model.run(step.now)["state_value"].squeeze(-1))
+
+
+class Doubled(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.clone())
+    backward = staticmethod(lambda ctx, grad: 2 * grad)
+
+
+def batch_of(lengths=(7, 2, 4)):
+    return padded(BY_NAME["PPOLoss"].batch((3, 8)), lengths)
+
+
+def squares(loss, step, x):
+    return {"loss": step.reduce(x.square())}
+
+
+def arithmetic(loss, step, x):
+    total, shift = 0, torch.tensor(2.0)
+    for power in (1, 2, 3):
+        total += step.reduce(x**power) / 9 + shift
+        shift -= 2  # The sum above must not see this.
+    both = torch.stack([step.mean(x), step.sum(x.exp()).log()])
+    both[0] *= 3
+    loss.adapt(weight=loss.weight * step.max(x.abs()))
+    ratio = step.mean(x.abs()) / step.max(x).abs().clamp_min(0.1)
+    return {"loss": Doubled.apply(total).tanh() + both.sum() + ratio, "weight": loss.weight, "n": step.count(x)[None]}
+
+
+def on_the_host(loss, step, x):
+    mean = step.mean(x.detach())
+    numbers = [float(mean), mean.tolist(), float(mean.numpy()), float(f"{mean:.17f}"), float(copy.deepcopy(mean))]
+    loss.kept = pickle.loads(pickle.dumps(mean)).item()
+    return {"loss": step.reduce(x * sum(numbers) * loss.kept) if mean < 1e9 else mean, "mean": mean.unsqueeze_(0)}
+
+
+def logs_on_one_rank(loss, step, x):
+    first = step.reduce(x.square())
+    if dist.get_rank() == 0:
+        assert "tensor(" in repr(first)
+    return {"loss": first + step.reduce(x)}
+
+
+def scaled_by_the_max(loss, step, x):
+    return {"loss": step.reduce((x / step.max(x.abs())).square()), "mean": step.mean(x)}
+
+
+def centred(loss, step, x):
+    return {"loss": step.reduce((x - step.mean(x)).exp() * step.now["action"][..., 0])}
+
+
+def centred_by_column(loss, step, x):
+    return {"loss": step.reduce((x - step.mean(x, [0])).exp() * step.now["action"][..., 0])}
+
+
+def standardised(loss, step, x):
+    return {"loss": step.reduce(step.standardize(x, 1e-6).exp() * step.now["action"][..., 0])}
+
+
+def long_rows(loss, step, x):
+    rows = step.gather(x.detach().repeat(1, 1000))
+    return {"loss": step.reduce(x * rows.std())}
+
+
+def a_users_loss():
+    counts = {squares: 2, arithmetic: 2, on_the_host: 3, logs_on_one_rank: 3, scaled_by_the_max: 3}
+    # The gradient of a statistic that the steps depend on takes a collective too.
+    for formula, count in {**counts, centred: 4, centred_by_column: 4, standardised: None}.items():
+        compare(formula.__name__, Own(formula), batch_of(), count)
+    for count in (4, 3):  # Only the first message of this length is sent twice.
+        compare("long rows", Own(long_rows), batch_of((8, 8, 8)), count)
+
+
+def other_ways_to_call():
+    case, batch = BY_NAME["ClipPPOLoss"], batch_of()
+    loss = case.build(normalize_advantage=True, entropy_bonus=False)
+    whole, shared = copy.deepcopy(loss), rlcore.distribute(loss)
+    expected = whole(batch.clone()).detach()
+    for mode in (torch.enable_grad, torch.no_grad, torch.inference_mode):
+        for called in (shared, loss):
+            with mode():
+                assert_close(called(own_rows(batch)).detach().to_dict(), expected.to_dict())
+    estimated = whole.value_estimator(batch.clone())
+    explained = shared.loss_critic(own_rows(estimated))[2]
+    assert type(explained) is torch.Tensor
+    assert_close(explained, whole.loss_critic(estimated)[2])
+    out = shared(own_rows(batch))
+    if dist.get_rank() == 0:
+        with collectives(0):
+            gradients(loss, out["loss_critic"])
+    shared.clip_epsilon = 0.125
+    assert shared.module.clip_epsilon == 0.125
+
+
+def compiled():
+    batch = padded(BY_NAME["MAPPOLoss"].batch((3, 8)))
+    loss = BY_NAME["MAPPOLoss"].build(value_norm=RunningValueNorm(), entropy_bonus=False)
+    whole, shared = copy.deepcopy(loss), torch.compile(rlcore.distribute(loss), backend="aot_eager")
+    for _ in range(2):
+        expected = whole(batch.clone())
+        loss.zero_grad()
+        with collectives(3):
+            out = shared(own_rows(batch))
+            loss.total(out).backward()
+        assert_close(out.detach().to_dict(), expected.detach().to_dict())
+        assert_close({key: p.grad for key, p in loss.named_parameters()}, gradients(whole, whole.total(expected)))
+
+
+def ddps_options():
+    same = {"find_unused_parameters": False, "forward_sync_buffers": False, "process_group": dist.group.WORLD}
+    compare("no buckets", Own(squares), batch_of(), 2, **same)
+    for options in ({"bucket_cap_mb": 1}, {"gradient_as_bucket_view": True}, {"static_graph": True}):
+        shared = compare(str(options), Own(squares), batch_of(), None, **options)
+        assert_ranks_stay_equal(shared, own_rows(batch_of()))
+    shared, calls = rlcore.distribute(Own(squares)), []
+    shared.register_comm_hook(None, lambda state, bucket: calls.append(1) or allreduce_hook(state, bucket))
+    assert_ranks_stay_equal(shared, own_rows(batch_of()))
+    assert calls
+
+
+def accumulating():
+    loss, batches = Own(squares), [batch_of(), batch_of((1, 8, 8))]
+    loss.idle, loss.rare = nn.Parameter(torch.ones(2)), nn.Parameter(torch.ones(2))
+    whole, shared = copy.deepcopy(loss), rlcore.distribute(loss)
+    with shared.no_sync(), collectives(1):
+        shared(own_rows(batches[0]))["loss"].backward()
+    with collectives(2):
+        (shared(own_rows(batches[1]))["loss"] + (loss.rare.sum() if dist.get_rank() else 0)).backward()
+    (whole(batches[0])["loss"] + whole(batches[1])["loss"] + whole.rare.sum() / 2).backward()
+    assert loss.idle.grad is None
+    assert_close(*[{key: p.grad for key, p in one.named_parameters()} for one in (loss, whole)])
+
+
+def learners_options():
+    case = BY_NAME["MAPPOLoss"]
+    batch = own_rows(toy.batch("agents", size=(3, 8)))
+    for options in ({"autocast": torch.bfloat16}, {"accumulate": 3}, {"skip_non_finite": True}):
+        shared = rlcore.distribute(case.build(value_norm=RunningValueNorm()).float())
+        assert_ranks_stay_equal(shared, batch, 3, **options)
+
+
+def sparse_gradients():
+    network = TensorDictModule(nn.Embedding(5, 1, sparse=True), ["index"], ["state_value"])
+    loss, batch = Own(squares, network), batch_of().set("index", torch.randint(5, (3, 8)))
+    whole = copy.deepcopy(loss)
+    whole(batch)["loss"].backward()
+    shared = rlcore.distribute(loss)
+    shared(own_rows(batch))["loss"].backward()
+    assert network.module.weight.grad.is_sparse
+    assert_close(*[one.network.module.weight.grad.to_dense() for one in (loss, whole)])
+
+
+def normalising(network):
+    return TensorDictSequential(TensorDictModule(nn.BatchNorm1d(3), ["observation"], ["observation"]), network)
+
+
+def batch_norm():
+    for lengths in ((7, 2), (7, 0), (0, 5), (1, 5), (0, 0)):
+        loss, batch = Own(squares, normalising(toy.state_critic())), padded(batch_of()[:2], lengths)
+        mine, whole = own_rows(batch)[0], copy.deepcopy(loss)
+        whole(batch[1] if lengths[0] == 1 else batch.reshape(-1))  # One row gives no statistics.
+        shared = rlcore.distribute(loss)
+        with collectives(2):
+            shared(mine)["loss"].backward()
+        found, expected = (dict(one.network[0].module.named_buffers()) for one in (loss, whole))
+        if min(lengths) > 1:  # Each rank normalises its own rows, so the spread between the ranks is not in it.
+            del found["running_var"], expected["running_var"]
+        assert_close(found, expected)
+        assert_ranks_stay_equal(shared, mine, 2)
+    loss = objectives.TD3Loss(toy.deterministic_actor(), normalising(toy.action_critic()), bounds=(-1, 1))
+    assert_ranks_stay_equal(rlcore.distribute(loss), toy.batch(size=(2, 8))[dist.get_rank()], 2, actor_delay=2)
+
+
+def assert_all_raise(call, loss, message):
+    before = copy.deepcopy(loss.state_dict())
+    with pytest.raises(ValueError, match=message):
+        call()
+    assert_close(loss.state_dict(), before, rtol=0, atol=0)
+
+
+def an_empty_batch():
+    team = BY_NAME["MAPPOLoss"]
+    losses = [(case, case.build(), {}) for case in CASES]
+    losses += [(team, team.build(value_norm=RunningValueNorm()), options) for options in ({}, {"bucket_cap_mb": 1})]
+    losses += [(BY_NAME["PPOLoss"], Own(squares, normalising(toy.state_critic())), {})]
+    for case, loss, options in losses:
+        shared, batch = rlcore.distribute(loss, **options), case.batch()
+        learner = rlcore.Learner(shared)
+        for empty in ((0,), (1,), (0, 1)):
+            mine = batch[:0] if dist.get_rank() in empty else batch
+            message = (
+                "the batch is empty" if dist.get_rank() in empty else f"rank {empty[0]} failed.*the batch is empty"
+            )
+            for call in (learner.step, *([loss, loss.value_estimator] if case is team else [])):
+                assert_all_raise(lambda: call(mine), loss, message)  # noqa: B023
+        learner.step(batch)
+        assert_close(*on_both_ranks(loss.state_dict()), rtol=0, atol=0)
+
+
+def a_failure_after_adapting():
+    def formula(loss, step, x):
+        loss.adapt(weight=step.mean(x))
+        if dist.get_rank():
+            raise ValueError("a user's own check")
+        return {"loss": step.reduce(x)}
+
+    shared = rlcore.distribute(Own(formula))
+    assert_all_raise(lambda: shared(batch_of()), shared.module, "a user's own check")
+
+
+def ranks_that_disagree():
+    def one_more(loss, step, x):
+        return {"loss": step.reduce(x) + (step.mean(x) if dist.get_rank() else 0)}
+
+    def another(loss, step, x):
+        return {"loss": step.reduce(x) + (step.mean if dist.get_rank() else step.max)(x)}
+
+    for formula in (one_more, another):
+        shared = rlcore.distribute(Own(formula))
+        assert_all_raise(lambda: shared(batch_of()), shared.module, "Every rank must take the same")  # noqa: B023
+
+
+def a_refused_gradient():
+    loss, batch = BY_NAME["MAPPOLoss"].build(value_norm=RunningValueNorm()), BY_NAME["MAPPOLoss"].batch()
+    learner = rlcore.Learner(rlcore.distribute(loss))
+    if dist.get_rank():
+        batch["next", "agents", "reward"][2] = torch.nan
+    assert_all_raise(lambda: learner.step(batch), loss, "is not finite")
+
+
+def test_two_ranks_in_a_users_program():
+    launch(__file__)
+
+
+if __name__ == "__main__":
+    run_on_this_rank(
+        a_users_loss,
+        other_ways_to_call,
+        ddps_options,
+        accumulating,
+        learners_options,
+        sparse_gradients,
+        batch_norm,
+        an_empty_batch,
+        a_failure_after_adapting,
+        ranks_that_disagree,
+        a_refused_gradient,
+        compiled,
+    )
