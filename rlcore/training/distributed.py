@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import operator
 import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -41,6 +43,7 @@ class DistributedLoss(DistributedDataParallel):
                 tensor.copy_(shared)
         unsynced = {} if "broadcast_buffers" in options else {_BUFFER_OPTION: False}
         super().__init__(loss, **{**unsynced, "find_unused_parameters": True, **options})
+        _calm_gloo()
         self._networks = [network for one in network_sets(loss) for network in one.by_name.values()]
         self._listed: tuple[Sequence[object], list[nn.Parameter]] | None = None
         given = {name for name, value in options.items() if value is not None and value is not False}
@@ -109,6 +112,19 @@ class DistributedLoss(DistributedDataParallel):
             setattr(loss, name, value)
         else:
             super().__setattr__(name, value)
+
+
+def _calm_gloo() -> None:
+    """Let gloo's threads in this process wait for a core when they wake, instead of taking one.
+
+    Its socket thread spins for a lock that the sending thread holds. If it has taken that thread's core, as it does
+    where every core has a rank, the collective lasts a whole time slice.
+    """
+    for name in Path("/proc/self/task").glob("*/comm"):  # Only Linux has these.
+        with contextlib.suppress(OSError):  # A thread may have ended, and a sandbox may refuse.
+            thread = int(name.parent.name)
+            if b"gloo" in name.read_bytes() and os.sched_getscheduler(thread) == os.SCHED_OTHER:
+                os.sched_setscheduler(thread, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _join(loss: LossModule) -> None:
