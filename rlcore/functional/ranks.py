@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from rlcore.functional.exchange import Message, Part, exchange
+from rlcore.functional.exchange import Message, Part, exchange, on
 from rlcore.functional.pending import Backlog, Pending, eager, is_waiting, plain
 from rlcore.functional.shapes import InputError
 
@@ -28,6 +28,11 @@ Divisor: TypeAlias = list[Tensor | float]  # The count of a mean, once it is kno
 
 class RankError(InputError, RuntimeError):
     """Another rank failed, or the ranks did not make the same calls."""
+
+
+def _world_size() -> int:
+    group = dist.group.WORLD  # Several times cheaper to ask than dist.get_world_size.
+    return dist.get_world_size() if group is None else group.size()
 
 
 def _detached(x: Tensor) -> Tensor:
@@ -53,7 +58,7 @@ class Meeting:
         self.shares: dict[object, Backlog] = {}  # The autograd nodes of the statistics that have a gradient.
         self._unsent: list[Part] = []
         self._asked: list[list[Part]] = []
-        self._heard: list[list[Part]] = [[] for _ in range(dist.get_world_size())]
+        self._heard: list[list[Part]] = [[] for _ in range(_world_size())]
         self._answered = self._turn = 0
         self._is_over = False
         self._failure: Exception | None = None
@@ -190,7 +195,7 @@ def _label(name: str, x: Tensor, from_dim: int = 0) -> str:
 
 
 def _columns(answer: Sequence[Part], device: torch.device) -> list[list[Tensor]]:
-    return [[x.to(device) for x in column] for column in zip(*[part.tensors for part in answer], strict=True)]
+    return [[on(device, x) for x in column] for column in zip(*[part.tensors for part in answer], strict=True)]
 
 
 def _result(meeting: Meeting, like: Tensor, compute: Callable[[], Tensor | float]) -> Tensor:
@@ -248,14 +253,17 @@ class _Share(torch.autograd.Function):
         if ctx.backlog is not None:  # A gradient may be taken within the call.
             ctx.backlog.wait()
         # Where steps depend on the statistic, each rank knows only how its own do.
-        grad, factor = (plain(total(grad.clone())), 1) if ctx.is_local else (grad, dist.get_world_size())
+        grad, factor = (plain(total(grad.clone())), 1) if ctx.is_local else (grad, _world_size())
         return grad * (factor / ctx.divisor[0] if ctx.divisor else factor), None, None, None
 
 
 @eager
 def note_local_use(x: Tensor) -> None:
     """Find the statistics that ``x``, which differs between ranks, depends on. Their gradients need a collective."""
-    meeting = _MEETING.get()
+    _mark_local(_MEETING.get(), x)
+
+
+def _mark_local(meeting: Meeting | None, x: Tensor) -> None:
     if meeting is None or not x.requires_grad:
         return
     # A statistic that still waits has met no rank's own steps.
@@ -276,7 +284,7 @@ def _with_gradient(own: Tensor, value: Callable[[], Tensor], divisor: Divisor) -
     if not (own.requires_grad and torch.is_grad_enabled()):
         return value()
     meeting = _MEETING.get()
-    note_local_use(own)
+    _mark_local(meeting, own)
     may_be_local = meeting is None or not meeting.defers  # Nothing watches how such a statistic is used.
     result: Tensor = _Share.apply(own, value, divisor, may_be_local)  # type: ignore[no-untyped-call]
     if meeting is not None and isinstance(result, Pending):

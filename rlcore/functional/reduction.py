@@ -133,8 +133,12 @@ class Reducer:
 
     def _moments(self, x: Tensor, dims: list[int]) -> Tensor:
         """Stack this rank's count, mean and sum of squared deviations, from which those of all ranks follow."""
-        count = self._local_count(x, dims)
-        mean = self._local_sum(x, dims) / count.clamp_min(1)
+        if self.mask is None and x.is_floating_point():
+            mean = x.mean(dims, True)
+            count = torch.full_like(mean, x.numel() // mean.numel())
+        else:
+            count = self._local_count(x, dims)
+            mean = self._local_sum(x, dims) / count.clamp_min(1)
         return torch.stack([count, mean, self._local_sum((x - mean).square(), dims)])
 
     def count(self, x: Tensor, dims: list[int] | None = None) -> Tensor:

@@ -12,7 +12,7 @@ from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
 from rlcore.core.across_ranks import with_gradients
 from rlcore.functional import ranks
-from rlcore.functional.exchange import Part
+from rlcore.functional.exchange import Part, wait_for
 from rlcore.functional.pending import eager
 from rlcore.networks.direct.slots import buffers_of
 from rlcore.networks.network import Network
@@ -25,14 +25,19 @@ def fits_one_collective(module: nn.Module) -> bool:
     return not is_sparse and len({p.device for p in parameters}) == 1 and not any(p.is_complex() for p in parameters)
 
 
+def _dense_gradient(parameter: nn.Parameter) -> Tensor:
+    grad = parameter.grad
+    return torch.zeros_like(parameter) if grad is None else grad.to_dense() if grad.is_sparse else grad
+
+
 @torch.no_grad()
 def _average(parameters: Sequence[nn.Parameter], group: dist.ProcessGroup) -> None:
     """Average the gradients in one collective. One that no rank has stays ``None``, so that the optimiser skips it."""
     own = [p.grad for p in parameters]
-    grads = [torch.zeros_like(p) if grad is None else grad.to_dense() for p, grad in zip(parameters, own, strict=True)]
+    grads = [_dense_gradient(p) for p in parameters]
     has_one = grads[0].new_tensor([grad is not None for grad in own])
     flat = _flatten_dense_tensors([*grads, has_one]).div_(group.size())
-    dist.all_reduce(flat, group=group)
+    wait_for(dist.all_reduce(flat, group=group, async_op=True), flat.device)
     *means, anywhere = _unflatten_dense_tensors(flat, [*grads, has_one])
     torch._foreach_copy_(grads, means)
     if any(map(operator.is_not, grads, own)):

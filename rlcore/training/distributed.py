@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import inspect
 import operator
 import os
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -114,6 +116,11 @@ class DistributedLoss(DistributedDataParallel):
             super().__setattr__(name, value)
 
 
+def _let_gloo_finish() -> None:
+    """Give gloo's threads time to drop their last tensors. That takes the GIL, and aborts once Python has shut down."""
+    time.sleep(0.1)
+
+
 def _calm_gloo() -> None:
     """Let gloo's threads in this process wait for a core when they wake, instead of taking one.
 
@@ -125,6 +132,8 @@ def _calm_gloo() -> None:
             thread = int(name.parent.name)
             if b"gloo" in name.read_bytes() and os.sched_getscheduler(thread) == os.SCHED_OTHER:
                 os.sched_setscheduler(thread, os.SCHED_BATCH, os.sched_param(0))
+                atexit.unregister(_let_gloo_finish)
+                atexit.register(_let_gloo_finish)
 
 
 def _join(loss: LossModule) -> None:

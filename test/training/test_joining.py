@@ -51,14 +51,16 @@ def test_a_group_that_the_program_started_is_left_alone(launch):
     assert launch("cuda:0", joined=True) == []
 
 
-@pytest.mark.parametrize(
-    ("backends", "device", "expected"),
-    [("cpu:gloo,cuda:nccl", "cuda:1", "cpu"), ("cuda:nccl", "cuda:1", "cuda:1"), ("cuda:nccl", "cpu", "cuda")],
-)
+@pytest.mark.parametrize(("backends", "expected"), [("cpu:gloo,cuda:nccl", "cpu"), ("cuda:nccl", "meta")])
+@pytest.mark.parametrize("device", ["cpu", "meta"])
 def test_messages_leave_from_a_device_that_the_backend_takes(monkeypatch, backends, device, expected):
-    monkeypatch.setattr(dist, "get_backend_config", lambda: backends)
-    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("cuda"))
-    assert exchange._carrier(torch.device(device)) == torch.device(expected)
+    send = mock.Mock(side_effect=InterruptedError)
+    calls = mock.Mock(get_backend_config=lambda: backends, get_world_size=lambda: 1, all_to_all_single=send)
+    monkeypatch.setattr(exchange, "dist", calls)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("meta"))
+    with pytest.raises(InterruptedError):
+        exchange.exchange(exchange.Message([]), 0, torch.device(device))
+    assert [x.device.type for x in send.call_args.args] == [expected] * 2
 
 
 def test_nothing_is_deprecated(monkeypatch):
