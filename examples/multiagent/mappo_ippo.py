@@ -9,7 +9,6 @@ The options and their defaults are in mappo_ippo.yaml, and `--cfg job` prints th
 from dataclasses import dataclass, field
 
 import team
-import torch
 from team import Run, Team, launch, option, parts
 
 import rlcore
@@ -41,16 +40,16 @@ def train(config: Config) -> None:
     loss.set_group("agents")
     loss.make_value_estimator(gamma=config.loss.gamma, lmbda=config.loss.lmbda)
     trained = rlcore.distribute(loss) if team.RANKS > 1 else loss
-    learner = rlcore.Learner(trained, lr=config.train.lr, max_grad_norm=config.train.max_grad_norm)
+    learner = rlcore.Learner(
+        trained, lr=config.train.lr, max_grad_norm=config.train.max_grad_norm, compile=config.compile
+    )
 
     run = Run(config, learner, config.collector.n_iters)
     for batch in run.batches(parts.collect(task.env, actor, task.frames)):
         run.check(batch)
         loss.value_estimator(batch)  # Advantages need the steps in order, so they come before the shuffle.
         steps = batch.select("agents").reshape(-1)
-        for _ in range(config.train.num_epochs):
-            for rows in torch.randperm(len(steps)).split(task.minibatch):
-                metrics = learner.step(steps[rows])
+        metrics = learner.fit(steps, epochs=config.train.num_epochs, minibatch_size=task.minibatch)
         task.finish_iteration(run, actor, batch, metrics)
 
 
