@@ -58,7 +58,9 @@ def diagnose(loss: Loss, batch: TensorDictBase, verbose: bool) -> list[Finding]:
             reads: list[Read] = []
             found, handed_on = list(_without_updater(part)), None
             # On a device an index out of range is an assertion, which nothing can catch.
-            fatal = part.placement.device.type != "cpu" and _inspect(part, data, reads, [symptoms.illegal_actions])
+            fatal = part.tensor_placement.device.type != "cpu" and _inspect(
+                part, data, reads, [symptoms.illegal_actions]
+            )
             try:
                 if not fatal:
                     total, handed_on = _run(part, data, reads)

@@ -64,7 +64,7 @@ class Placement:
                 child.to(device)
 
     def _is_accessory(self, module: nn.Module) -> bool:
-        is_placed = isinstance(module, nn.ModuleList | nn.ModuleDict) or "placement" in vars(module)
+        is_placed = isinstance(module, nn.ModuleList | nn.ModuleDict) or "tensor_placement" in vars(module)
         return not is_placed and not any(module is network for network in self._networks())
 
     def welcome(self, value: object) -> None:

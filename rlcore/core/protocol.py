@@ -35,7 +35,7 @@ class Loss(Protocol):
 
     batch_reader: BatchReader
     network_set: NetworkSet
-    placement: Placement
+    tensor_placement: Placement
     key_lists: KeyLists
     coefficient_set: CoefficientSet
 

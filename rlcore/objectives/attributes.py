@@ -68,7 +68,7 @@ class Attributes:
                 link.assign(name, value)
             if not loss.coefficient_set.take(name, value) and not is_kept:
                 nn.Module.__setattr__(as_module(loss), name, value)  # type: ignore[arg-type]
-                loss.placement.welcome(value)
+                loss.tensor_placement.welcome(value)
             link.is_provisional = link.is_provisional or (name == "default_value_estimator" and link.is_default)
 
     def _is_foreign(self, estimator: object) -> bool:

@@ -303,7 +303,7 @@ class CombinedLoss(LossModule):
         for loss in self.parts.values():
             loss.sync_networks()
         self.batch_reader.followers = [loss.batch_reader for loss in self.parts.values()]
-        self.placement.follow_weights()
+        self.tensor_placement.follow_weights()
 
     def network_modules(self) -> list[TensorDictModuleBase]:
         return [module for loss in self.parts.values() for module in loss.network_modules()]

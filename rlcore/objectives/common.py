@@ -130,26 +130,26 @@ class LossModule(TensorDictModuleBase):
         self.batch_reader = BatchReader(type(self), self._AcceptedKeys)
         self.key_lists = KeyLists(type(self), self.list_inputs, self.list_outputs)
         self.coefficient_set = CoefficientSet(self)
-        self.placement = Placement(self, self.coefficient_set, self.network_modules)
-        self.network_set = NetworkSet(self, self.placement)
-        self._link = EstimatorLink(self, self.critic_for_estimator)
-        self._attributes = Attributes(self, self._link)
+        self.tensor_placement = Placement(self, self.coefficient_set, self.network_modules)
+        self.network_set = NetworkSet(self, self.tensor_placement)
+        self._estimator_link = EstimatorLink(self, self.critic_for_estimator)
+        self._attribute_router = Attributes(self, self._estimator_link)
         self.reduction, self.use_prioritized_weights = reduction, use_prioritized_weights
         self.value_type: EstimatorChoice | None = self.default_value_estimator
         stored.mark_format(self)
         if self.default_value_estimator is not None:
             LossModule.make_value_estimator(self)
-            self._link.is_default = True
-            self._link.is_provisional = type(self).make_value_estimator is not LossModule.make_value_estimator
+            self._estimator_link.is_default = True
+            self._estimator_link.is_provisional = type(self).make_value_estimator is not LossModule.make_value_estimator
 
     if not TYPE_CHECKING:  # A type checker should go on refusing the names that it does not know.
 
         def __getattr__(self, name: str) -> object:
-            attributes = self.__dict__.get("_attributes")
+            attributes = self.__dict__.get("_attribute_router")
             return super().__getattr__(name) if attributes is None else attributes.get(name)
 
         def __setattr__(self, name: str, value: object) -> None:
-            attributes = self.__dict__.get("_attributes")
+            attributes = self.__dict__.get("_attribute_router")
             super().__setattr__(name, value) if attributes is None else attributes.set(name, value)
 
     # What a subclass writes.
@@ -214,7 +214,7 @@ class LossModule(TensorDictModuleBase):
         """
         role = role or ("actor" if name == "actor_network" else "critic")
         network = self.network_set.add(name, module, output, role, copies, target, separate_from)
-        self._link.supply_networks()
+        self._estimator_link.supply_networks()
         if target:
             self.refuse_changes(f"target_{name}", advice=f"Assign its tensors to target_{name}_params.")
         return network
@@ -235,15 +235,15 @@ class LossModule(TensorDictModuleBase):
     def adopt_keys(self, **keys: Key | list[Key]) -> None:
         """Start from the keys that the networks use. Unlike ``set_keys``, ``set_group`` may still move them."""
         self.batch_reader.keys.adopt(**keys)
-        self._link.share_keys()
+        self._estimator_link.share_keys()
 
     def refuse_changes(self, *names: str, advice: str = "Pass it to the constructor.") -> None:
         """Make it an error to assign another value to these attributes, where that could have no effect."""
-        self._attributes.fixed.update(dict.fromkeys(names, advice))
+        self._attribute_router.fixed.update(dict.fromkeys(names, advice))
 
     def warn_of_assigning(self, *names: str, advice: str = "Pass it to the constructor.") -> None:
         """Warn when one of these is assigned: arguments that the loss has no attribute for."""
-        self._attributes.unused.update(dict.fromkeys(names, advice))
+        self._attribute_router.unused.update(dict.fromkeys(names, advice))
 
     def is_adapting(self) -> bool:
         """Say whether adaptive state may move: only in training mode, with gradients on."""
@@ -312,7 +312,7 @@ class LossModule(TensorDictModuleBase):
         ``None`` restores a default. ``False`` turns off a flag, ``traj_ids`` or ``loss_weight``.
         """
         self.batch_reader.keys.set(**keys)
-        self._link.share_keys(insist=list(keys))
+        self._estimator_link.share_keys(insist=list(keys))
 
     def set_group(self, group: Key) -> None:
         """Read one group of agents, such as "agents".
@@ -321,7 +321,7 @@ class LossModule(TensorDictModuleBase):
         there, and else from the team. ``(group, "mask")`` says which agents act, when present.
         """
         self.batch_reader.set_group(group, self.network_modules())
-        self._link.share_keys()
+        self._estimator_link.share_keys()
 
     def select_out_keys(self, *keys: Key) -> Self:
         """Keep only these outputs."""
@@ -336,7 +336,7 @@ class LossModule(TensorDictModuleBase):
     @property
     def value_estimator(self) -> ValueEstimatorBase:
         """The estimator that makes this loss's targets; ``None`` in a loss that has none."""
-        return cast(ValueEstimatorBase, self._link.settled() or children(self).get("_value_estimator"))
+        return cast(ValueEstimatorBase, self._estimator_link.settled() or children(self).get("_value_estimator"))
 
     @value_estimator.setter
     def value_estimator(self, estimator: EstimatorChoice) -> None:
@@ -345,12 +345,12 @@ class LossModule(TensorDictModuleBase):
     def make_value_estimator(self, value_type: EstimatorChoice | None = None, **hyperparams: object) -> Self:
         """Replace the estimator: by a ``ValueEstimators`` member, a registered name, a class or an instance."""
         value_type = self.default_value_estimator if value_type is None else value_type
-        estimator = self._link.attach(value_type, hyperparams)
+        estimator = self._estimator_link.attach(value_type, hyperparams)
         self.value_type = type(estimator) if value_type is estimator else value_type
         return self
 
     def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
-        if name in FACTORS and "_link" in vars(self) and self._link.keeps(name):
+        if name in FACTORS and "_estimator_link" in vars(self) and self._estimator_link.keeps(name):
             buffers_of(self)[name] = None  # torch would take the estimator's for an attribute of that name.
         super().register_buffer(name, tensor, persistent)
 
@@ -372,7 +372,7 @@ class LossModule(TensorDictModuleBase):
         declared = NetworkDeclarations(self.network_modules, self.list_actions, self.parameters)
         flow, time_dim = getattr(estimator, "batch_reader", None), getattr(estimator, "time_dim", None)
         step = self.batch_reader.read(batch, declared, flow, time_dim)
-        self.placement.follow_data(step)
+        self.tensor_placement.follow_data(step)
         if self.use_prioritized_weights and "priority_weight" in step.keys:
             step.weigh(required=self.use_prioritized_weights is True)
         return step
@@ -387,13 +387,15 @@ class LossModule(TensorDictModuleBase):
 
         reader, mode = self.batch_reader, self.deterministic_sampling_mode
         if reader.distributed:
-            return ranks.together(lambda: reader.run(synced_work, mode), self.placement.device, with_plain_tensors)
+            return ranks.together(
+                lambda: reader.run(synced_work, mode), self.tensor_placement.device, with_plain_tensors
+            )
         return reader.run(synced_work, mode)
 
     def sync_networks(self) -> None:
         """Follow whatever was done to the user's modules. Every call that is not compiled does this itself."""
         self.network_set.refresh()
-        self._link.sync_networks()
+        self._estimator_link.sync_networks()
 
     def network_modules(self) -> list[TensorDictModuleBase]:
         """Return the user's modules; of an ensemble, the first."""
@@ -404,7 +406,7 @@ class LossModule(TensorDictModuleBase):
         return visit("", self, batch)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        self.placement.convert(fn, recurse)
+        self.tensor_placement.convert(fn, recurse)
         self.network_set.renew()
         return self
 

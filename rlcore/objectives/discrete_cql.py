@@ -55,7 +55,7 @@ class DiscreteCQLLoss(LossModule):
 
     default_value_estimator = ValueEstimators.TD0
     value_network: TensorDictModuleBase
-    double_dqn = Forwarded[bool, bool]("greedy", "Whether the trained network picks the next action.")
+    double_dqn = Forwarded[bool, bool]("greedy_q", "Whether the trained network picks the next action.")
 
     def __init__(
         self,
@@ -69,8 +69,8 @@ class DiscreteCQLLoss(LossModule):
     ) -> None:
         super().__init__(reduction=reduction, use_prioritized_weights=use_prioritized_weights)
         self.loss_function = checked_distance("loss_function", loss_function)
-        self.greedy = GreedyQ(self, "value_network", value_network, action_space, delay_value)
-        self.critic, self.action_space, self.delay_value = self.greedy.network, self.greedy.space.name, delay_value
+        self.greedy_q = GreedyQ(self, "value_network", value_network, action_space, delay_value)
+        self.critic, self.action_space, self.delay_value = self.greedy_q.network, self.greedy_q.space.name, delay_value
         self.refuse_changes("action_space", "delay_value")
 
     def compute(self, step: Transitions) -> Outputs:
@@ -83,7 +83,7 @@ class DiscreteCQLLoss(LossModule):
     @term
     def value_loss(self, step: Transitions) -> Term:
         """Return the Bellman loss and its statistics, and write the priority."""
-        q, values = self.greedy, self._values(step)
+        q, values = self.greedy_q, self._values(step)
         value = q.space.chosen(values, step, step)
         target = self.value_estimator.target(step, q.best_next(step), partial(q.taken_by_target, step))
         error = (value - target).detach().square().unsqueeze(-1)
@@ -99,7 +99,7 @@ class DiscreteCQLLoss(LossModule):
     @term
     def cql_loss(self, step: Transitions) -> Term:
         """Return the conservative penalty."""
-        space, values = self.greedy.space, self._values(step)
+        space, values = self.greedy_q.space, self._values(step)
         return step.reduce(space.soft_best(values) - space.chosen(values, step, step)), {}
 
     def list_outputs(self) -> list[Key]:

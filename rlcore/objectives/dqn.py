@@ -64,7 +64,7 @@ class DQNLoss(LossModule):
 
     default_value_estimator = ValueEstimators.TD0
     value_network: TensorDictModuleBase
-    double_dqn = Forwarded[bool, bool]("greedy", "Whether the trained network picks the next action.")
+    double_dqn = Forwarded[bool, bool]("greedy_q", "Whether the trained network picks the next action.")
 
     def __init__(
         self,
@@ -79,12 +79,12 @@ class DQNLoss(LossModule):
     ) -> None:
         super().__init__(reduction=reduction, use_prioritized_weights=use_prioritized_weights)
         self.loss_function = checked_distance("loss_function", loss_function)
-        self.greedy = GreedyQ(self, "value_network", value_network, action_space, delay_value, double_dqn)
-        self.critic, self.action_space, self.delay_value = self.greedy.network, self.greedy.space.name, delay_value
+        self.greedy_q = GreedyQ(self, "value_network", value_network, action_space, delay_value, double_dqn)
+        self.critic, self.action_space, self.delay_value = self.greedy_q.network, self.greedy_q.space.name, delay_value
         self.refuse_changes("action_space", "delay_value")
 
     def compute(self, step: Transitions) -> Outputs:
-        q = self.greedy
+        q = self.greedy_q
         value = q.taken(step)
         target = self.value_estimator.target(step, q.best_next(step), partial(q.taken_by_target, step))
         error = distance_loss(value, target, self.loss_function)

@@ -139,7 +139,7 @@ class PPOLoss(LossModule):
             critic_coeff=weight, clip_value=clip_value or None, max_importance_ratio=max_importance_ratio
         )
         if device is not None:
-            self.placement.move_to(torch.device(device), torch.float32)
+            self.tensor_placement.move_to(torch.device(device), torch.float32)
 
     def compute(self, step: Transitions) -> Outputs:
         step = with_advantage(self, step, self.critic, self.advantage_norm)

@@ -108,7 +108,7 @@ class TD3Loss(LossModule):
         if limits is None or (bounds is not None and action_spec is not None):
             raise InputError("the action's range is needed once. Pass a Bounded action_spec, or bounds=(low, high).")
         for name, bound in zip(("min_action", "max_action"), as_bounds(*limits), strict=True):
-            self.register_buffer(name, bound.to(self.placement.device))
+            self.register_buffer(name, bound.to(self.tensor_placement.device))
 
     def compute(self, step: Transitions) -> Outputs:
         loss_actor, actor_statistics = self.actor_loss(step)

@@ -85,7 +85,7 @@ class Update:
         precision = (
             contextlib.nullcontext()
             if self.autocast is None
-            else torch.autocast(self.loss.placement.device.type, self.autocast)
+            else torch.autocast(self.loss.tensor_placement.device.type, self.autocast)
         )
         with precision:
             returned: TensorDictBase | tuple[TensorDictBase, TensorDictBase] = call(batch)

@@ -74,7 +74,7 @@ class QMixerLoss(LossModule):
     value_role = "global_value"
     local_value_network: TensorDictModuleBase
     mixer_network: TensorDictModuleBase
-    double_dqn = Forwarded[bool, bool]("greedy", "Whether the trained network picks the next action.")
+    double_dqn = Forwarded[bool, bool]("greedy_q", "Whether the trained network picks the next action.")
 
     def __init__(
         self,
@@ -93,10 +93,10 @@ class QMixerLoss(LossModule):
         self.loss_function = checked_distance("loss_function", loss_function)
         check_choice("reward_aggregation", reward_aggregation, (None, "sum", "mean"))
         self.reward_aggregation, keys = reward_aggregation, self.tensor_keys
-        self.greedy = GreedyQ(
+        self.greedy_q = GreedyQ(
             self, "local_value_network", local_value_network, action_space, delay_value, double_dqn, "local_value"
         )
-        self.critic, self.action_space, self.delay_value = self.greedy.network, self.greedy.space.name, delay_value
+        self.critic, self.action_space, self.delay_value = self.greedy_q.network, self.greedy_q.space.name, delay_value
         self.refuse_changes("action_space", "delay_value")
         if isinstance(mixer_network, nn.Module) and not hasattr(mixer_network, "in_keys"):
             mixer_network = TensorDictModule(mixer_network, [keys.local_value], [keys.global_value])
@@ -105,11 +105,13 @@ class QMixerLoss(LossModule):
 
     def compute(self, step: Transitions) -> Outputs:
         def taken(critic: Network, mixer: Network) -> Tensor:
-            return self._mix(mixer, step.now, self.greedy.space.chosen(critic(step.now), step, step.acted))
+            return self._mix(mixer, step.now, self.greedy_q.space.chosen(critic(step.now), step, step.acted))
 
         value = taken(self.critic, self.mixer)
         with torch.no_grad():
-            next_value = self._mix(self.mixer.target, step.next, self._of_survivors(step, self.greedy.best_next(step)))
+            next_value = self._mix(
+                self.mixer.target, step.next, self._of_survivors(step, self.greedy_q.best_next(step))
+            )
         current = partial(taken, self.critic.target, self.mixer.target)
         target = self.value_estimator.target(step, next_value, current, reward=self._team_reward(step, value))
         self.write_priority(step, (value.detach() - target).square().unsqueeze(-1))

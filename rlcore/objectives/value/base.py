@@ -160,7 +160,7 @@ class ValueEstimatorBase(TensorDictModuleBase):
         self.batch_reader = BatchReader(type(self), self._AcceptedKeys, self.follows_time, self.expects_agents)
         self.key_lists = KeyLists(type(self), self.list_inputs, self.list_outputs)
         self.coefficient_set = CoefficientSet(self)
-        self.placement = Placement(self, self.coefficient_set, self.network_modules)
+        self.tensor_placement = Placement(self, self.coefficient_set, self.network_modules)
         self.add_coefficients(gamma=gamma)
         if device is not None:
             self.to(device)
@@ -188,7 +188,7 @@ class ValueEstimatorBase(TensorDictModuleBase):
                 name, Members(Network.checked_modules(name, [module]), 1, False), "value"
             )
         vars(self)[name] = module
-        self.placement.follow_weights()
+        self.tensor_placement.follow_weights()
 
     # What a subclass writes.
 
@@ -372,7 +372,7 @@ class ValueEstimatorBase(TensorDictModuleBase):
         for network in self.held_networks.values():
             if not network.members.is_current():
                 network.renew()
-                self.placement.follow_weights()
+                self.tensor_placement.follow_weights()
 
     def network_modules(self) -> list[TensorDictModuleBase]:
         """Return the user's modules."""
@@ -385,12 +385,12 @@ class ValueEstimatorBase(TensorDictModuleBase):
             reader = self.batch_reader
             declared = NetworkDeclarations(self.network_modules, partial(reader.named, "action"), self.parameters)
             step = reader.read(batch, declared, None, self.time_dim if time_dim is None else time_dim)
-            self.placement.follow_data(step)
+            self.tensor_placement.follow_data(step)
             return work(step)
 
         if self.batch_reader.distributed:
             run = partial(self.batch_reader.run, on_step, self.deterministic_sampling_mode)
-            return ranks.together(run, self.placement.device)
+            return ranks.together(run, self.tensor_placement.device)
         return self.batch_reader.run(on_step, self.deterministic_sampling_mode)
 
     def _outputs(self, step: Transitions, params: Params, next_params: Params) -> dict[Key, Tensor]:
@@ -429,7 +429,7 @@ class ValueEstimatorBase(TensorDictModuleBase):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         for module in self.network_modules():
             convert_tensors(module, fn, as_overridden=True)
-        self.placement.convert(fn, recurse)
+        self.tensor_placement.convert(fn, recurse)
         return self
 
 

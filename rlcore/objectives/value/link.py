@@ -53,7 +53,7 @@ class EstimatorLink:
         estimator.training = module.training
         loss.batch_reader.lead([estimator.batch_reader])
         self.supply_networks()
-        loss.placement.lead(estimator.placement)
+        loss.tensor_placement.lead(estimator.tensor_placement)
         self.share_keys()
         return estimator
 

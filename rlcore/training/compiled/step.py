@@ -158,7 +158,7 @@ class CompiledStep:
         update = self._update
         names = tuple(update.max_grad_norm) if isinstance(update.max_grad_norm, Mapping) else None
         # With no compiler, the optimiser's own kernels are the faster way on the CPU.
-        pays = self._can_compile or update.loss.placement.device.type != "cpu"
+        pays = self._can_compile or update.loss.tensor_placement.device.type != "cpu"
         return names, pays and update.accumulate == 1 and not update.accumulator.count
 
     def _keep_up(self) -> _State:
@@ -181,7 +181,7 @@ class CompiledStep:
         # The first snapshot stays with its key, which has the ids of some of its objects.
         self._known[snapshot.key] = self._known.pop(snapshot.key, (snapshot, {}))
         self._situations = self._known[snapshot.key][1]
-        if self._can_compile and update.loss.placement.device.type == "cpu" and inductor.lacks_compiler():
+        if self._can_compile and update.loss.tensor_placement.device.type == "cpu" and inductor.lacks_compiler():
             self._give_up_compiling("this machine has no C++ compiler")
         descent = Descent(update, {id(x): i for i, x in enumerate(snapshot.tensors)}, self._descent_settings()[1])
         self._state = _State(snapshot, descent, self._descent_settings(), [*snapshot.tensors, *descent.tensors])
