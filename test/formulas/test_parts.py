@@ -100,6 +100,49 @@ def test_each_stream_of_advantages_can_be_standardised_on_its_own(spread):
     assert_equal(loss(data)["loss_objective"], (-r[:, None] * (A - A.mean(0)) / A.std(0).clamp(min=1e-6)).mean())
 
 
+def ratio(actor, now):
+    return (call(actor, now["observation"]).log_prob(now["action"]) - now["action_log_prob"]).exp()
+
+
+@pytest.mark.parametrize("excluded", [(), (-2,)])
+def test_a_teams_advantage_is_standardised_over_its_steps_or_over_each_agents_own(excluded):
+    data = toy.batch("agents")
+    alive = torch.ones(data["agents"].shape, dtype=torch.bool)
+    alive[:3, 0] = False
+    data["agents", "mask"], data["advantage"] = alive, torch.randn(8, 1)
+    loss = objectives.PPOLoss(
+        toy.gaussian_actor("agents"), normalize_advantage=True, normalize_advantage_exclude_dims=excluded
+    )
+    loss.set_group("agents")
+    loss.set_keys(advantage="advantage")
+    r, A, terms = ratio(loss.actor_network, data["agents"]), data["advantage"][:, 0], []
+    for agent, steps in enumerate(alive.T):
+        among = A[steps] if excluded else A
+        terms.append(-r[steps, agent] * (A[steps] - among.mean()) / among.std())
+    assert_equal(loss(data)["loss_objective"], torch.cat(terms).mean())
+
+
+def test_keeping_agents_apart_changes_nothing_for_a_single_agent():
+    data = toy.batch()
+    data["advantage"] = torch.randn(8, 1)
+    loss = objectives.PPOLoss(toy.gaussian_actor(), normalize_advantage=True, normalize_advantage_exclude_dims=(-2,))
+    r, A = ratio(loss.actor_network, data), data["advantage"][:, 0]
+    assert_equal(loss(data)["loss_objective"], (-r * (A - A.mean()) / A.std()).mean())
+
+
+@pytest.mark.parametrize(("excluded", "over"), [((), (0, 1, 2)), ((-2,), (0, 2)), ((-1,), (0, 1)), ((-2, -1), (0,))])
+def test_streams_and_agents_are_kept_apart_by_their_own_dimensions(excluded, over):
+    data = toy.batch("agents")
+    A = data["agents", "advantage"] = torch.randn(*data["agents"].shape, 5) * torch.arange(1.0, 6.0)
+    loss = objectives.PPOLoss(
+        toy.gaussian_actor("agents"), normalize_advantage=True, normalize_advantage_exclude_dims=excluded
+    )
+    loss.set_group("agents")
+    standard = (A - A.mean(over, keepdim=True)) / A.std(over, keepdim=True)
+    expected = -ratio(loss.actor_network, data["agents"])[..., None] * standard
+    assert_equal(loss(data)["loss_objective"], expected.mean())
+
+
 def actor_with_features():
     """Return an actor that also writes "features", and a critic of V(s) that reads them."""
     trunk = TensorDictModule(nn.Linear(3, 6), ["observation"], ["features"])
