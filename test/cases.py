@@ -53,6 +53,10 @@ class Case:
     def bootstraps(self):
         return self.name != "BCLoss"
 
+    @property
+    def reads_actions(self):
+        return self.name != "ValueLoss"
+
     def modules(self, group=None):
         return [make(group or self.group) for make in self.networks]
 
@@ -134,6 +138,7 @@ CASES = [
         variants=(*SUMS, {"clip_value": 0.05}, {"entropy_bonus": False, "critic_coeff": None}),
     ),
     Case("ReinforceLoss", POLICY, variants=(*SUMS, {"delay_value": True}, {"clip_value": 0.05})),
+    Case("ValueLoss", (toy.state_critic,), {"delay_value": True}, variants=(*SUMS, {"clip_value": 0.05})),
     Case(
         "DQNLoss",
         (toy.q_network,),

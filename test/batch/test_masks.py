@@ -108,7 +108,7 @@ def test_the_terms_of_the_agents_that_act_are_what_they_are_with_no_mask(case):
     expected = terms(case, loss, batch)
     result = terms(case, loss, with_turns(batch))
     for name, value in expected.items():
-        is_state = case.on_policy and name in ("loss_critic", "loss_value")
+        is_state = (case.on_policy or not case.reads_actions) and name in ("loss_critic", "loss_value")
         if (case.name, name) != ("REDQLoss", "loss_alpha"):  # That one is also about the next state's action.
             assert_close(result[name], value if is_state else value * ACTS[:-1], msg=name)
 

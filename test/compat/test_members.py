@@ -21,7 +21,7 @@ def missing(ours, theirs):
     ]
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if case.name != "MPOLoss"], ids=repr)
+@pytest.mark.parametrize("case", [case for case in CASES if case.name not in ("MPOLoss", "ValueLoss")], ids=repr)
 def test_a_loss_has_every_public_member_of_torchrls_class(case):
     assert missing(case.build(), getattr(peer, case.name, None) or getattr(peer_multiagent, case.name)) == []
 

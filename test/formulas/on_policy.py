@@ -214,3 +214,28 @@ def reinforce(m, b, delay_value=False, loss_critic_type="smooth_l1", clip_value=
     error, diagnostics = value_error(m.net("critic_network")(b.s), G, old, loss_critic_type, clip_value)
     log_pi = m.net("actor_network")(b.s).log_prob(b.a)
     return {"loss_actor": b.reduce(-log_pi * A), "loss_value": b.reduce(error), **diagnostics}
+
+
+@formula(
+    "ValueLoss",
+    *SHAPES,
+    {"without": ["delay_value"]},
+    {"estimator": {"value_type": "tdlambda", "gamma": 0.9, "lmbda": 0.6}},
+    *({"edit": estimated_earlier, "clip_value": 0.3, "loss_function": kind} for kind in ("l1", "l2", "smooth_l1")),
+    {"value_norm": used_norm()},
+    {"value_norm": used_norm(), "training": False},
+    {"value_norm": used_norm(), "clip_value": 0.1},
+)
+def value(m, b, loss_function="l2", delay_value=False, clip_value=None, value_norm=None):
+    critic = m.net("value_network")
+    V, old = critic(b.s), critic.frozen(b.s)
+    G = b.returns(critic.target(delay_value)(b.next_s), old, default="gae")
+    if "value_target" in b.now:
+        G, old = b.now["value_target"][..., 0], b.now["state_value"][..., 0]
+    if value_norm is not None:
+        norm = m.module("value_norm")
+        if m.loss.training:
+            norm.update(G[..., None])
+        V, G, old = map(norm.normalize, (V, G, old))
+    error, diagnostics = value_error(V, G, old, loss_function, clip_value)
+    return {"loss_value": b.reduce(error), "explained_variance": 1 - (G - V).var(0) / G.var(0), **diagnostics}

@@ -109,7 +109,7 @@ def test_a_row_has_one_formula(case):
 
 def test_every_loss_has_a_row():
     losses = {name for name in objectives.__all__ if name.endswith("Loss")}
-    apart = {"CombinedLoss", "DreamerModelLoss", "DreamerActorLoss", "DreamerValueLoss", "ValueLoss"}
+    apart = {"CombinedLoss", "DreamerModelLoss", "DreamerActorLoss", "DreamerValueLoss"}
     assert losses - apart == {case.name for case in CASES}
 
 

@@ -43,7 +43,6 @@ def test_every_loss_has_a_row():
     # Dreamer's three read other batches; test_dreamer.py has their rows.
     assert losses - {case.name for case in CASES} == {
         "CombinedLoss",
-        "ValueLoss",
         "DreamerActorLoss",
         "DreamerModelLoss",
         "DreamerValueLoss",
@@ -289,6 +288,9 @@ def test_a_missing_entry_is_named(case, entry):
     if ahead and not case.bootstraps:
         assert case.build()(batch)["loss_bc"].isfinite()
         return
+    if entry == "action" and not case.reads_actions:
+        assert case.build()(batch)["loss_value"].isfinite()
+        return
     with pytest.raises(KeyError, match=f'{case.name}.*no .*{"next.*" * len(ahead)}"{name}"'):
         case.build()(batch)
 
@@ -308,6 +310,8 @@ def test_keywords_give_a_tuple_in_the_order_of_out_keys(case):
     tensors = dict(batch.flatten_keys("_").items())
     if not case.bootstraps:
         tensors = {name: tensors[name] for name in ("observation", "action")}
+    if not case.reads_actions:
+        del tensors["action"]
     tensors = {
         name: x for name, x in tensors.items() if "log_prob" not in name or "sample_log_prob" in vars(loss.tensor_keys)
     }

@@ -50,7 +50,7 @@ def one_state(case, size=64):
     return batch
 
 
-@pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.parametrize("case", [case for case in CASES if case.reads_actions], ids=str)
 def test_the_best_action_of_a_bandit(case):
     """Action 2, or (0.3, 0.3), earns most. Behaviour cloning is shown it."""
     (loss, learner), action_key = setup(case), key(case.group, "action")
