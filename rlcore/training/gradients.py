@@ -29,11 +29,12 @@ def clipping_groups(trained: TrainedParameters, limits: Limits) -> dict[str, tup
     stepped = [p for p in trained.stepped() if p.grad is not None]
     if not stepped:
         raise ValueError("Learner: no parameter of the optimiser got a gradient. Build it from loss.parameters().")
+    largest = limits_by_name(limits)
     if not isinstance(limits, Mapping):
-        return {REST: (stepped, math.inf if limits is None else limits)}
+        return {REST: (stepped, largest[REST])}
     names = {id(p): name for name, held in trained.divided(limits, "max_grad_norm").items() for p in held}
     groups = {name: [p for p in stepped if names.get(id(p), REST) == name] for name in dict.fromkeys((*limits, REST))}
-    return {name: (held, limits_by_name(limits)[name]) for name, held in groups.items() if held}
+    return {name: (held, largest[name]) for name, held in groups.items() if held}
 
 
 def norm_metrics(norms: Mapping[str, Tensor]) -> Outputs:

@@ -46,9 +46,10 @@ def _find_updater(loss: LossModule) -> TargetNetUpdater | None:
 def _schedulers(given: Scheduling, optimizers: Sequence[Optimizer]) -> list[LRScheduler]:
     if given is None:
         return []
-    made = (
-        [given(one) for one in optimizers] if callable(given) else [*given] if isinstance(given, Sequence) else [given]
-    )
+    if callable(given):
+        made = [given(one) for one in optimizers]
+    else:
+        made = [*given] if isinstance(given, Sequence) else [given]
     for scheduler in made:
         if isinstance(scheduler, ReduceLROnPlateau) or getattr(scheduler, "optimizer", None) not in optimizers:
             raise TypeError(

@@ -165,10 +165,8 @@ class Descent:
         factors = [scale * sign, penalty, 1 - lr * shrinking, 1 - beta1, beta2, 1 - beta2, eps]
         factors += [lr / (1 - beta1**count), (1 - beta2**count).rsqrt()]
         # Stacked, they are computed once and not for each element.
-        by_dtype = {
-            p.dtype: torch.stack([x.to(p.dtype) for x in factors])
-            for p in {p.dtype: p for p, _ in self._parameters}.values()
-        }
+        dtypes = dict.fromkeys(p.dtype for p, _ in self._parameters)
+        by_dtype = {dtype: torch.stack([x.to(dtype) for x in factors]) for dtype in dtypes}
         for index, ((p, _), state) in enumerate(zip(self._parameters, self._states, strict=True)):
             if p.grad is not None:
                 scale, penalty, kept, new1, old2, new2, eps, rate, correction = by_dtype[p.dtype][:, index].unbind()

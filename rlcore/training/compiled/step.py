@@ -93,7 +93,7 @@ class CompiledStep:
         self._compiled: dict[Hashable, inductor.Runnable] = {}
         self._state: _State | None = None
         self._said: set[str] = set()
-        self._strangers = self._resting = 0
+        self._new_in_a_row = self._resting = 0
         self._rest_from: Hashable = None
         self._changed = self._failure = ""
         self._can_compile = self._has_gradients = True
@@ -118,7 +118,7 @@ class CompiledStep:
         situation = self._situations.get(kind)
         if situation is None or state.snapshot.problem:
             return self._meet(batch, kind, state.snapshot)
-        self._strangers = 0
+        self._new_in_a_row = 0
         if situation.is_eager:
             self._resting, self._rest_from = _REST, kind
             return self._eager(batch)
@@ -183,8 +183,9 @@ class CompiledStep:
         self._situations = self._known[snapshot.key][1]
         if self._can_compile and update.loss.tensor_placement.device.type == "cpu" and inductor.lacks_compiler():
             self._give_up_compiling("this machine has no C++ compiler")
-        descent = Descent(update, {id(x): i for i, x in enumerate(snapshot.tensors)}, self._descent_settings()[1])
-        self._state = _State(snapshot, descent, self._descent_settings(), [*snapshot.tensors, *descent.tensors])
+        settings = self._descent_settings()
+        descent = Descent(update, {id(x): i for i, x in enumerate(snapshot.tensors)}, settings[1])
+        self._state = _State(snapshot, descent, settings, [*snapshot.tensors, *descent.tensors])
         return self._state
 
     def _give_up_compiling(self, reason: str) -> None:
@@ -198,13 +199,13 @@ class CompiledStep:
         if len(self._situations) >= _MOST_REMEMBERED:
             del self._situations[next(iter(self._situations))]
         self._situations[kind] = _Situation()
-        self._strangers += 1
-        if reason or self._strangers >= _PATIENCE:
+        self._new_in_a_row += 1
+        if reason or self._new_in_a_row >= _PATIENCE:
             if reason is None and not any("at every step" in said for said in self._said):
                 reason = (
                     f"{self._changed} changes at every step. A number in a tensor or a coefficient may do that freely"
                 )
-            self._resting, self._rest_from, self._strangers = _REST, None, _PATIENCE - 4
+            self._resting, self._rest_from, self._new_in_a_row = _REST, None, _PATIENCE - 4
         return self._eager(batch, reason)
 
     def _record(
