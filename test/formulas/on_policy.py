@@ -44,6 +44,13 @@ def estimates(m, b, advantage_norm=None, delay_value=False):
     return A, G, old
 
 
+def on_the_running_scale(m, V, G, old):
+    norm = m.module("value_norm")
+    if m.loss.training:
+        norm.update(G[..., None])
+    return map(norm.normalize, (V, G, old))
+
+
 def value_error(V, G, old, kind, clip):
     """Return ``max(d(V, G), d(clipped V, G))`` for each step, and its diagnostic."""
     if not clip:
@@ -92,10 +99,7 @@ def proximal(
     if critic_coeff:
         V = m.net("critic_network")(b.s)
         if value_norm is not None:
-            norm = m.module("value_norm")
-            if m.loss.training:
-                norm.update(G[..., None])
-            V, G, old = map(norm.normalize, (V, G, old))
+            V, G, old = on_the_running_scale(m, V, G, old)
         error, diagnostics = value_error(V, G, old, loss_critic_type, clip_value)
         out |= {"loss_critic": b.reduce(critic_coeff * error), **diagnostics}
         if log_explained_variance:
@@ -233,9 +237,6 @@ def value(m, b, loss_function="l2", delay_value=False, clip_value=None, value_no
     if "value_target" in b.now:
         G, old = b.now["value_target"][..., 0], b.now["state_value"][..., 0]
     if value_norm is not None:
-        norm = m.module("value_norm")
-        if m.loss.training:
-            norm.update(G[..., None])
-        V, G, old = map(norm.normalize, (V, G, old))
+        V, G, old = on_the_running_scale(m, V, G, old)
     error, diagnostics = value_error(V, G, old, loss_function, clip_value)
     return {"loss_value": b.reduce(error), "explained_variance": 1 - (G - V).var(0) / G.var(0), **diagnostics}
