@@ -5,7 +5,7 @@ python examples/dqn.py [iterations=60 lr=1e-3 ...]
 
 from dataclasses import dataclass
 
-from harness import Options, Run, UsageError, episode_return, evaluate, launch, option, parts
+from harness import Options, Run, Trial, UsageError, episode_return, launch, option, parts
 from tensordict.nn import TensorDictSequential
 from torchrl.modules import EGreedyModule, QValueActor
 
@@ -17,7 +17,7 @@ from rlcore.objectives import DQNLoss, HardUpdate
 class Config(Options):
     env: str = "CartPole-v1"
     iterations: int = option(160, 1)
-    frames_per_batch: int = option(250, 1)
+    frames_per_batch: int = option(250, 1, 100_000)
     updates: int = option(125, 1)
     lr: float = option(1e-3, 0)
 
@@ -37,8 +37,10 @@ def train(config: Config) -> None:
         target_updater=HardUpdate(loss, value_network_update_interval=125),
         compile=config.compile,
     )
-    buffer, run = parts.replay(100_000, 128), Run(config, learner, config.iterations)
+    buffer = parts.replay(100_000, 128)
 
+    run = Run(config, learner, config.iterations, Trial(test_env, policy, steps=500, episodes=3), buffer)
+    exploration.eps.fill_(parts.annealed(1.0, 0.04, run.frames, 8000))
     for batch in run.batches(parts.collect(env, TensorDictSequential(policy, exploration), config.frames_per_batch)):
         run.check(batch)
         buffer.extend(batch.select(*loss.in_keys))
@@ -48,8 +50,7 @@ def train(config: Config) -> None:
         for _ in range(config.updates):
             metrics = learner.step(buffer.sample())
         exploration.eps.fill_(parts.annealed(1.0, 0.04, run.frames, 8000))
-        score = evaluate(test_env, policy, 500, episodes=3) if run.is_due(20) else None
-        run.log(batch.numel(), metrics, episode_return(batch), eval_return=score)
+        run.log(batch.numel(), metrics, episode_return(batch), **run.evaluate(every=20))
 
 
 if __name__ == "__main__":

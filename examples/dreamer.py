@@ -3,11 +3,11 @@
 python examples/dreamer.py
 """
 
-import itertools
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
-from harness import Options, Run, launch, option, parts
+from harness import Options, Run, Trial, UsageError, launch, option, parts
 from harness.tasks import Reach
 from tensordict import TensorDict, TensorDictBase
 from torchrl.envs import ExplorationType, set_exploration_type
@@ -44,20 +44,27 @@ def train(config: Config) -> None:
     encoder, rollout, _ = networks.world_model[0]
 
     @torch.no_grad()
-    def play() -> TensorDictBase:
+    def play(mode: ExplorationType = ExplorationType.RANDOM) -> TensorDictBase:
         """Collect one episode in each environment, filtering the latent state as it goes."""
         data, steps = (
             env.reset().update({"state": torch.zeros(16, LATENT), "belief": torch.zeros(16, WIDTH)}),
             [],
         )
         for _ in range(STEPS):
-            with set_exploration_type(ExplorationType.RANDOM):
+            with set_exploration_type(mode):
                 data = env.step(networks.actor(data))
             steps.append(data.select("state", "belief", "action", ("next", "observation"), ("next", "reward")))
             data = rollout.rssm_posterior(rollout.rssm_prior(encoder(data)))["next"].select(
                 "observation", "state", "belief"
             )
         return torch.stack(steps, 1)
+
+    class Filtered(Trial):
+        def scores(self) -> dict[str, float]:
+            return {"eval_return": float(play(ExplorationType.DETERMINISTIC)["next", "reward"].sum(1).mean())}
+
+        def export(self, path: Path) -> None:
+            raise UsageError("Dreamer's actor reads the world model's state, and is no policy alone. Valid: evaluate.")
 
     model = DreamerModelLoss(networks.world_model, lambda_kl=0.05, lambda_reco=5.0, lambda_reward=5.0, free_nats=1.0)
     model.set_keys(pixels="observation", reco_pixels="reco_observation")
@@ -69,8 +76,8 @@ def train(config: Config) -> None:
         parts.replay(1000, 16),
     )
 
-    run = Run(config, learner, config.iterations)
-    for _ in run.batches(itertools.count()):
+    run = Run(config, learner, config.iterations, Filtered(env, None, STEPS), buffer)
+    for _ in run:
         batch = play()
         run.check(batch)
         buffer.extend(batch)

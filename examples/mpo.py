@@ -4,11 +4,11 @@ python examples/mpo.py [estimator=retrace|td0 ...]
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
-from harness import Options, Run, episode_return, evaluate, launch, option, parts
+from harness import Options, Run, Trial, episode_return, launch, option, parts
 from tensordict import TensorDictBase
+from torchrl.envs import EnvBase
 
 import rlcore
 from rlcore.objectives import HardUpdate, MPOLoss
@@ -18,19 +18,19 @@ from rlcore.objectives import HardUpdate, MPOLoss
 class Shared(Options):
     env: str = "Pendulum-v1"
     estimator: str = option("retrace", choices=("retrace", "td0"))
-    sequence_length: int = option(4, 1)
-    batch_size: int = option(32, 1)
+    sequence_length: int = option(4, 1, 1000)
+    batch_size: int = option(32, 1, 25_000)
     lr: float = option(1e-3, 0)
 
 
 @dataclass
 class Config(Shared):
     iterations: int = option(75, 1)
-    frames_per_batch: int = option(200, 1)
+    frames_per_batch: int = option(200, 1, 100_000)
     updates: int = option(200, 1)
 
 
-def make_learner(config: Shared, env: Any) -> rlcore.Learner:
+def make_learner(config: Shared, env: EnvBase) -> rlcore.Learner:
     loss = MPOLoss(
         parts.squashed_gaussian_actor(env, 64),
         parts.action_critic(env, 64),
@@ -64,14 +64,13 @@ def train(config: Config) -> None:
     learner = make_learner(config, env)
     actor, buffer = learner.loss.actor_network, parts.replay(25_000, config.batch_size)
 
-    run = Run(config, learner, config.iterations)
+    run = Run(config, learner, config.iterations, Trial(test_env, actor, steps=1000, episodes=10), buffer)
     for batch in run.batches(parts.collect(env, actor, max(config.frames_per_batch, config.sequence_length))):
         run.check(batch)
         buffer.extend(sequences(batch, config.sequence_length))
         for _ in range(config.updates):
             metrics = learner.step(buffer.sample())
-        score = evaluate(test_env, actor, 1000, episodes=10) if run.is_due(25) else None
-        run.log(batch.numel(), metrics, episode_return(batch), eval_return=score)
+        run.log(batch.numel(), metrics, episode_return(batch), **run.evaluate(every=25))
 
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@ python examples/mpo_async.py [actors=2 startup_seconds=3 step_seconds=0.002 samp
 The learner waits for the minimum fill, and then for its share of data. The actors wait when they are ahead.
 """
 
-import itertools
 import math
 import multiprocessing
 import pickle
@@ -16,18 +15,18 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 
 import torch
-from harness import Run, UsageError, episode_return, evaluate, launch, option, parts
+from harness import Run, Trial, UsageError, episode_return, launch, option, parts
 from mpo import Shared, make_learner, sequences
 from torchrl.data import LazyTensorStorage, RateLimitedReplayBuffer
 
 
 @dataclass
 class Config(Shared):
-    actors: int = option(2, 1)
+    actors: int = option(2, 1, 64)
     startup_seconds: float = option(3.0, 0)
     step_seconds: float = option(0.002, 0)
-    frames_per_message: int = option(100, 1)
-    min_sequences: int = option(200, 1)
+    frames_per_message: int = option(100, 1, 100_000)
+    min_sequences: int = option(200, 1, 10**6)
     samples_per_insert: float = option(128.0, 0.01)
     iterations: int = option(60, 1)
     updates: int = option(200, 1)
@@ -106,9 +105,13 @@ def train(config: Config) -> None:
         batch_size=config.batch_size,
         samples_per_insert=config.samples_per_insert,
     )
-    run = Run(config, learner, config.iterations)
+    run = Run(
+        config, learner, config.iterations, Trial(env, learner.loss.actor_network, steps=1000, episodes=5), buffer
+    )
+    while buffer.can_sample():  # A resumed run has had its share of the restored rows.
+        buffer.sample()
     actors = Actors(config, learner.loss.actor_network)
-    iterations = run.batches(itertools.count())
+    iterations = iter(run)
     try:
         for _ in iterations:
             arrived, metrics, announced, goal = [], {}, -math.inf, learner.steps + config.updates
@@ -124,10 +127,9 @@ def train(config: Config) -> None:
                     run.check(batch)
                     buffer.extend(sequences(batch, config.sequence_length))
                     arrived.append(batch)
-            score = evaluate(env, learner.loss.actor_network, 1000, episodes=5) if run.is_due(20) else None
             returns = episode_return(torch.cat(arrived)) if arrived else math.nan
             ratio = buffer.stats()["samples_per_insert"]
-            run.log(sum(map(len, arrived)), metrics, returns, eval_return=score, samples_per_insert=ratio)
+            run.log(sum(map(len, arrived)), metrics, returns, samples_per_insert=ratio, **run.evaluate(every=20))
     except ChildProcessError as error:
         iterations.close()  # Saves.
         sys.exit(f"Error: {error}. The checkpoint is saved: continue with resume={run.folder}")

@@ -5,7 +5,6 @@ python examples/offline.py [algorithm=iql|cql dataset=<id of a local Minari data
 With no dataset it records one into the run folder: Pendulum, under a scripted controller that is often random.
 """
 
-import itertools
 import os
 import warnings
 from dataclasses import dataclass
@@ -14,10 +13,12 @@ import gymnasium
 import minari
 import numpy as np
 import torch
-from harness import Options, Run, UsageError, evaluate, launch, option, parts
+from gymnasium.vector.utils import batch_space, iterate
+from harness import Options, Run, Trial, UsageError, launch, option, parts
 from harness.run import run_folder
 from minari.data_collector import EpisodeBuffer
 from tensordict import TensorDict
+from torchrl.envs import DoubleToFloat, GymWrapper, TransformedEnv
 from torchrl.modules import ValueOperator
 
 import rlcore
@@ -28,7 +29,7 @@ from rlcore.objectives import CQLLoss, IQLLoss, SoftUpdate
 class Config(Options):
     algorithm: str = option("iql", choices=("iql", "cql"))
     dataset: str | None = None
-    episodes: int = option(100, 1)
+    episodes: int = option(100, 1, 10_000)
     iterations: int = option(12, 1)
     updates: int = option(1000, 1)
     lr: float = option(1e-3, 0)
@@ -71,8 +72,9 @@ def record(config: Config) -> str:
     return name
 
 
-def transitions(episode: minari.EpisodeData) -> TensorDict:
-    observations = torch.as_tensor(episode.observations, dtype=torch.float32)
+def transitions(episode: minari.EpisodeData, space: gymnasium.Space) -> TensorDict:
+    steps = iterate(batch_space(space, len(episode) + 1), episode.observations)
+    observations = torch.as_tensor(np.stack([gymnasium.spaces.flatten(space, x) for x in steps]), dtype=torch.float32)
     outcome = {
         "reward": episode.rewards.astype(np.float32),
         "terminated": episode.terminations,
@@ -86,16 +88,28 @@ def transitions(episode: minari.EpisodeData) -> TensorDict:
     return TensorDict(observation=observations[:-1], action=action, next=ahead, batch_size=[len(action)])
 
 
+def environment(dataset: minari.MinariDataset, seed: int) -> TransformedEnv:
+    """Return the one that the dataset names for evaluation, with its arguments, wrappers and time limit."""
+    try:
+        own = dataset.recover_environment(eval_env=True)
+    except (ValueError, ImportError, gymnasium.error.Error) as error:
+        raise UsageError(f"The environment of {dataset.id} cannot be built, to evaluate in: {error}") from None
+    flat = gymnasium.wrappers.FlattenObservation(own)
+    env = TransformedEnv(GymWrapper(flat, categorical_action_encoding=True), DoubleToFloat())
+    env.set_seed(seed)
+    return env
+
+
 def train(config: Config) -> None:
     if config.dataset is not None and config.dataset not in minari.list_local_datasets():
         valid = ", ".join(minari.list_local_datasets()) or "none yet; fetch one with `minari download`"
         raise UsageError(f"dataset is {config.dataset}, which is not among the local ones: {valid}.")
     dataset = minari.load_dataset(config.dataset or record(config))
-    data = torch.cat([transitions(episode) for episode in dataset.iterate_episodes()])
+    env = environment(dataset, config.seed)
+    data = torch.cat([transitions(episode, dataset.observation_space) for episode in dataset.iterate_episodes()])
     print(f"{len(data)} steps; the data's mean return is {data['next', 'reward'].sum() / len(dataset):.0f}")
 
-    data["next", "reward"] /= data["next", "reward"].std()
-    env = parts.gym_env(dataset.env_spec.id, config.seed)
+    data["next", "reward"] /= float(data["next", "reward"].std()) or 1.0
     actor, critic = parts.squashed_gaussian_actor(env, 64), parts.action_critic(env, 64)
     if config.algorithm == "iql":
         value = ValueOperator(parts.mlp(data["observation"].shape[-1], 1, 64))
@@ -105,12 +119,13 @@ def train(config: Config) -> None:
     loss.make_value_estimator(gamma=0.95)
     learner = rlcore.Learner(loss, lr=config.lr, target_updater=SoftUpdate(loss, tau=0.02), compile=config.compile)
 
-    run = Run(config, learner, config.iterations)
+    trial = Trial(env, actor, steps=env.base_env.spec.max_episode_steps or 1000, episodes=10)
+    run = Run(config, learner, config.iterations, trial)
     run.check(data[:1000])
-    for _ in run.batches(itertools.count()):
+    for _ in run:
         for _ in range(config.updates):
             metrics = learner.step(data[torch.randint(len(data), (128,))])
-        run.log(0, metrics, eval_return=evaluate(env, actor, 1000, episodes=10))
+        run.log(0, metrics, **run.evaluate(every=1))
 
 
 if __name__ == "__main__":

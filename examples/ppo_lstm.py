@@ -7,7 +7,7 @@ Only the actor runs during collection. The loss and the estimator unroll the cri
 
 from dataclasses import dataclass
 
-from harness import Options, Run, episode_return, launch, option, parts
+from harness import Options, Run, Trial, episode_return, launch, option, parts
 from harness.tasks import Recall
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
@@ -45,14 +45,14 @@ def train(config: Config) -> None:
         trunk("critic", config.memory),
         TensorDictModule(nn.Linear(32, 1), ["critic_features"], ["state_value"]),
     )
-    env = TransformedEnv(Recall(64), Compose(InitTracker(), RewardSum()))
-    if config.memory:
-        env.append_transform(actor_trunk.make_tensordict_primer())
+    env, test_env = (TransformedEnv(Recall(count), Compose(InitTracker(), RewardSum())) for count in (64, 1000))
+    for one in (env, test_env) if config.memory else ():
+        one.append_transform(actor_trunk.make_tensordict_primer())
 
     loss = ClipPPOLoss(actor, critic, normalize_advantage=True)
     learner = rlcore.Learner(loss, lr=config.lr, max_grad_norm=1.0, compile=config.compile)
 
-    run = Run(config, learner, config.iterations)
+    run = Run(config, learner, config.iterations, Trial(test_env, actor, steps=9))
     for batch in run.batches(parts.collect(env, actor, 64 * 32)):
         run.check(batch)
         loss.value_estimator(batch)

@@ -3,11 +3,10 @@
 python examples/reinforce_rnn.py
 """
 
-import itertools
 from dataclasses import dataclass
 
 import torch
-from harness import Options, Run, episode_return, launch, option, parts
+from harness import Options, Run, Trial, episode_return, launch, option, parts
 from harness.tasks import Recall
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
@@ -51,8 +50,8 @@ def train(config: Config) -> None:
     loss = ReinforceLoss(actor, critic).make_value_estimator("td1", gamma=1.0)
     learner = rlcore.Learner(loss, lr=config.lr, compile=config.compile)
 
-    run = Run(config, learner, config.iterations)
-    for _ in run.batches(itertools.count()):
+    run = Run(config, learner, config.iterations, Trial(env, actor, steps=9))
+    for _ in run:
         with torch.no_grad(), set_exploration_type(ExplorationType.RANDOM):
             batch = env.rollout(18, actor, break_when_any_done=False)
         run.check(batch)

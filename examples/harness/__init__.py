@@ -1,6 +1,15 @@
-"""What the examples share: options, the run folder with its logs and checkpoints, and two small tasks."""
+"""What the examples share: options, the command line, the run folder, evaluation, and some networks."""
 
-from harness.options import Options, UsageError, launch, option
-from harness.run import Run, episode_return, evaluate
+import os
+import sys
 
-__all__ = ["Options", "Run", "UsageError", "episode_return", "evaluate", "launch", "option"]
+# Under an ASCII locale Python cannot name a file that has other letters. This comes before the slow imports.
+if sys.getfilesystemencoding() == "ascii":
+    os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
+
+from harness.command_line import launch
+from harness.options import Options, UsageError, option
+from harness.run import Run
+from harness.trial import Trial, episode_return, evaluate
+
+__all__ = ["Options", "Run", "Trial", "UsageError", "episode_return", "evaluate", "launch", "option"]

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
-from tensordict.nn import NormalParamExtractor, TensorDictModule, TensorDictSequential
+from tensordict import NestedKey
+from tensordict.nn import NormalParamExtractor, TensorDictModule, TensorDictModuleBase, TensorDictSequential
 from torch import nn
 from torchrl.collectors import Collector
 from torchrl.data import LazyTensorStorage, ReplayBuffer
 from torchrl.envs import DoubleToFloat, EnvBase, GymEnv, RewardSum, TransformedEnv
-from torchrl.modules import MLP, ProbabilisticActor, TanhModule, TanhNormal, ValueOperator
+from torchrl.modules import MLP, MaskedCategorical, ProbabilisticActor, TanhModule, TanhNormal, ValueOperator
 
 from harness.options import UsageError
 
@@ -27,16 +26,9 @@ def gym_env(name: str, seed: int) -> EnvBase:
     return env
 
 
-def collect(env: EnvBase, policy: Any, frames: int, **options: Any) -> Collector:
+def collect(env: EnvBase, policy: TensorDictModuleBase, frames: int) -> Collector:
     """Return an endless collector of batches of ``frames`` steps."""
-    return Collector(
-        env,
-        policy,
-        frames_per_batch=frames,
-        total_frames=-1,
-        auto_register_policy_transforms=False,
-        **options,
-    )
+    return Collector(env, policy, frames_per_batch=frames, total_frames=-1, auto_register_policy_transforms=False)
 
 
 def replay(capacity: int, batch_size: int, device: str = "cpu") -> ReplayBuffer:
@@ -75,13 +67,15 @@ def action_critic(env: EnvBase, width: int) -> ValueOperator:
     return ValueOperator(mlp(sum(_sizes(env)), 1, width), ["observation", "action"])
 
 
-def categorical_actor(*trunk: Any, group: tuple[str, ...] = ()) -> ProbabilisticActor:
-    """Return a policy that samples an index from the "logits" that the trunk writes."""
+def categorical_actor(
+    *trunk: TensorDictModuleBase, group: tuple[str, ...] = (), legal: NestedKey | None = None
+) -> ProbabilisticActor:
+    """Return a policy that samples an index from the "logits" that the trunk writes, among the ``legal`` ones."""
     return ProbabilisticActor(
         TensorDictSequential(*trunk),
-        in_keys=[(*group, "logits")],
+        in_keys={"logits": (*group, "logits"), **({"mask": legal} if legal else {})},
         out_keys=[(*group, "action")],
-        distribution_class=torch.distributions.Categorical,
+        distribution_class=MaskedCategorical if legal else torch.distributions.Categorical,
         return_log_prob=True,
     )
 

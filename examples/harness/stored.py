@@ -1,0 +1,87 @@
+"""What a run keeps in its checkpoint beside the learner, and how options take effect on it."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import pickle
+from pathlib import Path
+from typing import Any
+
+import torch
+from omegaconf import OmegaConf
+from tensordict import TensorDict
+from torchrl.data import ReplayBuffer
+
+import rlcore
+from harness.options import UsageError
+from rlcore.objectives import LossModule
+from rlcore.objectives.value import ValueEstimatorBase
+
+CHECKPOINT, EARLIER = "checkpoint.pt", "earlier"
+RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+
+
+def find_checkpoint(source: str | Path) -> Path:
+    path = Path(source) / CHECKPOINT if Path(source).is_dir() else Path(source)
+    if not path.is_file():
+        raise UsageError(f"There is no checkpoint at {path}. Pass a run's folder or its {CHECKPOINT}.")
+    return path.resolve()
+
+
+def origin(checkpoint: Path) -> tuple[str | None, dict[str, Any]]:
+    """Return the name of the script that wrote a checkpoint, and the options that a resumed run inherits."""
+    extra, record = {}, checkpoint.parent / ".hydra"
+    # Learner.load says what is wrong with a damaged file.
+    with contextlib.suppress(RuntimeError, pickle.UnpicklingError, LookupError, TypeError, OSError):
+        extra = torch.load(checkpoint, "cpu", weights_only=True, mmap=True)["extra"]
+    if "script" not in extra and (record / "hydra.yaml").is_file():  # The first checkpoints hold no options.
+        options = OmegaConf.to_container(OmegaConf.load(record / "config.yaml"))
+        extra = {"script": OmegaConf.load(record / "hydra.yaml").hydra.job.config_name, "options": options}
+    return extra.get("script"), {**extra.get("options", {}), "resume": None, "command": "train"}
+
+
+def set_aside(folder: Path) -> Path:
+    """Move the results in a used folder to ``earlier/<number>``, and return that."""
+    place = next(path for n in itertools.count(1) if not (path := folder / EARLIER / str(n)).exists())
+    place.mkdir(parents=True)
+    for name in (CHECKPOINT, "metrics.csv", "learning_curve.png", "policy.pt2", "policy.gif", "team.gif"):
+        if (folder / name).exists():
+            (folder / name).rename(place / name)
+    return place
+
+
+def coefficients(loss: LossModule) -> dict[str, torch.Tensor]:
+    """Return copies of the tensors that the losses and estimators hold themselves, outside their networks."""
+    owners = {name for name, one in loss.named_modules() if isinstance(one, LossModule | ValueEstimatorBase)}
+    return {name: x.cpu().clone() for name, x in loss.state_dict().items() if name.rpartition(".")[0] in owners}
+
+
+def load_with_options(learner: rlcore.Learner, path: Path) -> dict[str, Any]:
+    """Load a checkpoint and return its ``extra``, but keep the rates and coefficients that the options have set."""
+    loss, updater = learner.loss, learner.target_updater
+    rates = [{**group} for one in learner.optimizers for group in one.param_groups]
+    built, paces = coefficients(loss), updater.state_dict() if updater else {}
+    extra = learner.load(path)
+    for group, own in zip([group for one in learner.optimizers for group in one.param_groups], rates, strict=True):
+        group.update(own)
+    if updater:
+        updater.load_state_dict(updater.state_dict() | {key: paces[key] for key in ("eps", "interval") if key in paces})
+    # A coefficient that was learnt or adapted goes on, unless the options now start it elsewhere.
+    before = extra.get("built") or {name: built[name] for name, _ in loss.named_parameters() if name in built}
+    changed = {name: x for name, x in built.items() if name not in before or not torch.equal(x, before[name])}
+    state = loss.state_dict()
+    state.update(changed)
+    loss.load_state_dict(state)
+    return extra
+
+
+def saved_buffer(buffer: ReplayBuffer) -> dict[str, Any]:
+    """Return the filled rows, the oldest first, so that they fit a buffer of any capacity."""
+    rows = buffer[(torch.arange(len(buffer)) + buffer.write_count) % len(buffer)]
+    return {"entries": rows.cpu().to_dict(), "size": list(rows.batch_size)}
+
+
+def refill(buffer: ReplayBuffer, saved: dict[str, Any]) -> None:
+    buffer.extend(TensorDict(saved["entries"], saved["size"])[-buffer.storage.max_size :])

@@ -1,0 +1,94 @@
+"""What is done with a policy besides training it: evaluating, rendering and exporting."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from PIL import Image
+from tensordict import NestedKey, TensorDictBase
+from tensordict.nn import TensorDictModuleBase
+from torch import Tensor
+from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
+
+import rlcore
+from harness.options import UsageError
+
+
+def episode_return(batch: TensorDictBase, key: NestedKey = "episode_reward") -> float:
+    """Return the mean return, by ``RewardSum``, of the episodes that ended in the batch; NaN if none did."""
+    return float(batch["next", key][batch["next", "done"].squeeze(-1)].mean())
+
+
+def named_returns(name: str, by_group: Mapping[str, Tensor]) -> dict[str, float]:
+    """Return the mean over all agents' returns, ``[episodes, agents]``, and each group's if there are several."""
+    each = {f"{name}_{group}": float(x.mean()) for group, x in by_group.items()} if len(by_group) > 1 else {}
+    return {name: float(torch.cat(list(by_group.values()), -1).mean()), **each}
+
+
+@dataclass
+class Trial:
+    """A policy, acting deterministically, in the first episode of each copy of an environment.
+
+    Attributes:
+        steps: the most that an episode may have.
+        episodes: how often that is repeated.
+        film: the name of the GIF in the run's folder.
+        films_at_end: whether training ends with rendering.
+    """
+
+    env: EnvBase
+    policy: TensorDictModuleBase | None
+    steps: int
+    episodes: int = 1
+    film: str = "policy.gif"
+    films_at_end: bool = False
+
+    @torch.no_grad()
+    def _play(self, callback: Callable[[EnvBase, TensorDictBase], None] | None = None) -> TensorDictBase:
+        ends = {"break_when_any_done": not self.env.batch_size, "callback": callback}
+        with set_exploration_type(ExplorationType.DETERMINISTIC):
+            return self.env.rollout(self.steps, self.policy, **ends)
+
+    def scores(self) -> dict[str, float]:
+        returns: dict[str, list[Tensor]] = {}
+        with torch.random.fork_rng(devices=[]):
+            for data in (self._play() for _ in range(self.episodes)):
+                done = data["next", "done"].long()
+                for key in self.env.reward_keys:
+                    first = data["next", key].reshape(*data.shape, -1) * (done.cumsum(-2) == done)
+                    returns.setdefault(key[0], []).append(first.sum(-2).reshape(-1, first.shape[-1]))
+        return named_returns("eval_return", {group: torch.cat(each) for group, each in returns.items()})
+
+    def evaluate(self) -> float:
+        return self.scores()["eval_return"]
+
+    def picture(self) -> Image.Image:
+        if not hasattr(self.env, "render"):
+            raise UsageError("This example's task cannot be drawn. Valid: evaluate, export.")
+        if "mode" in inspect.signature(self.env.render).parameters:
+            return Image.fromarray(self.env.render(mode="rgb_array"))
+        self.env.unwrapped.render_mode = "rgb_array"  # Gymnasium's way.
+        return Image.fromarray(self.env.unwrapped.render())
+
+    def render(self, path: Path) -> None:
+        pictures: list[Image.Image] = []
+
+        def snap(*_: object) -> None:
+            pictures.append(self.picture())
+            pictures[-1].thumbnail((280, 280), Image.LANCZOS)
+
+        self._play(snap)
+        snap()
+        pictures[0].save(path, save_all=True, append_images=pictures[1:], duration=50, loop=0, optimize=True)
+
+    def export(self, path: Path) -> None:
+        rlcore.export_policy(self.policy, self.env.reset(), path)
+
+
+def evaluate(env: EnvBase, policy: TensorDictModuleBase | None, steps: int, episodes: int = 1) -> float:
+    """Return the mean return of a ``Trial``. Without a policy, the actions are random."""
+    return Trial(env, policy, steps, episodes).evaluate()
