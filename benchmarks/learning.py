@@ -17,12 +17,14 @@ import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
 import torch
 import torchrl.objectives
+from omegaconf import OmegaConf
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torchrl.modules import MLP, ValueOperator
@@ -31,8 +33,12 @@ import rlcore.objectives
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "examples" / "multiagent"))
 
+import mappo_ippo
+import qmix_vdn
 import team
 from harness import episode_return, parts
+from harness.command_line import read_yaml
+from harness.options import layered
 
 LIBRARIES = {"rlcore": rlcore.objectives, "TorchRL": torchrl.objectives}
 Minibatches = Callable[[TensorDictBase, int], Iterator[TensorDictBase]]
@@ -67,10 +73,16 @@ def epochs(loss: Any, size: int, kept: tuple[Any, ...]) -> Minibatches:
     return minibatches
 
 
+def defaults(script: ModuleType, seed: int) -> team.Config:
+    shipped = read_yaml(Path(script.__file__).with_suffix(".yaml"))
+    return OmegaConf.to_object(layered(script.Config, shipped, {"seed": seed}))
+
+
 def mappo(library: Any, seed: int) -> Setup:
-    task = team.Team(team.Config(seed=seed, collector=team.Collection(6000)), continuous=True)
-    actor = task.gaussian_actor()
-    loss = library.MAPPOLoss(actor, task.module(1, "state_value", centralised=True), entropy_coeff=1e-3)
+    task = team.Task(config := defaults(mappo_ippo, seed))
+    networks = mappo_ippo.make_loss(config, *task.groups)
+    actor = networks.actor_network
+    loss = library.MAPPOLoss(actor, networks.critic_network, entropy_coeff=1e-3)
     names = {role: role for role in ("advantage", "value_target", "reward", "done", "terminated")}
     loss.set_keys(**{role: ("agents", name) for role, name in {**names, "value": "state_value"}.items()})
     loss.make_value_estimator(gamma=0.99, lmbda=0.9)
@@ -86,15 +98,16 @@ def mappo(library: Any, seed: int) -> Setup:
 
 
 def qmix(library: Any, seed: int) -> Setup:
-    task = team.Team(team.Config(seed=seed), continuous=False)
-    policy, explorer, buffer = task.greedy(), task.epsilon_greedy(), parts.replay(100_000, 256)
-    loss = library.QMixerLoss(policy, task.mixer("qmix"), action_space="categorical")
+    task = team.Task(config := defaults(qmix_vdn, seed), continuous=False)
+    networks = qmix_vdn.make_loss(config, *task.groups)
+    policy, explorer, buffer = networks.local_value_network, task.groups[0].epsilon_greedy(), task.replay()
+    loss = library.QMixerLoss(policy, networks.mixer_network, action_space="categorical")
     loss.make_value_estimator(gamma=0.9)
     explorer.eps.fill_(0.8)
 
     def minibatches(batch: TensorDictBase, frames: int) -> Iterator[TensorDictBase]:
-        batch["next", "reward"] = batch["next", "agents", "reward"].mean(-2)
-        buffer.extend(batch.select(*team.TRANSITION, ("next", "reward")).reshape(-1))
+        steps = task.transitions(batch).set(("next", "reward"), batch["next", "agents", "reward"].mean(-2))
+        buffer.extend(steps.reshape(-1))
         explorer.eps.fill_(parts.annealed(0.8, 0.05, frames, 30_000))
         return (buffer.sample() for _ in range(192))
 
@@ -173,7 +186,7 @@ def main() -> None:
     figure, axes = plt.subplots(
         2, len(args.tasks), figsize=(3.2 * len(args.tasks), 5.6), squeeze=False, layout="constrained"
     )
-    print("| task | library | return in the last fifth: mean (lowest to highest seed) | seconds |")
+    print("| task | library | return in the last fifth: mean ± deviation | seconds | each seed |")
     for task, column in zip(args.tasks, axes.T, strict=True):
         curves: dict[str, list[Any]] = {name: [] for name in LIBRARIES}
         for seed, (name, library) in itertools.product(range(args.seeds), LIBRARIES.items()):
@@ -183,8 +196,8 @@ def main() -> None:
             frames, seconds, returns = np.array(runs).transpose(2, 0, 1)
             final = np.nanmean(returns[:, -(returns.shape[1] // 5) :], 1)
             print(
-                f"| {task} | {name} | {final.mean():.2f} ({final.min():.2f} to {final.max():.2f}) | "
-                f"{seconds[:, -1].mean():.0f} |",
+                f"| {task} | {name} | {final.mean():.2f} ± {final.std(ddof=len(final) > 1):.2f} | "
+                f"{seconds[:, -1].mean():.0f} | {' '.join(f'{one:.2f}' for one in final)} |",
                 flush=True,
             )
             for axis, x, label in zip(column, (frames[0], seconds.mean(0)), ("frames", "seconds"), strict=True):

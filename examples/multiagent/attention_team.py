@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import torch
 from shifts import MEMBERS, Shifts, by_rank
-from team import ACTION, OBSERVATION, Options, Run, episode_return, evaluate, launch, option, parts
+from team import Options, Run, Trial, episode_return, launch, option, parts
 from tensordict.nn import TensorDictModule
 from torch import Tensor, nn
 from torchrl.envs import RewardSum, StepCounter, TransformedEnv
@@ -19,14 +19,14 @@ import rlcore
 from rlcore.objectives import MAPPOLoss
 
 WIDTH, HEADS, EPISODE = 32, 2, 20
-PRESENT = ("agents", "mask")
+OBSERVATION, PRESENT, ACTION = ("agents", "observation"), ("agents", "mask"), ("agents", "action")
 
 
 @dataclass
 class Config(Options):
     read_mask: bool = True
     iterations: int = option(80, 1)
-    episodes_per_batch: int = option(128, 1)
+    episodes_per_batch: int = option(128, 1, 100_000)
     lr: float = option(3e-3, 0)
 
 
@@ -64,17 +64,16 @@ def train(config: Config) -> None:
     loss.make_value_estimator(gamma=0.5, lmbda=0.5)
     learner = rlcore.Learner(loss, lr=config.lr, max_grad_norm=1.0, compile=config.compile)
 
-    run = Run(config, learner, config.iterations)
+    run = Run(config, learner, config.iterations, Trial(test_env, actor, EPISODE))
     ranked = TensorDictModule(by_rank, [OBSERVATION, PRESENT], [ACTION])
-    at_random, best = evaluate(test_env, None, EPISODE), evaluate(test_env, ranked, EPISODE)
+    at_random, best = (Trial(test_env, policy, EPISODE).evaluate() for policy in (None, ranked))
     run.say(f"A random policy earns {at_random:.2f}, and the best {best:.2f}.")
     for batch in run.batches(parts.collect(env, actor, config.episodes_per_batch * EPISODE)):
         run.check(batch)
         loss.value_estimator(batch)
         steps = batch.reshape(-1)
         metrics = learner.fit(steps, epochs=4, minibatch_size=512)
-        score = evaluate(test_env, actor, EPISODE) if run.is_due(10) else None
-        run.log(batch.numel(), metrics, episode_return(batch), eval_return=score)
+        run.log(batch.numel(), metrics, episode_return(batch), **run.evaluate(every=10))
 
 
 if __name__ == "__main__":

@@ -1,16 +1,20 @@
-"""MADDPG or independent DDPG on VMAS.
+"""DDPG for teams, with central critics or independent ones.
 
-python examples/multiagent/maddpg_iddpg.py [model.centralised_critic=false ...]
+python examples/multiagent/maddpg_iddpg.py [model.centralised_critic=false env.scenario_name=simple_tag ...]
 """
 
 from dataclasses import dataclass, field
+from functools import partial
 
 import team
-from team import Team, launch
+from team import Group, Run, Task, launch
 from tensordict.nn import TensorDictSequential
-from torchrl.modules import AdditiveGaussianModule, TanhModule
+from torch import nn
+from torchrl.data import Composite
+from torchrl.modules import AdditiveGaussianModule, MultiAgentMLP, TanhModule
 
-from rlcore.objectives import DDPGLoss
+import rlcore
+from rlcore.objectives import DDPGLoss, SoftUpdate
 
 
 @dataclass
@@ -18,19 +22,49 @@ class Config(team.ExploringConfig):
     model: team.ActorCriticModel = field(default_factory=team.ActorCriticModel)
 
 
-def train(config: Config) -> None:
-    task = Team(config, continuous=True)
-    bounds = task.action_spec.space
-    policy = TensorDictSequential(
-        task.module(task.actions, "action"), TanhModule([team.ACTION], low=bounds.low, high=bounds.high)
+def make_loss(config: Config, group: Group) -> DDPGLoss:
+    central, shared, layers = config.model.centralised_critic, config.model.shared_parameters, [config.model.width] * 2
+    mlp = partial(MultiAgentMLP, n_agents=group.agents, num_cells=layers, device=config.train.device)
+    actor = TensorDictSequential(
+        group.module(mlp(group.observations, group.actions, centralized=False, share_params=shared), "action"),
+        TanhModule([group.action], low=group.spec.space.low, high=group.spec.space.high),
     )
-    explorer = AdditiveGaussianModule(task.env.full_action_spec_unbatched, action_key=team.ACTION, device=task.device)
-    critic = task.module(1, "state_action_value", centralised=config.model.centralised_critic, with_action=True)
+    # With shared weights, a central critic would give all agents one value, although their rewards differ.
+    inputs = group.observations + group.actions
+    critic = mlp(inputs, 1, centralized=central, share_params=shared and not central, activation_class=nn.ReLU)
 
-    loss = DDPGLoss(policy, critic, delay_actor=True)
-    loss.set_group("agents")
-    loss.make_value_estimator(gamma=config.loss.gamma)
-    task.train_from_replay(loss, policy, TensorDictSequential(policy, explorer), noise=explorer.sigma)
+    loss = DDPGLoss(actor, group.module(critic, "state_action_value", ("observation", "action")), delay_actor=True)
+    loss.set_group(group.name)
+    return loss.make_value_estimator(gamma=config.loss.gamma)
+
+
+def train(config: Config) -> None:
+    task = Task(config, continuous=True)
+    losses = {group.name: make_loss(config, group) for group in task.groups}
+    policies, loss = [one.actor_network for one in losses.values()], team.together(losses)
+    explorers = [
+        AdditiveGaussianModule(Composite({group.action: group.spec}), action_key=group.action, device=group.spec.device)
+        for group in task.groups
+    ]
+    learner = rlcore.Learner(
+        loss,
+        lr=config.train.lr,
+        max_grad_norm=config.train.max_grad_norm,
+        target_updater=SoftUpdate(loss, tau=config.loss.tau),
+        compile=config.compile,
+    )
+
+    buffer, batches = task.replay(), task.collect(*policies, *explorers)
+    run = Run(config, learner, config.collector.n_iters, task.trial(*policies), buffer)
+    for _ in run:
+        for explorer in explorers:
+            explorer.sigma.fill_(config.exploration.after(run.frames))
+        batch = next(batches)
+        run.check(batch)
+        buffer.extend(task.transitions(batch).reshape(-1))
+        for _ in range(task.updates):
+            metrics = learner.step(buffer.sample())
+        run.log(batch.numel(), metrics, **task.returns(batch), **run.evaluate(config.eval.evaluation_interval))
 
 
 if __name__ == "__main__":

@@ -1,26 +1,30 @@
-"""MAPPO or IPPO on VMAS.
+"""MAPPO or IPPO on any VMAS scenario or PettingZoo parallel environment, with continuous or discrete actions.
 
-python examples/multiagent/mappo_ippo.py [model.centralised_critic=false env.scenario_name=balance ...]
+python examples/multiagent/mappo_ippo.py [model.centralised_critic=false env.continuous_actions=false ...]
+python examples/multiagent/mappo_ippo.py env.scenario_name=transport env.scenario.n_packages=2
+python examples/multiagent/mappo_ippo.py env.scenario_name=mpe2.simple_adversary_v3
 torchrun --nproc-per-node 2 examples/multiagent/mappo_ippo.py
 
-The options and their defaults are in mappo_ippo.yaml, and `--cfg job` prints them all.
+The defaults are in mappo_ippo.yaml, and `--cfg job` prints all options.
 """
 
 from dataclasses import dataclass, field
+from functools import partial
 
 import team
-from team import Run, Team, launch, option, parts
+from team import Group, Run, Task, launch, option
+from torchrl.modules import MultiAgentMLP
 
 import rlcore
-from rlcore.objectives import IPPOLoss, MAPPOLoss
+from rlcore.objectives import ClipPPOLoss, IPPOLoss, MAPPOLoss
 
 
 @dataclass
 class Loss:
-    gamma: float = option(0.99, 0, 1)
-    lmbda: float = option(0.9, 0, 1)
-    entropy_eps: float = option(1e-3, 0)
-    clip_epsilon: float = option(0.2, 0, 1)
+    gamma: float = option(low=0, high=1)
+    lmbda: float = option(low=0, high=1)
+    entropy_eps: float = option(low=0)
+    clip_epsilon: float = option(low=0, high=1)
 
 
 @dataclass
@@ -29,28 +33,48 @@ class Config(team.Config):
     loss: Loss = field(default_factory=Loss)
 
 
-def train(config: Config) -> None:
-    task = Team(config, continuous=True, launcher_ok=True)
-    central = config.model.centralised_critic
-    actor, critic = task.gaussian_actor(), task.module(1, "state_value", centralised=central)
+def make_loss(config: Config, group: Group) -> ClipPPOLoss:
+    central, shared, layers = config.model.centralised_critic, config.model.shared_parameters, [config.model.width] * 2
+    mlp = partial(MultiAgentMLP, n_agents=group.agents, num_cells=layers, device=config.train.device)
+    if group.is_continuous:
+        actor = group.gaussian_policy(
+            mlp(group.observations, 2 * group.actions, centralized=False, share_params=shared)
+        )
+    else:
+        actor = group.categorical_policy(mlp(group.observations, group.actions, centralized=False, share_params=shared))
+    # With shared weights, a central critic would give all agents one value, although their rewards differ.
+    critic = mlp(group.observations, 1, centralized=central, share_params=shared and not central)
 
     loss = (MAPPOLoss if central else IPPOLoss)(
-        actor, critic, clip_epsilon=config.loss.clip_epsilon, entropy_coeff=config.loss.entropy_eps
+        actor,
+        group.module(critic, "state_value"),
+        clip_epsilon=config.loss.clip_epsilon,
+        entropy_coeff=config.loss.entropy_eps,
+        normalize_advantage=False,  # The estimator does it once for each batch, which ranks then share more cheaply.
     )
-    loss.set_group("agents")
-    loss.make_value_estimator(gamma=config.loss.gamma, lmbda=config.loss.lmbda)
-    trained = rlcore.distribute(loss) if team.RANKS > 1 else loss
+    loss.set_group(group.name)
+    return loss.make_value_estimator(gamma=config.loss.gamma, lmbda=config.loss.lmbda, average_gae=True)
+
+
+def train(config: Config) -> None:
+    task = Task(config, runs_on_ranks=True)
+    losses = {group.name: make_loss(config, group) for group in task.groups}
+    actors, loss = [one.actor_network for one in losses.values()], team.together(losses)
     learner = rlcore.Learner(
-        trained, lr=config.train.lr, max_grad_norm=config.train.max_grad_norm, compile=config.compile
+        rlcore.distribute(loss) if team.RANKS > 1 else loss,
+        lr=config.train.lr,
+        max_grad_norm=config.train.max_grad_norm,
+        compile=config.compile,
     )
 
-    run = Run(config, learner, config.collector.n_iters)
-    for batch in run.batches(parts.collect(task.env, actor, task.frames)):
+    run = Run(config, learner, config.collector.n_iters, task.trial(*actors))
+    for batch in run.batches(task.collect(*actors)):
         run.check(batch)
-        loss.value_estimator(batch)  # Advantages need the steps in order, so they come before the shuffle.
-        steps = batch.select("agents").reshape(-1)
+        for one in losses.values():
+            one.value_estimator(batch)  # Advantages need the steps in order, so they come before the shuffle.
+        steps = batch.select(*losses).reshape(-1)
         metrics = learner.fit(steps, epochs=config.train.num_epochs, minibatch_size=task.minibatch)
-        task.finish_iteration(run, actor, batch, metrics)
+        run.log(batch.numel(), metrics, **task.returns(batch), **run.evaluate(config.eval.evaluation_interval))
 
 
 if __name__ == "__main__":

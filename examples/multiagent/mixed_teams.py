@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from memory import add_memory
 from mpe2 import simple_speaker_listener_v4, simple_tag_v4
-from team import Options, Run, launch, option, parts
+from team import Options, Run, Trial, launch, option, parts
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
@@ -27,19 +27,20 @@ class Config(Options):
     task: str = option("speaker_listener", choices=("speaker_listener", "tag"))
     both_learn: bool = False
     iterations: int = option(40, 1)
-    episodes_per_batch: int = option(40, 1)
+    episodes_per_batch: int = option(40, 1, 10_000)
     lr: float = option(3e-3, 0)
 
 
 def make_env(config: Config) -> tuple[TransformedEnv, list[str]]:
     """Return the environment and its groups, the one that always learns first."""
+    settings = {"max_cycles": EPISODE, "render_mode": "rgb_array" if config.command == "render" else None}
     if config.task == "tag":
         game, groups = (
-            simple_tag_v4.parallel_env(num_good=4, num_adversaries=6, max_cycles=EPISODE),
+            simple_tag_v4.parallel_env(num_good=4, num_adversaries=6, **settings),
             ["agent", "adversary"],
         )
     else:
-        game, groups = simple_speaker_listener_v4.parallel_env(max_cycles=EPISODE), ["listener", "speaker"]
+        game, groups = simple_speaker_listener_v4.parallel_env(**settings), ["listener", "speaker"]
     base = PettingZooWrapper(game, categorical_actions=True, use_mask=True, done_on_any=False, seed=config.seed)
     totals = RewardSum([(groups[0], "reward")], [(groups[0], "episode_reward")], reset_keys=["_reset"])
     return TransformedEnv(base, totals), groups
@@ -69,8 +70,11 @@ def train(config: Config) -> None:
         actors.append(TensorDictModule(lambda _: spec.rand(), [(groups[1], "observation")], [(groups[1], "action")]))
     learner = rlcore.Learner(rlcore.CombinedLoss(losses), lr=config.lr, max_grad_norm=5.0, compile=config.compile)
 
-    run = Run(config, learner, config.iterations)
-    for batch in run.batches(parts.collect(env, TensorDictSequential(*actors), config.episodes_per_batch * EPISODE)):
+    trial = Trial(env, TensorDictSequential(*actors[: len(losses)]), EPISODE, episodes=20)
+    if config.command != "export":  # A group that acts at random is no part of the policy.
+        trial.policy = TensorDictSequential(*actors)
+    run = Run(config, learner, config.iterations, trial)
+    for batch in run.batches(parts.collect(env, trial.policy, config.episodes_per_batch * EPISODE)):
         run.check(batch)
         for loss in losses.values():
             loss.value_estimator(batch)

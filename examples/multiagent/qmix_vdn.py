@@ -1,21 +1,23 @@
-"""QMIX or VDN on VMAS.
+"""QMIX or VDN: each group's action values are mixed into one, which is fitted to the group's mean reward.
 
-python examples/multiagent/qmix_vdn.py [loss.mixer_type=qmix|vdn ...]
+python examples/multiagent/qmix_vdn.py [loss.mixer_type=qmix|vdn env.scenario_name=balance ...]
 """
 
 from dataclasses import dataclass, field
 
 import team
-from team import Team, launch, option
-from tensordict.nn import TensorDictSequential
+from team import Group, Run, Task, launch, option
+from tensordict.nn import TensorDictModule
+from torchrl.modules import MultiAgentMLP, QMixer, VDNMixer
 
-from rlcore.objectives import QMixerLoss
+import rlcore
+from rlcore.objectives import QMixerLoss, SoftUpdate
 
 
 @dataclass
 class Loss(team.Bootstrapping):
-    mixer_type: str = option("qmix", choices=("qmix", "vdn"))
-    double_dqn: bool = True
+    mixer_type: str = option(choices=("qmix", "vdn"))
+    double_dqn: bool = option()
 
 
 @dataclass
@@ -23,19 +25,57 @@ class Config(team.ExploringConfig):
     loss: Loss = field(default_factory=Loss)
 
 
-def train(config: Config) -> None:
-    task = Team(config, continuous=False)
-    policy, explorer = task.greedy(), task.epsilon_greedy()
+def make_loss(config: Config, group: Group) -> QMixerLoss:
+    values = MultiAgentMLP(
+        group.observations,
+        group.actions,
+        group.agents,
+        centralized=False,
+        share_params=config.model.shared_parameters,
+        num_cells=[config.model.width] * 2,
+        device=config.train.device,
+    )
+    utilities = (group.name, "chosen_action_value")
+    if config.loss.mixer_type == "vdn":
+        mixer, inputs = VDNMixer(group.agents, config.train.device), [utilities]
+    else:  # The state on which the mixing depends is all of the group's observations.
+        mixer = QMixer((group.agents, group.observations), 32, group.agents, config.train.device)
+        inputs = [utilities, group.observation]
 
     loss = QMixerLoss(
-        policy,
-        task.mixer(config.loss.mixer_type),
+        group.greedy_policy(group.module(values, "action_value")),
+        TensorDictModule(mixer, inputs, ["chosen_action_value"]),
         double_dqn=config.loss.double_dqn,
         reward_aggregation="mean",
     )
-    loss.set_group("agents")
-    loss.make_value_estimator(gamma=config.loss.gamma)
-    task.train_from_replay(loss, policy, TensorDictSequential(policy, explorer), noise=explorer.eps)
+    loss.set_group(group.name)
+    return loss.make_value_estimator(gamma=config.loss.gamma)
+
+
+def train(config: Config) -> None:
+    task = Task(config, continuous=False)
+    losses = {group.name: make_loss(config, group) for group in task.groups}
+    policies, loss = [one.local_value_network for one in losses.values()], team.together(losses)
+    explorers = [group.epsilon_greedy() for group in task.groups]
+    learner = rlcore.Learner(
+        loss,
+        lr=config.train.lr,
+        max_grad_norm=config.train.max_grad_norm,
+        target_updater=SoftUpdate(loss, tau=config.loss.tau),
+        compile=config.compile,
+    )
+
+    buffer, batches = task.replay(), task.collect(*policies, *explorers)
+    run = Run(config, learner, config.collector.n_iters, task.trial(*policies), buffer)
+    for _ in run:
+        for explorer in explorers:
+            explorer.eps.fill_(config.exploration.after(run.frames))
+        batch = next(batches)
+        run.check(batch)
+        buffer.extend(task.transitions(batch).reshape(-1))
+        for _ in range(task.updates):
+            metrics = learner.step(buffer.sample())
+        run.log(batch.numel(), metrics, **task.returns(batch), **run.evaluate(config.eval.evaluation_interval))
 
 
 if __name__ == "__main__":

@@ -1,13 +1,10 @@
-defaults: [schema, _self_]
-
-seed: 0
 env:
   scenario_name: navigation
   max_steps: 100
-  scenario:
-    n_agents: 3
+  scenario: {}  # Its own arguments. n_agents is 3 for those of VMAS's scenarios that take it.
 model:
   shared_parameters: true
+  width: 64
 collector:
   frames_per_batch: 3000
   n_iters: 20
@@ -20,6 +17,8 @@ exploration:
   start: 0.8
   end: 0.05
   frames: 30000
+buffer:
+  memory_size: 100000
 train:
   num_epochs: 16
   minibatch_size: 256
@@ -30,5 +29,3 @@ eval:
   evaluation_interval: 5
   evaluation_episodes: 100
   render: false
-logger:
-  backend: csv

@@ -3,23 +3,24 @@
 python examples/multiagent/recurrent_qmix.py [loss.burn_in=5 ...]
 """
 
-import itertools
 from dataclasses import dataclass, field
 
 import team
 import torch
 from memory import add_memory
-from team import Run, Team, launch, option, parts
+from team import Group, Run, Task, launch, option
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torchrl.envs import ExplorationType, set_exploration_type
+from torchrl.modules import MultiAgentMLP, QMixer
 
-from rlcore.objectives import QMixerLoss
+import rlcore
+from rlcore.objectives import QMixerLoss, SoftUpdate
 
 
 @dataclass
 class Loss(team.Bootstrapping):
-    lmbda: float = option(0.3, 0, 1)
-    burn_in: int = option(0, 0)
+    lmbda: float = option(low=0, high=1)
+    burn_in: int = option(low=0)
 
 
 @dataclass
@@ -27,31 +28,57 @@ class Config(team.ExploringConfig):
     loss: Loss = field(default_factory=Loss)
 
 
-def train(config: Config) -> None:
-    task, width, steps = Team(config, continuous=False), config.model.width, config.env.max_steps
-    add_memory(task.test_env, "agents", width)
-    head = TensorDictModule(task.network(width, task.actions), [("agents", "features")], [("agents", "action_value")])
-    policy, explorer = task.greedy(add_memory(task.env, "agents", width), head), task.epsilon_greedy()
+def make_loss(config: Config, task: Task, group: Group) -> QMixerLoss:
+    add_memory(task.test_env, group.name, config.model.width)
+    head = MultiAgentMLP(
+        config.model.width,
+        group.actions,
+        group.agents,
+        centralized=False,
+        share_params=config.model.shared_parameters,
+        num_cells=[config.model.width] * 2,
+        device=config.train.device,
+    )
+    memory = add_memory(task.env, group.name, config.model.width)
+    mixer = QMixer((group.agents, group.observations), 32, group.agents, config.train.device)
 
-    loss = QMixerLoss(policy, task.mixer("qmix"), reward_aggregation="mean")
-    loss.set_group("agents")
-    loss.make_value_estimator("tdlambda", gamma=config.loss.gamma, lmbda=config.loss.lmbda)
+    loss = QMixerLoss(
+        group.greedy_policy(memory, group.module(head, "action_value", reads=("features",))),
+        TensorDictModule(mixer, [(group.name, "chosen_action_value"), group.observation], ["chosen_action_value"]),
+        reward_aggregation="mean",
+    )
+    loss.set_group(group.name)
     loss.burn_in = config.loss.burn_in
-    learner = task.learner_with_targets(loss)
-    buffer = parts.replay(max(config.buffer.memory_size // steps, 1), max(task.minibatch // steps, 1), task.device)
+    return loss.make_value_estimator("tdlambda", gamma=config.loss.gamma, lmbda=config.loss.lmbda)
 
-    run = Run(config, learner, config.collector.n_iters)
-    for _ in run.batches(itertools.count()):
-        explorer.eps.fill_(task.exploration(run))
+
+def train(config: Config) -> None:
+    task, steps = Task(config, continuous=False), config.env.max_steps
+    losses = {group.name: make_loss(config, task, group) for group in task.groups}
+    policies, loss = [one.local_value_network for one in losses.values()], team.together(losses)
+    explorers = [group.epsilon_greedy() for group in task.groups]
+    learner = rlcore.Learner(
+        loss,
+        lr=config.train.lr,
+        max_grad_norm=config.train.max_grad_norm,
+        target_updater=SoftUpdate(loss, tau=config.loss.tau),
+        compile=config.compile,
+    )
+
+    buffer, behaviour = task.replay(steps), TensorDictSequential(*policies, *explorers)
+    run = Run(config, learner, config.collector.n_iters, task.trial(*policies), buffer)
+    for _ in run:
+        for explorer in explorers:
+            explorer.eps.fill_(config.exploration.after(run.frames))
         with torch.no_grad(), set_exploration_type(ExplorationType.RANDOM):
-            batch = task.env.rollout(steps, TensorDictSequential(policy, explorer), break_when_any_done=False)
-        done = batch["next", "done"].squeeze(-1).long()
-        batch["collector", "mask"] = done.cumsum(-1) == done  # Each row is one episode, then padding.
-        run.check(batch)
-        buffer.extend(batch.select(*team.TRANSITION, ("agents", "memory"), "collector"))
+            batch = task.env.rollout(steps, behaviour, break_when_any_done=False)
+        episodes, done = task.transitions(batch), batch["next", "done"].squeeze(-1).long()
+        episodes["collector", "mask"] = done.cumsum(-1) == done  # Each row is one episode, then padding.
+        run.check(episodes)
+        buffer.extend(episodes)
         for _ in range(task.updates):
             metrics = learner.step(buffer.sample())
-        task.finish_iteration(run, policy, batch, metrics)
+        run.log(batch.numel(), metrics, **task.returns(batch), **run.evaluate(config.eval.evaluation_interval))
 
 
 if __name__ == "__main__":

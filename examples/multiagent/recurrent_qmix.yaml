@@ -1,11 +1,7 @@
-defaults: [schema, _self_]
-
-seed: 0
 env:
   scenario_name: navigation
   max_steps: 100
-  scenario:
-    n_agents: 3
+  scenario: {}  # Its own arguments. n_agents is 3 for those of VMAS's scenarios that take it.
 model:
   shared_parameters: true
   width: 32
@@ -15,10 +11,14 @@ collector:
 loss:
   gamma: 0.9
   tau: 0.03
+  lmbda: 0.3
+  burn_in: 0
 exploration:
   start: 0.8
   end: 0.05
   frames: 30000
+buffer:
+  memory_size: 100000
 train:
   num_epochs: 10
   minibatch_size: 400
@@ -29,5 +29,3 @@ eval:
   evaluation_interval: 5
   evaluation_episodes: 100
   render: false
-logger:
-  backend: csv

@@ -1,14 +1,10 @@
-defaults: [schema, _self_]
-
-seed: 0
 env:
   scenario_name: navigation
   max_steps: 100
-  continuous_actions: true
-  scenario:
-    n_agents: 3
+  scenario: {}  # Its own arguments. n_agents is 3 for those of VMAS's scenarios that take it.
 model:
   shared_parameters: true
+  width: 64
   centralised_critic: true
 collector:
   frames_per_batch: 3000
@@ -17,6 +13,9 @@ loss:
   gamma: 0.9
   tau: 0.01
   alpha_init: 0.01
+  target_entropy_weight: 0.4  # For discrete actions: a share of the largest entropy.
+buffer:
+  memory_size: 100000
 train:
   num_epochs: 12
   minibatch_size: 256
@@ -27,5 +26,3 @@ eval:
   evaluation_interval: 5
   evaluation_episodes: 100
   render: false
-logger:
-  backend: csv

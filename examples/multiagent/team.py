@@ -1,114 +1,103 @@
-"""What the VMAS examples share: their options, the environment, per-agent networks, and evaluation."""
+"""What the scripts for any team task share: their options, the task, and its groups of agents."""
 
 from __future__ import annotations
 
-import contextlib
-import io
-import os
 import sys
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
-import torch
-from PIL import Image
-from tensordict import TensorDictBase
-from tensordict.nn import NormalParamExtractor, TensorDictModule, TensorDictSequential
-from torch import Tensor, nn
-from torchrl import modules as rl
-from torchrl.envs import Compose, EnvBase, MarlGroupMapType, RewardSum, StepCounter, TransformedEnv, VmasEnv
-
-import rlcore
-from rlcore.objectives import LossModule, SoftUpdate
-
 sys.path.append(str(Path(__file__).resolve().parents[1]))
 
-from harness import Options, Run, UsageError, episode_return, evaluate, launch, option, parts
-from harness.options import choose_from
+from harness import Options, Run, Trial, UsageError, episode_return, launch, option, parts  # isort: skip
 
-with contextlib.redirect_stderr(io.StringIO()):  # VMAS imports the retired Gym, which prints a notice.
-    import vmas
+import games
+import torch
+from harness.options import check_fits
+from harness.stored import RANK, RANKS
+from harness.trial import named_returns
+from tensordict import TensorDictBase
+from tensordict.nn import NormalParamExtractor, TensorDictModule, TensorDictModuleBase, TensorDictSequential
+from torch import nn
+from torchrl import modules as rl
+from torchrl.data import Composite, ReplayBuffer
+from torchrl.envs import EnvBase, RewardSum, StepCounter, TransformedEnv
 
-__all__ = ["Options", "Run", "UsageError", "launch", "option", "parts"]
+import rlcore
+from rlcore.objectives import LossModule
 
-OBSERVATION, ACTION = ("agents", "observation"), ("agents", "action")
-# What a replay buffer keeps: the agents have a reward each, and the flags are the team's.
-TRANSITION = (
-    OBSERVATION,
-    ACTION,
-    ("next", *OBSERVATION),
-    ("next", "agents", "reward"),
-    ("next", "done"),
-    ("next", "terminated"),
-)
-RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+__all__ = ["RANKS", "Options", "Run", "Trial", "UsageError", "episode_return", "launch", "option", "parts"]
 
-
-@dataclass
-class Scenario:
-    n_agents: int = option(3, 1)
+# These give the options' types and ranges. Their defaults are in the YAML file beside each script.
 
 
 @dataclass
 class Env:
-    scenario_name: str = "navigation"
-    max_steps: int = option(100, 1)
-    scenario: Scenario = field(default_factory=Scenario)
+    """``scenario_name`` is one of VMAS's, or the import path of your own or of a PettingZoo parallel environment."""
+
+    scenario_name: str = option()
+    scenario: dict[str, Any] = field(default_factory=dict)  # Its own arguments.
+    continuous_actions: bool | None = None  # By default what the algorithm needs, or else the task's own kind.
+    max_steps: int = option(low=1)
+    build_seconds: float = option(10.0, 1, 10**6)
 
 
 @dataclass
 class Model:
-    shared_parameters: bool = True
-    width: int = option(64, 1)
+    shared_parameters: bool = option()
+    width: int = option(low=1)
 
 
 @dataclass
 class ActorCriticModel(Model):
-    centralised_critic: bool = True
+    centralised_critic: bool = option()
 
 
 @dataclass
 class Collection:
-    frames_per_batch: int = option(3000, 1)
-    n_iters: int = option(20, 1)
+    frames_per_batch: int = option(low=1)
+    n_iters: int = option(low=1)
 
 
 @dataclass
 class Train:
-    """An epoch is as many minibatches as make up one collected batch."""
-
-    num_epochs: int = option(8, 1)
-    minibatch_size: int = option(256, 1)
-    lr: float = option(1e-3, 0)
-    max_grad_norm: float = option(10.0, 1e-9)
-    device: str = "cpu"
+    num_epochs: int = option(low=1, high=10**5)  # An epoch is as many minibatches as make up one collected batch.
+    minibatch_size: int = option(low=1)
+    lr: float = option(low=0)
+    max_grad_norm: float = option(low=1e-9)
+    device: str = option()
 
 
 @dataclass
 class Eval:
-    evaluation_interval: int = option(5, 0)
-    evaluation_episodes: int = option(100, 1)
-    render: bool = False
+    evaluation_interval: int = option(low=0)
+    evaluation_episodes: int = option(low=1)
+    render: bool = option()
 
 
 @dataclass
 class Bootstrapping:
-    gamma: float = option(0.9, 0, 1)
-    tau: float = option(0.01, 0, 1)
+    gamma: float = option(low=0, high=1)
+    tau: float = option(low=0, high=1)
 
 
 @dataclass
 class Exploration:
     """Epsilon, or the deviation of the noise, falls from ``start`` to ``end`` over ``frames``."""
 
-    start: float = option(0.8, 0, 1)
-    end: float = option(0.05, 0, 1)
-    frames: int = option(30_000, 1)
+    start: float = option(low=0, high=1)
+    end: float = option(low=0, high=1)
+    frames: int = option(low=1)
+
+    def after(self, frames: int) -> float:
+        return parts.annealed(self.start, self.end, frames, self.frames)
 
 
 @dataclass
 class Buffer:
-    memory_size: int = option(100_000, 1)
+    memory_size: int = option(low=1)
 
 
 @dataclass
@@ -131,8 +120,55 @@ class ExploringConfig(ReplayConfig):
     exploration: Exploration = field(default_factory=Exploration)
 
 
-class Team:
-    """A VMAS task. Under torchrun each rank has its share of the environments.
+class Group:
+    """Agents with the same spaces: their sizes and keys, and the heads that turn a network into their policy."""
+
+    def __init__(self, env: EnvBase, name: str) -> None:
+        self.name, self.observation, self.action = name, (name, "observation"), (name, "action")
+        self.spec = env.full_action_spec_unbatched[self.action]
+        self.is_continuous = self.spec.dtype.is_floating_point
+        self.agents, self.observations = env.observation_spec[self.observation].shape[-2:]
+        self.actions = self.spec.shape[-1] if self.is_continuous else self.spec.space.n
+        self.legal = (name, "action_mask") if "action_mask" in env.observation_spec[name].keys() else None
+
+    def module(self, network: nn.Module, writes: str, reads: tuple[str, ...] = ("observation",)) -> TensorDictModule:
+        return TensorDictModule(network, [(self.name, key) for key in reads], [(self.name, writes)])
+
+    def gaussian_policy(self, network: nn.Module) -> rl.ProbabilisticActor:
+        """The network gives a mean and a deviation for each action, whose samples are squashed into the bounds."""
+        moments = [(self.name, "loc"), (self.name, "scale")]
+        return rl.ProbabilisticActor(
+            TensorDictModule(nn.Sequential(network, NormalParamExtractor()), [self.observation], moments),
+            in_keys=moments,
+            out_keys=[self.action],
+            distribution_class=rl.TanhNormal,
+            distribution_kwargs={"low": self.spec.space.low, "high": self.spec.space.high},
+            return_log_prob=True,
+        )
+
+    def categorical_policy(self, network: nn.Module) -> rl.ProbabilisticActor:
+        """The network gives a logit for each action, and a legal one is sampled."""
+        return parts.categorical_actor(self.module(network, "logits"), group=(self.name,), legal=self.legal)
+
+    def greedy_policy(self, *trunk: TensorDictModule) -> TensorDictSequential:
+        """The trunk writes the group's "action_value", and the best legal action is taken."""
+        keys = [self.action, (self.name, "action_value"), (self.name, "chosen_action_value")]
+        return TensorDictSequential(*trunk, rl.QValueModule("categorical", keys[1], self.legal, out_keys=keys))
+
+    def epsilon_greedy(self) -> rl.EGreedyModule:
+        spec = Composite({self.action: self.spec.clone()})
+        return rl.EGreedyModule(spec, action_key=self.action, action_mask_key=self.legal, device=self.spec.device)
+
+
+def together(losses: Mapping[str, LossModule]) -> LossModule:
+    """Return the groups' losses as one."""
+    return rlcore.CombinedLoss(losses) if len(losses) > 1 else next(iter(losses.values()))
+
+
+class Task:
+    """The environments for training and for evaluation. Under torchrun each rank has its share of the former.
+
+    ``continuous`` is the kind of action that the algorithm needs, or None if it takes both.
 
     Attributes:
         frames: the steps that this rank collects in each iteration.
@@ -140,170 +176,94 @@ class Team:
         updates: the number of minibatches in each iteration.
     """
 
-    def __init__(self, config: Config, continuous: bool, launcher_ok: bool = False) -> None:
-        self.config, self.continuous, self.device = config, continuous, config.train.device
-        self._refuse_mistakes(launcher_ok)
-        self.frames, self.minibatch = (
-            config.collector.frames_per_batch // RANKS,
-            max(config.train.minibatch_size // RANKS, 1),
-        )
+    def __init__(self, config: Config, continuous: bool | None = None, runs_on_ranks: bool = False) -> None:
+        self.config, env, device = config, config.env, config.train.device
+        self._refuse_mistakes(continuous, runs_on_ranks)
+        self.frames = config.collector.frames_per_batch // RANKS
+        self.minibatch = max(config.train.minibatch_size // RANKS, 1)
         self.updates = config.train.num_epochs * -(-self.frames // self.minibatch)
-        self.test_env = self.make_env(config.eval.evaluation_episodes, config.seed + 1)
-        self.env = self.make_env(self.frames // config.env.max_steps, config.seed + 1000 * RANK)
-        spec = self.action_spec = self.env.full_action_spec_unbatched[ACTION]
-        self.agents, self.observations = self.env.observation_spec[OBSERVATION].shape[-2:]
-        self.actions = spec.shape[-1] if continuous else spec.space.n
-
-    def _refuse_mistakes(self, launcher_ok: bool) -> None:
-        config = self.config
-        if config.env.scenario_name not in vmas.scenarios + vmas.mpe_scenarios + vmas.debug_scenarios:
+        wanted = env.continuous_actions if continuous is None else continuous
+        renders = config.command == "render" or (config.command == "train" and config.eval.render)
+        self._make = games.find(
+            env.scenario_name,
+            env.scenario,
+            device=device,
+            continuous=wanted,
+            renders=renders,
+            seconds=env.build_seconds,
+        )
+        one = self.make_env(1, config.seed)
+        self.groups = [Group(one, name) for name in one.group_map]
+        if wanted is not None and any(group.is_continuous != wanted for group in self.groups):
             raise UsageError(
-                f"env.scenario_name is {config.env.scenario_name}. "
-                f"{choose_from(config.env.scenario_name, vmas.scenarios + vmas.mpe_scenarios)}"
+                f"{env.scenario_name} gives no {'continuous' if wanted else 'discrete'} actions. Ask for them with its "
+                "own env.scenario.<argument>, or run mappo_ippo.py or sac.py without env.continuous_actions."
             )
-        if RANKS > 1 and not launcher_ok:
+        self._refuse_absurd_sizes(one.fake_tensordict())
+        self.test_env = self.make_env(config.eval.evaluation_episodes, config.seed + 1)
+        self.env = self.make_env(self.frames // env.max_steps, config.seed + 1000 * RANK)
+
+    def _refuse_mistakes(self, continuous: bool | None, runs_on_ranks: bool) -> None:
+        config, device = self.config, self.config.train.device
+        if RANKS > 1 and not runs_on_ranks:
             raise UsageError("This example runs in one process. Valid under torchrun: mappo_ippo.py.")
+        if continuous is not None and config.env.continuous_actions not in (None, continuous):
+            raise UsageError(f"env.continuous_actions must be {str(continuous).lower()} for this algorithm.")
         if config.collector.frames_per_batch % (config.env.max_steps * RANKS):
             raise UsageError(
                 f"collector.frames_per_batch is {config.collector.frames_per_batch}. Valid: a multiple of "
                 f"env.max_steps times the processes, {config.env.max_steps * RANKS}."
             )
         try:
-            torch.zeros(1, device=self.device)
-        except (RuntimeError, AssertionError):
-            raise UsageError(
-                f"train.device is {self.device}. Valid here: cpu{', cuda' * torch.cuda.is_available()}."
-            ) from None
-        if config.eval.render and sys.platform == "linux" and not os.environ.get("DISPLAY"):
-            raise UsageError(
-                "eval.render=true needs a display. Without one, install Xvfb (on Debian: apt-get install xvfb xauth "
-                f"libglu1-mesa libgl1-mesa-dri) and run: xvfb-run -a python {sys.argv[0]} eval.render=true"
-            )
+            torch.zeros(1, device=device)
+        except (RuntimeError, AssertionError, ImportError):
+            raise UsageError(f"train.device is {device}. Valid: cpu{', cuda' * torch.cuda.is_available()}.") from None
 
-    def make_env(self, count: int, seed: int) -> EnvBase:
-        settings = self.config.env
-        try:
-            base = VmasEnv(
-                settings.scenario_name,
-                num_envs=count,
-                continuous_actions=self.continuous,
-                device=self.device,
-                seed=seed,
-                group_map=MarlGroupMapType.ALL_IN_ONE_GROUP,
-                n_agents=settings.scenario.n_agents,
-            )
-        except (AssertionError, ValueError, RuntimeError) as error:
-            raise UsageError(
-                f"VMAS cannot build {settings.scenario_name} with {settings.scenario.n_agents} alike "
-                f"agents ({error}). Valid: navigation, balance, and others."
-            ) from None
-        if base.het_specs:
-            raise UsageError(
-                f"The agents of {settings.scenario_name} have different spaces. Valid: navigation, "
-                "balance, and others; or see mixed_teams.py."
-            )
-        # VmasEnv(max_steps=...) would report the time limit as a termination. StepCounter truncates.
-        return TransformedEnv(
-            base,
-            Compose(StepCounter(settings.max_steps), RewardSum([base.reward_key], [("agents", "episode_reward")])),
-        )
+    def _refuse_absurd_sizes(self, step: TensorDictBase) -> None:
+        config, agents, width = self.config, sum(group.agents for group in self.groups), self.config.model.width
+        # Weights have a gradient, two moments and a target. A central critic has inputs for every pair of agents.
+        copies = agents if getattr(config.model, "centralised_critic", False) else 1
+        weights = sum(copies * width * (group.agents * group.observations + width) for group in self.groups)
+        rollout, stored = 3 * step.bytes(), self.transitions(step).bytes()  # Its steps are listed, then stacked.
+        minibatch = self.minibatch if isinstance(config, ReplayConfig) else min(self.minibatch, self.frames)
+        sizes = {
+            "collector.frames_per_batch": self.frames * rollout,
+            "eval.evaluation_episodes": config.eval.evaluation_episodes * config.env.max_steps * rollout,
+            "model.width": 20 * weights,
+            "train.minibatch_size": minibatch * (stored + 32 * agents * width),
+            "buffer.memory_size": config.buffer.memory_size * stored if isinstance(config, ReplayConfig) else 0,
+        }
+        for name, size in sizes.items():
+            check_fits(name, f"{attrgetter(name)(config)} for {agents} agents" if size else 0, size)
 
-    def network(self, inputs: int, outputs: int, centralised: bool = False, activation: type = nn.Tanh) -> nn.Module:
-        model = self.config.model
-        # With shared weights, a central critic would give all agents one value, although their rewards differ.
-        shared = model.shared_parameters and not centralised
-        return rl.MultiAgentMLP(
-            inputs,
-            outputs,
-            self.agents,
-            centralized=centralised,
-            share_params=shared,
-            num_cells=[model.width] * 2,
-            activation_class=activation,
-            device=self.device,
-        )
+    def make_env(self, count: int, seed: int) -> TransformedEnv:
+        env = TransformedEnv(self._make(count, seed), StepCounter(self.config.env.max_steps))
+        for group in env.group_map:
+            env.append_transform(RewardSum([(group, "reward")], [(group, "episode_reward")], reset_keys=["_reset"]))
+        return env
 
-    def module(self, outputs: int, name: str, centralised: bool = False, with_action: bool = False) -> TensorDictModule:
-        """Return a network from each agent's observation, and perhaps its action, to ``("agents", name)``."""
-        activation = nn.ReLU if with_action else nn.Tanh
-        network = self.network(self.observations + self.actions * with_action, outputs, centralised, activation)
-        return TensorDictModule(network, [OBSERVATION, ACTION][: 1 + with_action], [("agents", name)])
+    def collect(self, *modules: TensorDictModuleBase) -> Iterator[TensorDictBase]:
+        """Yield batches of shape ``[environments, steps]``, in which these modules act."""
+        return iter(parts.collect(self.env, TensorDictSequential(*modules), self.frames))
 
-    def gaussian_actor(self) -> rl.ProbabilisticActor:
-        moments = [("agents", "loc"), ("agents", "scale")]
-        trunk = nn.Sequential(self.network(self.observations, 2 * self.actions), NormalParamExtractor())
-        return rl.ProbabilisticActor(
-            TensorDictModule(trunk, [OBSERVATION], moments),
-            in_keys=moments,
-            out_keys=[ACTION],
-            distribution_class=rl.TanhNormal,
-            distribution_kwargs={"low": self.action_spec.space.low, "high": self.action_spec.space.high},
-            return_log_prob=True,
-        )
+    def transitions(self, batch: TensorDictBase) -> TensorDictBase:
+        """Return what a replay buffer must keep of a batch."""
+        names = ("observation", "mask", "action_mask", "memory", "action", "reward", "done", "terminated")
+        keys = [(group.name, name) for group in self.groups for name in names]
+        ahead = [("next", key) for key in (*keys, "done", "terminated") if key[-1] != "memory"]
+        return batch.select(*keys, *ahead, strict=False)
 
-    def greedy(self, *trunk: Any) -> TensorDictSequential:
-        """Return the policy that takes each agent's best action. The trunk writes ``("agents", "action_value")``."""
-        keys = [ACTION, ("agents", "action_value"), ("agents", "chosen_action_value")]
-        trunk = trunk or (self.module(self.actions, "action_value"),)
-        return TensorDictSequential(*trunk, rl.QValueModule("categorical", keys[1], out_keys=keys))
+    def replay(self, steps: int = 1) -> ReplayBuffer:
+        """Return a buffer whose rows have this many steps."""
+        rows = (max(size // steps, 1) for size in (self.config.buffer.memory_size, self.minibatch))
+        return parts.replay(*rows, self.config.train.device)
 
-    def epsilon_greedy(self) -> rl.EGreedyModule:
-        return rl.EGreedyModule(self.env.full_action_spec_unbatched, action_key=ACTION, device=self.device)
+    def trial(self, *policies: TensorDictModuleBase) -> Trial:
+        policy, steps = TensorDictSequential(*policies), self.config.env.max_steps
+        return Trial(self.test_env, policy, steps, film="team.gif", films_at_end=self.config.eval.render)
 
-    def mixer(self, kind: str) -> TensorDictModule:
-        utilities = ("agents", "chosen_action_value")
-        if kind == "vdn":
-            return TensorDictModule(rl.VDNMixer(self.agents, self.device), [utilities], ["chosen_action_value"])
-        mixer = rl.QMixer((self.agents, self.observations), 32, self.agents, self.device)
-        return TensorDictModule(mixer, [utilities, OBSERVATION], ["chosen_action_value"])
-
-    def exploration(self, run: Run) -> float:
-        schedule = self.config.exploration
-        return parts.annealed(schedule.start, schedule.end, run.frames, schedule.frames)
-
-    def learner_with_targets(self, loss: LossModule) -> rlcore.Learner:
-        train, updater = self.config.train, SoftUpdate(loss, tau=self.config.loss.tau)
-        return rlcore.Learner(
-            loss, lr=train.lr, max_grad_norm=train.max_grad_norm, target_updater=updater, compile=self.config.compile
-        )
-
-    def train_from_replay(self, loss: LossModule, policy: Any, behaviour: Any, noise: Tensor | None = None) -> None:
-        """Collect with ``behaviour``, learn from replayed steps, and evaluate ``policy``. ``noise`` is annealed."""
-        learner = self.learner_with_targets(loss)
-        buffer = parts.replay(self.config.buffer.memory_size, self.minibatch, self.device)
-        run = Run(self.config, learner, self.config.collector.n_iters)
-
-        def anneal() -> None:
-            if noise is not None:
-                noise.fill_(self.exploration(run))
-
-        anneal()
-        for batch in run.batches(parts.collect(self.env, behaviour, self.frames)):
-            run.check(batch)
-            buffer.extend(batch.select(*TRANSITION).reshape(-1))
-            for _ in range(self.updates):
-                metrics = learner.step(buffer.sample())
-            self.finish_iteration(run, policy, batch, metrics)
-            anneal()
-
-    def finish_iteration(self, run: Run, policy: Any, batch: TensorDictBase, metrics: TensorDictBase) -> None:
-        """Evaluate if that is due, log, and save; after the last iteration, render if that was asked for."""
-        steps, settings = self.config.env.max_steps, self.config.eval
-        score = evaluate(self.test_env, policy, steps) if run.is_due(settings.evaluation_interval) else None
-        run.log(batch.numel(), metrics, episode_return(batch, ("agents", "episode_reward")), eval_return=score)
-        if settings.render and run.is_main and run.iteration == run.iterations:
-            pictures: list[Image.Image] = []
-
-            def snap(env: EnvBase, _: TensorDictBase) -> None:
-                pictures.append(Image.fromarray(env.render(mode="rgb_array")).resize((280, 280), Image.LANCZOS))
-
-            evaluate(self.test_env, policy, steps, callback=snap)
-            pictures[0].save(
-                run.folder / "team.gif",
-                save_all=True,
-                append_images=pictures[1:],
-                duration=50,
-                loop=0,
-                optimize=True,
-            )
-            run.say(f"Saved {run.folder / 'team.gif'}")
+    def returns(self, batch: TensorDictBase) -> dict[str, float]:
+        """Return the mean returns of the episodes that ended in the batch."""
+        ended = batch["next", "done"].squeeze(-1)
+        totals = {group.name: batch["next", group.name, "episode_reward"][ended].squeeze(-1) for group in self.groups}
+        return named_returns("train_return", totals)

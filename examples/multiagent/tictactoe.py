@@ -12,12 +12,13 @@ from dataclasses import dataclass
 
 import torch
 from pettingzoo.classic import tictactoe_v3
-from team import Options, Run, launch, option, parts
+from team import Options, Run, Trial, launch, option, parts
 from tensordict import TensorDict
 from tensordict.nn import TensorDictModule, TensorDictModuleBase, TensorDictSequential
 from torch import Tensor, nn
 from torchrl.envs import EnvBase, ExplorationType, PettingZooWrapper, set_exploration_type
 from torchrl.modules import EGreedyModule, MaskedCategorical, ProbabilisticActor, QValueModule
+from tqdm import tqdm
 
 import rlcore
 from rlcore.objectives import ClipPPOLoss, DQNLoss, SoftUpdate
@@ -31,10 +32,10 @@ LEGAL, ACTION = (GROUP, "action_mask"), (GROUP, "action")
 class Config(Options):
     algorithm: str = option("dqn", choices=("dqn", "ppo"))
     iterations: int = option(50, 1)
-    frames_per_batch: int = option(500, 10)
+    frames_per_batch: int = option(500, 10, 100_000)
     updates: int = option(40, 1)
     lr: float = option(2e-3, 0)
-    eval_games: int = option(1000, 1)
+    eval_games: int = option(1000, 1, 100_000)
 
 
 class BoardNetwork(nn.Module):
@@ -73,16 +74,19 @@ def against_random(policy: TensorDictModuleBase, side: str, count: int, chance: 
     return torch.tensor([float(game.rewards[side]) for game in games])
 
 
-def scores(config: Config, run: Run, policy: TensorDictModuleBase) -> dict[str, float]:
-    """Return the results against a random player, when they are due. Self-play's own return is always zero."""
-    if not run.is_due(10):
-        return {}
-    chance = random.Random(f"{config.seed} {run.iteration}")
-    first, second = rewards = torch.stack([against_random(policy, side, config.eval_games, chance) for side in PLAYERS])
-    shares = {"wins_first": first > 0, "wins_second": second > 0, "defeats": rewards < 0}
-    rates = {name: float(games.float().mean()) for name, games in shares.items()}
-    run.say(" ".join(f"{name}={rate:.1%}" for name, rate in rates.items()))
-    return {"eval_return": float(rewards.mean()), **rates}
+class Tournament(Trial):
+    """Scores against a random player, since self-play's own return is always zero."""
+
+    def __init__(self, config: Config, env: EnvBase, policy: TensorDictModuleBase) -> None:
+        super().__init__(env, policy, steps=9, episodes=config.eval_games)
+        self.chance = random.Random(config.seed)
+
+    def scores(self) -> dict[str, float]:
+        rewards = torch.stack([against_random(self.policy, side, self.episodes, self.chance) for side in PLAYERS])
+        shares = {"wins_first": rewards[0] > 0, "wins_second": rewards[1] > 0, "defeats": rewards < 0}
+        rates = {name: float(games.float().mean()) for name, games in shares.items()}
+        tqdm.write(" ".join(f"{name}={rate:.1%}" for name, rate in rates.items()))
+        return {"eval_return": float(rewards.mean()), **rates}
 
 
 def train_dqn(config: Config, env: EnvBase) -> None:
@@ -102,7 +106,8 @@ def train_dqn(config: Config, env: EnvBase) -> None:
     loss.make_value_estimator(gamma=0.9)
     learner = rlcore.Learner(loss, lr=config.lr, target_updater=SoftUpdate(loss, tau=0.05), compile=config.compile)
 
-    buffer, run = parts.replay(50_000, 256), Run(config, learner, config.iterations)
+    buffer = parts.replay(50_000, 256)
+    run = Run(config, learner, config.iterations, Tournament(config, env, policy), buffer)
     for batch in run.batches(parts.collect(env, TensorDictSequential(policy, exploration), config.frames_per_batch)):
         # One step after a move it is the opponent's turn, so a one-step target needs the reply joined on.
         moves = rlcore.join_turns(batch, GROUP)
@@ -110,7 +115,7 @@ def train_dqn(config: Config, env: EnvBase) -> None:
         buffer.extend(moves)
         for _ in range(config.updates):
             metrics = learner.step(buffer.sample())
-        run.log(batch.numel(), metrics, **scores(config, run, policy))
+        run.log(batch.numel(), metrics, **run.evaluate(every=10))
 
 
 def train_ppo(config: Config, env: EnvBase) -> None:
@@ -127,19 +132,20 @@ def train_ppo(config: Config, env: EnvBase) -> None:
     loss.make_value_estimator(gamma=0.95, lmbda=0.8)
     learner = rlcore.Learner(loss, lr=config.lr, max_grad_norm=1.0, compile=config.compile)
 
-    run = Run(config, learner, config.iterations)
+    run = Run(config, learner, config.iterations, Tournament(config, env, policy))
     for batch in run.batches(parts.collect(env, policy, config.frames_per_batch)):
         # Nothing is joined: the waiting player's value is learnt, and the action that it did not play is ignored.
         run.check(batch)
         loss.value_estimator(batch)
         for _ in range(config.updates):
             metrics = learner.step(batch[torch.randperm(len(batch))[:128]])
-        run.log(batch.numel(), metrics, **scores(config, run, policy))
+        run.log(batch.numel(), metrics, **run.evaluate(every=10))
 
 
 def train(config: Config) -> None:
     warnings.filterwarnings("ignore", "PettingZoo in TorchRL is tested")
-    env = PettingZooWrapper(tictactoe_v3.env(), use_mask=True, group_map={GROUP: PLAYERS}, seed=config.seed)
+    game = tictactoe_v3.env(render_mode="rgb_array" if config.command == "render" else None)
+    env = PettingZooWrapper(game, use_mask=True, group_map={GROUP: PLAYERS}, seed=config.seed)
     (train_dqn if config.algorithm == "dqn" else train_ppo)(config, env)
 
 
