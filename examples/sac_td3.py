@@ -1,13 +1,19 @@
-"""SAC or TD3 on Pendulum.
+"""SAC or TD3 on any Gymnasium task with bounded continuous actions.
 
-python examples/sac_td3.py [algorithm=sac|td3 ...]
+python examples/sac_td3.py [algorithm=sac|td3 env=MountainCarContinuous-v0 ...]
+python examples/sac_td3.py --config-name sac_mujoco|td3_mujoco [env=Hopper-v5 compile=true ...]
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
-from harness import Options, Run, episode_return, evaluate, launch, option, parts
-from tensordict.nn import TensorDictSequential
-from torchrl.modules import AdditiveGaussianModule
+from harness import Options, Run, UsageError, episode_return, launch, option, parts
+from harness.gym_tasks import Copies, GymTrial, Normalizer
+from harness.options import check_fits
+from tensordict import TensorDictBase
+from tensordict.nn import NormalParamExtractor, TensorDictModule, TensorDictSequential
+from torch import nn
+from torchrl.modules import MLP, AdditiveGaussianModule, ProbabilisticActor, TanhModule, TanhNormal, ValueOperator
 
 import rlcore
 from rlcore.objectives import SACLoss, SoftUpdate, TD3Loss
@@ -17,37 +23,91 @@ from rlcore.objectives import SACLoss, SoftUpdate, TD3Loss
 class Config(Options):
     algorithm: str = option("sac", choices=("sac", "td3"))
     env: str = "Pendulum-v1"
-    iterations: int = option(75, 1)
-    frames_per_batch: int = option(200, 1)
-    updates: int = option(200, 1)
+    env_arguments: dict[str, Any] = field(default_factory=dict)
+    iterations: int = option(75, 1, 10**7)
+    frames_per_batch: int = option(200, 1, 10**6)
+    updates: int = option(200, 1, 10**6)
+    random_steps: int = option(0, 0, 10**7)  # The first iterations act at random and make no updates.
+    width: int = option(64, 1, 4096)
+    batch_size: int = option(128, 1, 10**5)
+    buffer_size: int = option(100_000, 1, 10**7)
     lr: float = option(1e-3, 0)
+    gamma: float = option(0.98, 0, 1)
+    tau: float = option(0.01, 1e-6, 0.5)  # TD3 moves its targets by twice this, at every second update.
+    alpha: float = option(1.0, 1e-6)  # SAC's temperature at the start
+    learn_alpha: bool = True
+    exploration_noise: float = option(0.4, 0)  # TD3's, in the action's units
+    normalize_observations: bool = False
+    eval_interval: int = option(25, 0)
+    eval_episodes: int = option(10, 1, 1024)
+    eval_steps: int = option(1000, 1, 10**6)
 
 
 def train(config: Config) -> None:
-    env, test_env = parts.gym_env(config.env, config.seed), parts.gym_env(config.env, config.seed + 1)
-    critic = parts.action_critic(env, 64)
-    if config.algorithm == "sac":
-        actor = explorer = parts.squashed_gaussian_actor(env, 64)
-        loss, actor_delay = SACLoss(actor, critic, loss_function="l2"), 1
-    else:
-        actor = parts.deterministic_actor(env, 64)
-        explorer = TensorDictSequential(actor, AdditiveGaussianModule(env.action_spec, sigma_init=0.4, sigma_end=0.4))
-        loss, actor_delay = TD3Loss(actor, critic, action_spec=env.action_spec, loss_function="l2"), 2
-    loss.make_value_estimator(gamma=0.98)
+    env = Copies(config.env, 1, config.seed, config.env_arguments)
+    test_env = Copies(config.env, config.eval_episodes, config.seed + 1000, config.env_arguments)
+    spec = env.action_spec_unbatched
+    if not spec.dtype.is_floating_point or not (spec.space.high - spec.space.low).isfinite().all():
+        raise UsageError(f"env is {config.env}. This example needs continuous actions with bounds; ppo.py does not.")
+    inputs, actions = env.observation_spec["observation"].shape[-1], spec.shape[-1]
 
-    updater = SoftUpdate(loss, tau=0.01 * actor_delay)
+    def mlp(inputs: int, outputs: int) -> nn.Module:
+        return MLP(inputs, outputs, num_cells=[config.width] * 2, activation_class=nn.ReLU)
+
+    critic = ValueOperator(mlp(inputs + actions, 1), ["observation", "action"])
+    if config.algorithm == "sac":
+        trunk = nn.Sequential(mlp(inputs, 2 * actions), NormalParamExtractor())
+        actor = ProbabilisticActor(
+            TensorDictModule(trunk, ["observation"], ["loc", "scale"]),
+            in_keys=["loc", "scale"],
+            spec=spec,
+            distribution_class=TanhNormal,
+            distribution_kwargs={"low": spec.space.low, "high": spec.space.high},
+        )
+        loss = SACLoss(actor, critic, loss_function="l2", alpha_init=config.alpha, fixed_alpha=not config.learn_alpha)
+        noise, actor_delay = nn.Identity(), 1
+    else:
+        trunk = TensorDictModule(mlp(inputs, actions), ["observation"], ["action"])
+        actor = TensorDictSequential(trunk, TanhModule(["action"], spec=spec))
+        loss = TD3Loss(actor, critic, action_spec=spec, loss_function="l2")
+        sigma = config.exploration_noise
+        noise, actor_delay = AdditiveGaussianModule(spec, sigma_init=sigma, sigma_end=sigma), 2
+    loss.make_value_estimator(gamma=config.gamma)
+
+    # The buffer keeps raw observations. Outside the loss, the statistics have no target copies to lag behind.
+    normalizer = Normalizer(inputs) if config.normalize_observations else None
+    policy = actor
+    if normalizer is not None:
+        policy = TensorDictSequential(TensorDictModule(normalizer, ["observation"], ["observation"]), actor)
+
+    updater = SoftUpdate(loss, tau=config.tau * actor_delay)
     learner = rlcore.Learner(
         loss, lr=config.lr, target_updater=updater, actor_delay=actor_delay, compile=config.compile
     )
-    buffer, run = parts.replay(100_000, 128), Run(config, learner, config.iterations)
+    check_fits("buffer_size", config.buffer_size, 4 * config.buffer_size * (2 * inputs + actions + 2))
+    buffer = parts.replay(config.buffer_size, config.batch_size)
+    run = Run(config, learner, config.iterations, GymTrial(test_env, policy, config.eval_steps), buffer, normalizer)
 
-    for batch in run.batches(parts.collect(env, explorer, config.frames_per_batch)):
+    def explore(step: TensorDictBase) -> TensorDictBase:
+        return env.rand_action(step) if run.frames < config.random_steps else noise(policy(step))
+
+    def sample() -> TensorDictBase:
+        steps = buffer.sample()
+        for key in ("observation", ("next", "observation")) if normalizer is not None else ():
+            steps[key] = normalizer(steps[key])
+        return steps
+
+    for batch in run.batches(env.collect(explore, config.frames_per_batch)):
         run.check(batch)
-        buffer.extend(batch.select(*loss.in_keys))
-        for _ in range(config.updates):
-            metrics = learner.step(buffer.sample())
-        score = evaluate(test_env, actor, 1000, episodes=10) if run.is_due(25) else None
-        run.log(batch.numel(), metrics, episode_return(batch), eval_return=score)
+        buffer.extend(batch.select(*loss.in_keys).reshape(-1))
+        if normalizer is not None:
+            normalizer.update(batch["observation"])
+        metrics, scores = {}, {}
+        if run.frames >= config.random_steps:
+            for _ in range(config.updates):
+                metrics = learner.step(sample())
+            scores = run.evaluate(config.eval_interval)
+        run.log(batch.numel(), metrics, episode_return(batch), **scores)
 
 
 if __name__ == "__main__":

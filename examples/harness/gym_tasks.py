@@ -1,0 +1,200 @@
+"""Copies of any Gymnasium task as one batched environment, and running statistics for what they give."""
+
+from __future__ import annotations
+
+import importlib
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+
+import gymnasium
+import numpy as np
+import torch
+from gymnasium import spaces
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor, nn
+from torchrl.data import Bounded, Categorical, Composite, Unbounded
+from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
+
+from harness.options import UsageError, check_fits
+from harness.trial import Trial
+
+Policy = Callable[[TensorDictBase], TensorDictBase]
+
+
+def _make(name: str, arguments: Mapping[str, object], pixels: bool) -> gymnasium.Env:
+    try:
+        if name.startswith("MinAtar/") and "MinAtar/Breakout-v1" not in gymnasium.registry:
+            importlib.import_module("minatar.gym").register_envs()
+        if "mujoco" in str(getattr(gymnasium.registry.get(name), "entry_point", "")):
+            # MuJoCo would repeat a warning for each copy, and leave a log file in the working directory.
+            importlib.import_module("mujoco").set_mju_user_warning(warnings.warn)
+        env = gymnasium.make(name, **arguments)
+    except (gymnasium.error.Error, ImportError, TypeError, ValueError) as error:
+        raise UsageError(f"env is {name}, which Gymnasium cannot make: {error}") from None
+    seen, done = env.observation_space, env.action_space
+    if not isinstance(done, spaces.Discrete) and not (isinstance(done, spaces.Box) and done.dtype.kind == "f"):
+        raise UsageError(f"env is {name}, whose actions are {done}. Valid: Discrete, or a Box of floats.")
+    if pixels and not (isinstance(seen, spaces.Box) and len(seen.shape) == 3):
+        raise UsageError(f"env is {name}, which observes {seen}. Valid: images, as height x width x channels.")
+    if not seen.is_np_flattenable:
+        raise UsageError(f"env is {name}, which observes {seen}. Valid: spaces of a fixed size.")
+    is_ready = pixels or (isinstance(seen, spaces.Box) and len(seen.shape) == 1)
+    return env if is_ready else gymnasium.wrappers.FlattenObservation(env)
+
+
+class Copies(EnvBase):
+    """``count`` copies of a task, stepped in turn in this process.
+
+    An observation is an image as the task gives it, with ``pixels``. Otherwise it is a float32 vector, as
+    ``gymnasium.spaces.flatten`` makes it: a Discrete is one-hot, and the parts of a Dict or a Tuple are joined.
+    An action is an index from 0, or a vector, which is clipped to the task's bounds.
+    """
+
+    def __init__(
+        self, name: str, count: int, seed: int, arguments: Mapping[str, object] | None = None, pixels: bool = False
+    ) -> None:
+        super().__init__(batch_size=[count])
+        self._envs = [_make(name, arguments or {}, pixels) for _ in range(count)]
+        seen, self._space = self._envs[0].observation_space, self._envs[0].action_space
+        self._dtype = seen.dtype if pixels else np.float32
+        self._now, self._returns = np.zeros((count, *seen.shape), self._dtype), np.zeros(count)
+        observation = Unbounded(self._now.shape, dtype=torch.from_numpy(self._now).dtype)
+        self.observation_spec = Composite(observation=observation, shape=[count])
+        self.reward_spec = Unbounded((count, 1))
+        self.full_done_spec = Composite(
+            {flag: Categorical(2, (count, 1), dtype=torch.bool) for flag in ("done", "terminated", "truncated")},
+            shape=[count],
+        )
+        if isinstance(self._space, spaces.Discrete):
+            self.action_spec = Categorical(int(self._space.n), (count,))
+        else:
+            low, high = (torch.tensor(x).float().flatten() for x in (self._space.low, self._space.high))
+            self.action_spec = Bounded(low, high, low.shape).expand(count, len(low))
+        self._set_seed(seed)
+
+    def _set_seed(self, seed: int | None) -> None:
+        # Runs with neighbouring seeds share no episode.
+        for env, own in zip(self._envs, np.random.SeedSequence(seed).generate_state(len(self._envs)), strict=True):
+            env.reset(seed=int(own))
+
+    def _restart(self, which: np.ndarray | None = None) -> None:
+        for index in range(len(self._envs)) if which is None else np.flatnonzero(which):
+            self._now[index], self._returns[index] = self._envs[index].reset()[0], 0.0
+
+    def _observe(self) -> TensorDict:
+        return TensorDict({"observation": torch.tensor(self._now)}, self.batch_size)
+
+    def _advance(self, action: Tensor) -> dict[str, np.ndarray]:
+        """Step each copy and reset none, so that an episode's last observation is its own."""
+        space, actions = self._space, action.detach().numpy()
+        if isinstance(space, spaces.Discrete):
+            actions = (actions + space.start).tolist()
+        else:
+            actions = actions.reshape(-1, *space.shape).astype(space.dtype).clip(space.low, space.high)
+        results = [env.step(one) for env, one in zip(self._envs, actions, strict=True)]
+        observation, reward, terminated, truncated, _ = zip(*results, strict=True)
+        self._now = np.array(observation, self._dtype)
+        ends = np.array([terminated, truncated], bool).reshape(2, -1, 1)
+        return {
+            "observation": self._now.copy(),
+            "reward": np.array(reward, np.float32).reshape(-1, 1),
+            "terminated": ends[0],
+            "truncated": ends[1],
+            "done": ends.any(0),
+        }
+
+    def _reset(self, tensordict: TensorDictBase | None = None) -> TensorDict:
+        which = None if tensordict is None else tensordict.get("_reset", None)
+        self._restart(None if which is None else which.numpy())
+        return self._observe()
+
+    def _step(self, tensordict: TensorDictBase) -> TensorDict:
+        return TensorDict(self._advance(tensordict["action"]), self.batch_size)
+
+    def collect(self, policy: Policy, steps: int) -> Iterator[TensorDictBase]:
+        """Yield batches of shape ``[copies, steps]`` for ever, as torchrl's collector does with ``RewardSum``.
+
+        That collector's own work on a step takes longer than a light task's, so this one stays in NumPy.
+        """
+        check_fits("the number of steps in a batch", len(self._envs) * steps, 4 * steps * self._now.nbytes)
+        self._restart()
+        while True:
+            now, after = [], []
+            with torch.no_grad(), set_exploration_type(ExplorationType.RANDOM):
+                for _ in range(steps):
+                    acted = policy(self._observe())
+                    chosen = {key: x.numpy() for key, x in acted.items() if key == "action" or "log_prob" in key}
+                    now.append({"observation": self._now, **chosen})
+                    result = self._advance(acted["action"])
+                    self._returns += result["reward"][:, 0]
+                    after.append({**result, "episode_reward": self._returns[:, None].astype(np.float32)})
+                    self._restart(result["done"])
+            first, second = ({key: np.stack([one[key] for one in rows], 1) for key in rows[0]} for rows in (now, after))
+            yield TensorDict({**first, "next": second}, [len(self._envs), steps], names=[None, "time"])
+
+    def first_returns(self, policy: Policy, steps: int) -> np.ndarray:
+        """Return what each copy earns in one new episode, or in its first ``steps`` steps."""
+        self._restart()
+        returns, is_running = np.zeros(len(self._envs)), np.ones(len(self._envs), bool)
+        for _ in range(steps):
+            result = self._advance(policy(self._observe())["action"])
+            returns += result["reward"][:, 0] * is_running
+            is_running &= ~result["done"][:, 0]
+            if not is_running.any():
+                break
+            self._restart(result["done"])
+        return returns
+
+    def render(self, mode: str = "rgb_array") -> np.ndarray:
+        """Return a picture of the first copy."""
+        task = self._envs[0].unwrapped
+        if mode not in task.metadata.get("render_modes", ()):
+            raise UsageError("This task cannot be drawn. Valid: evaluate, export.")
+        task.render_mode = mode
+        try:
+            picture = task.render()
+        except Exception as error:  # Each task's graphics library has errors of its own.
+            raise UsageError(f"The task was not drawn: {error}. With no display, try xvfb-run -a.") from None
+        if picture.dtype != np.uint8:  # MinAtar's has colours from 0 to 1, and one pixel for each cell.
+            picture = (255 * picture).astype(np.uint8).repeat(24, 0).repeat(24, 1)
+        return picture
+
+
+@dataclass
+class GymTrial(Trial):
+    """A trial that stops when each copy has ended an episode. With ``samples``, its scores are of sampled actions."""
+
+    env: Copies
+    samples: bool = False
+
+    @torch.no_grad()
+    def scores(self) -> dict[str, float]:
+        acting = ExplorationType.RANDOM if self.samples else ExplorationType.DETERMINISTIC
+        with set_exploration_type(acting), torch.random.fork_rng(devices=[]):
+            returns = [self.env.first_returns(self.policy, self.steps) for _ in range(self.episodes)]
+        return {"eval_return": float(np.mean(returns))}
+
+
+class Normalizer(nn.Module):
+    """Standardises by the mean and deviation of all that ``update`` has been given. A call changes neither."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.mean, self.scale = nn.Buffer(torch.zeros(size)), nn.Buffer(torch.ones(size))
+        # The count, the mean and the variance. In float32, a long run's new rows would round to nothing.
+        self.moments = nn.Buffer(torch.zeros(3, size, dtype=torch.float64))
+
+    def forward(self, x: Tensor) -> Tensor:
+        # An entry that has been constant so far has next to no scale.
+        return ((x - self.mean) / self.scale).clamp(-10, 10)
+
+    @torch.no_grad()
+    def update(self, x: Tensor) -> None:
+        rows, (count, mean, variance) = x.reshape(-1, len(self.mean)).double(), self.moments
+        count += len(rows)
+        share, shift = len(rows) / count, rows.mean(0) - mean
+        mean += share * shift
+        variance.copy_(variance.lerp(rows.var(0, correction=0), share) + share * (1 - share) * shift**2)
+        self.mean.copy_(mean)
+        self.scale.copy_((variance + 1e-8).sqrt())
