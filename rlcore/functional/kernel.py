@@ -14,7 +14,7 @@ import math
 import os
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import numba
@@ -36,6 +36,8 @@ TILE = 4096
 LEAST_TILE = 256
 SIMD_WIDTH = 8
 ELEMENTS_PER_THREAD = 1 << 18
+COPIED_AT_ONCE = 1 << 16
+PIECES = 4
 
 
 def _private_cache() -> str:
@@ -95,7 +97,8 @@ def _column(x: Array, a: Array, y: Array, column: int, step: int, carry: float) 
         x1, x3, a1, a3 = x[i1], x[i3], a[i1], a[i3]
         near, a_near, far, a_far = x[i0] + a[i0] * x1, a[i0] * a1, x[i2] + a[i2] * x3, a[i2] * a3
         middle = far + a_far * carry
-        y[i3], y[i2], y[i1] = x3 + a3 * carry, middle, x1 + a1 * middle
+        # Where only ``middle`` overflows, the carry stays finite and would not show that a NaN has crossed.
+        y[i3], y[i2], y[i1] = x3 + a3 * carry, middle, x1 if a1 == 0 else x1 + a1 * middle
         y[i0] = carry = (near + a_near * far) + (a_near * a_far) * carry
     while left:
         left -= uint64(1)
@@ -311,19 +314,36 @@ def _launch(
     count: int,
     dim: int,
 ) -> list[Tensor]:
-    """Return a form's ``count`` outputs. Plain threads share the rows: they survive a fork, and OpenMP's do not."""
+    """Return a form's ``count`` outputs. Large inputs that must be copied go in pieces, to bound the memory."""
     outputs = [torch.empty_like(like, memory_format=torch.contiguous_format) for _ in range(count)]
-    shape, total = like.shape, like.numel()
-    if not total:
-        return outputs
-    width = shape[dim + 1 :].numel()
+    tensors, shape, total = (*inputs, *outputs), like.shape, like.numel()
+    outer = next((one for one in range(dim) if shape[one] > 1), None) if total > COPIED_AT_ONCE else None
+    if outer is not None and not all(x is None or x.is_contiguous() for x in inputs):
+        for start in range(0, shape[outer], length := max(shape[outer] // PIECES, 1)):
+            rows = (*[slice(None)] * outer, slice(start, start + length))
+            piece = [x if x is None or x.shape != shape else x[rows] for x in tensors]
+            _fill(form, piece, numbers, outputs[0][rows].shape, dim)
+    elif total:
+        _fill(form, tensors, numbers, shape, dim)
+    return outputs
+
+
+def _fill(
+    form: Callable[[Arrays, Numbers, Span], None],
+    tensors: Sequence[Tensor | None],
+    numbers: Numbers,
+    shape: torch.Size,
+    dim: int,
+) -> None:
+    """Run a form. Plain threads share the rows: they survive a fork, and OpenMP's do not."""
+    total, width = shape.numel(), shape[dim + 1 :].numel()
     row = shape[dim] * width
-    arrays = tuple([None if tensor is None else tensor.numpy(force=True).ravel() for tensor in (*inputs, *outputs)])
+    arrays = tuple([None if tensor is None else tensor.numpy(force=True).ravel() for tensor in tensors])
     rows = total // row
     parts = min(total // ELEMENTS_PER_THREAD, rows, torch.get_num_threads())
     if parts < 2:
         form(arrays, numbers, (row, width, 0, total))
-        return outputs
+        return
     spans = [(row, width, rows * part // parts * row, rows * (part + 1) // parts * row) for part in range(parts)]
     form(arrays, numbers, (row, width, 0, 0))  # Any compile error is raised here, not lost in a thread.
     threads = [threading.Thread(target=form, args=(arrays, numbers, span)) for span in spans[1:]]
@@ -332,7 +352,6 @@ def _launch(
     form(arrays, numbers, spans[0])
     for thread in threads:
         thread.join()
-    return outputs
 
 
 def scan(x: Tensor, a: Tensor, cut: Tensor, dim: int) -> Tensor:

@@ -18,7 +18,10 @@ Factor = float | Tensor
 
 
 def _tensor(factor: Factor, like: Tensor) -> Tensor:
-    return factor if isinstance(factor, Tensor) else like.new_full((), factor)
+    """Return a factor that is no narrower than the data, so that a product of two is not rounded."""
+    if not isinstance(factor, Tensor):
+        return like.new_full((), factor)
+    return factor if factor.dtype in (like.dtype, torch.float64) else factor.to(like.dtype)
 
 
 def _fusable(factors: tuple[Factor, ...], flags: tuple[Tensor, ...], reals: tuple[Tensor, ...]) -> bool:
@@ -93,6 +96,7 @@ def gae(
         fused: tuple[Tensor, Tensor] = cpu_kernel().gae((float(gamma), float(lmbda)), flags + reals, dim)
         return fused
     delta = td0(gamma, next_value, reward, terminated) - value
+    gamma, lmbda = (_tensor(factor, reward) if isinstance(factor, Tensor) else factor for factor in (gamma, lmbda))
     advantage = scan(delta, _tensor(gamma * lmbda, reward), done | terminated, dim)
     return advantage, advantage + value
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from rlcore.functional.host import is_readable
 from rlcore.functional.shapes import shift_back
@@ -20,7 +21,7 @@ def scan(x: Tensor, a: Tensor, cut: Tensor, dim: int) -> Tensor:
     a NaN stays on its own side.
     """
     a = a.to(x).expand_as(x)
-    if torch._C._are_functorch_transforms_active():
+    if _is_transformed():
         return scan_by_doubling(x, a, cut, dim)
     # A dispatch mode sees the operator, and would not see the kernel.
     is_direct = is_plain(x, a) and (is_readable(x) or not x.is_cpu)
@@ -43,9 +44,14 @@ def scan_by_doubling(x: Tensor, a: Tensor, cut: Tensor, dim: int) -> Tensor:
     return y.movedim(0, dim).clone(memory_format=torch.contiguous_format)
 
 
+def _is_transformed() -> bool:
+    """Say whether a tensor may carry a tangent or a hidden dimension, which the kernel would drop."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
 def is_plain(*tensors: Tensor) -> bool:
     """Say whether the tensors hold real data that neither autograd nor a tracer follows."""
-    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+    if torch.compiler.is_compiling() or _is_transformed():
         return False
     recording = torch.is_grad_enabled()
     return all(not (type(tensor) is not Tensor or recording and tensor.requires_grad) for tensor in tensors)

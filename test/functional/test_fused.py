@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.profiler import profile
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -228,3 +229,56 @@ def test_memory_is_within_twice_the_outputs(kind, shape):
     outside = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert sum(max(event.self_cpu_memory_usage, 0) for event in run.events()) + outside <= 2 * size
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_large_strided_inputs_are_copied_in_pieces(kind):
+    data = inputs((9, 40, 200))
+    data.update({name: data[name].mT.contiguous().mT for name in (*REALS, "terminated")})
+    data["done"] = data["done"][..., :1].expand(9, 40, 200)
+    found = estimate(kind, data)
+    assert_close(found, loop(kind, data), **EXACT)
+    tracemalloc.start()
+    estimate(kind, data)
+    copies = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert copies <= sum(x.nbytes for x in found)
+
+
+def test_an_overflow_stays_in_its_episode():
+    data = {**inputs((1, 9, 1), 0.0, torch.float32), "c_thresh": math.inf}
+    data["done"][0, 1], data["log_mu"][0, 2], data["reward"][0, 4] = True, -math.inf, 1e6
+    data["log_pi"][0, 3:] = data["log_mu"][0, 3:]
+    for found, expected in zip(estimate("vtrace", data), loop("vtrace", data), strict=True):
+        assert_close(found[:, :2], expected[:, :2].float())
+
+
+@pytest.mark.parametrize("cap", ["rho_thresh", "c_thresh"])
+def test_a_cap_for_each_step_lines_up_from_the_left(cap):
+    data, caps = inputs((2, 4, 1)), torch.linspace(0.1, 2, 8, dtype=torch.float64).view(2, 4)
+    assert_close(estimate("vtrace", {**data, cap: caps}), loop("vtrace", {**data, cap: caps[..., None]}), **EXACT)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_forward_mode_gets_its_tangent(kind):
+    data = inputs((2, 9, 2))
+    with forward_ad.dual_level():
+        found = estimate(kind, {**data, "reward": forward_ad.make_dual(data["reward"], data["value"])})
+        tangent = forward_ad.unpack_dual(found[0]).tangent
+    moved = loop(kind, {**data, "reward": data["reward"] + data["value"]})  # It is linear in the reward.
+    assert_close(tangent, moved[0] - loop(kind, data)[0], **EXACT)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_learnt_factors_that_are_narrower_than_the_data_are_not_rounded(kind):
+    data, learnt = inputs((2, 9, 1)), {name: torch.tensor(x, requires_grad=True) for name, x in NUMBERS.items()}
+    expected = loop(kind, {**data, **{name: x.item() for name, x in learnt.items()}})
+    assert_close(estimate(kind, {**data, **learnt}), expected, **EXACT)
+
+
+def test_an_advantage_in_half_precision_is_taken_before_the_target_is_rounded():
+    value, reward = torch.tensor([[[512.0]], [[1.0]]], dtype=torch.bfloat16)  # The type has no 513.
+    steps = (value, value, reward, torch.zeros(1, 1))
+    assert_close(F.td0_advantage_estimate(1, *steps), reward)
+    assert_close(F.td1_advantage_estimate(1, *steps), reward)
+    assert_close(F.td_lambda_advantage_estimate(1, 0.5, *steps), reward)

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from rlcore.functional import returns
+from rlcore.functional.scan import is_plain
 from rlcore.functional.shapes import InputError, as_flag, check_unit_interval, expand, resolve_dim
 
 __all__ = [
@@ -106,6 +107,10 @@ class _Layout:
                 self.shape
             )
         check_unit_interval(x, name)
+        return self.lined_up(x, name)
+
+    def lined_up(self, x: returns.Factor, name: str) -> returns.Factor:
+        """Return a coefficient as one number, or in the values' shape."""
         if not isinstance(x, Tensor):
             return float(x)
         x = self.beside(x)
@@ -114,6 +119,11 @@ class _Layout:
         if x.ndim == len(self.shape) and all(a in (1, b) for a, b in zip(x.shape, self.shape, strict=True)):
             x = x.expand(self.shape)
         return self.real(x, name)
+
+    def less(self, target: Tensor, state_value: Tensor) -> Tensor:
+        """Return an advantage from a new, wide target. Rounding that first would lose a small difference."""
+        value = expand(state_value, target.shape, "state_value")
+        return self.result(target.sub_(value) if is_plain(target, value) else target - value)
 
     def result(self, x: Tensor) -> Tensor:
         return x if x.dtype is self.dtype else x.to(self.dtype)
@@ -149,7 +159,9 @@ def td0_advantage_estimate(
     terminated: Tensor | None = None,
 ) -> Tensor:
     """:func:`td0_return_estimate` less the state value."""
-    return _less(td0_return_estimate(gamma, next_state_value, reward, terminated, done=done), state_value)
+    layout = _Layout(None, next_state_value, reward, state_value)
+    target = td0_return_estimate(gamma, next_state_value.to(layout.wide), reward, terminated, done=done)
+    return layout.less(target, state_value)
 
 
 def td_lambda_return_estimate(
@@ -192,8 +204,9 @@ def td_lambda_advantage_estimate(
     time_dim: int = -2,
 ) -> Tensor:
     """:func:`td_lambda_return_estimate` less the state value."""
-    steps = (next_state_value, reward, done, terminated)
-    return _less(td_lambda_return_estimate(gamma, lmbda, *steps, rolling_gamma, time_dim=time_dim), state_value)
+    layout = _Layout(time_dim, next_state_value, reward, state_value)
+    steps = (next_state_value.to(layout.wide), reward, done, terminated)
+    return layout.less(td_lambda_return_estimate(gamma, lmbda, *steps, rolling_gamma, time_dim=time_dim), state_value)
 
 
 def td1_return_estimate(
@@ -222,7 +235,7 @@ def td1_advantage_estimate(
 ) -> Tensor:
     """:func:`td1_return_estimate` less the state value."""
     steps = (next_state_value, reward, done, terminated)
-    return _less(td1_return_estimate(gamma, *steps, rolling_gamma, time_dim), state_value)
+    return td_lambda_advantage_estimate(gamma, 1.0, state_value, *steps, rolling_gamma, time_dim)
 
 
 def generalized_advantage_estimate(
@@ -281,8 +294,8 @@ def vtrace_advantage_estimate(
         (layout.real(log_pi, "log_pi"), layout.real(log_mu, "log_mu")),
         layout.real(state_value, "state_value"),
         *layout.steps(next_state_value, reward, done, terminated),
-        layout.beside(rho_thresh) if isinstance(rho_thresh, Tensor) else rho_thresh,
-        layout.beside(c_thresh) if isinstance(c_thresh, Tensor) else c_thresh,
+        layout.lined_up(rho_thresh, "rho_thresh"),
+        layout.lined_up(c_thresh, "c_thresh"),
     )
     return layout.result(advantage), layout.result(target)
 
@@ -332,10 +345,6 @@ def reward2go(reward: Tensor, done: Tensor, gamma: Factor, *, time_dim: int = -2
         layout.flag(done, "done"),
     )
     return layout.result(returns.discounted_sum(gamma, reward, done, layout.dim))
-
-
-def _less(target: Tensor, state_value: Tensor) -> Tensor:
-    return target - expand(state_value, target.shape, "state_value")
 
 
 vec_generalized_advantage_estimate = generalized_advantage_estimate
