@@ -49,7 +49,7 @@ def split(
     in_rows = (
         live.ndim == 2 and timeline.dim == 1 and padding != "one run" and (padding == "some" or timeline.real is None)
     )
-    if in_rows and not start[:, 1:].any():
+    if in_rows and not start[:, 1:].any() and (not burn_in or live[:, burn_in:].any()):
         yield Segments(place, live, fresh[:, 0], burn_in, whole=True, in_rows=True)
         return
     warming = timeline.burn_in(burn_in) & live if burn_in else torch.zeros_like(live)

@@ -222,6 +222,17 @@ def test_burn_in_equals_torchrls_transform_and_warms_the_target_with_its_own_wei
     assert_close(loss(batch)["loss"], torch.cat(errors).mean())
 
 
+@pytest.mark.parametrize("real", [0, 2])
+def test_a_batch_with_no_step_after_its_burn_in_counts_for_nothing(real):
+    loss = objectives.DQNLoss(
+        with_head(memory("gru"), 4, "action_value"), action_space="categorical", delay_value=False
+    )
+    batch, loss.burn_in = toy.batch(discrete=True, size=(2, 6)).double(), 2
+    batch["is_init"], batch["collector", "mask"] = (torch.arange(6).expand(2, 6) < count for count in (1, real))
+    numbers, grads = evaluate(loss, batch)
+    assert not any(x.any() for x in (numbers["loss"], *grads.values()))
+
+
 def test_memory_is_linear_for_one_long_episode_among_many_short_ones():
     critic, seen = with_head(memory("bare"), 1, "state_value"), []
     critic[0].module.register_forward_hook(lambda _, inputs, out: seen.append(out.shape[:-1].numel()))
