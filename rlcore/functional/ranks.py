@@ -9,9 +9,10 @@ then averaged.
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import torch
@@ -24,6 +25,10 @@ from rlcore.functional.shapes import InputError
 
 T = TypeVar("T")
 Divisor: TypeAlias = list[Tensor | float]  # The count of a mean, once it is known. A sum has none.
+_DIFFERENT_STATISTICS = (
+    "the ranks took different statistics: {}. Every rank must take the same, in the same order, and the batches may "
+    "differ only in their first dimension."
+)
 
 
 class RankError(InputError, RuntimeError):
@@ -59,6 +64,7 @@ class Meeting:
         self._unsent: list[Part] = []
         self._asked: list[list[Part]] = []
         self._heard: list[list[Part]] = [[] for _ in range(_world_size())]
+        self._complaints: dict[int, str] = {}
         self._answered = self._turn = 0
         self._is_over = False
         self._failure: Exception | None = None
@@ -72,6 +78,11 @@ class Meeting:
         self._unsent.append(part)
         self._asked.append([])
         return self._asked[-1]
+
+    def agree(self, fact: str, complaint: str) -> None:
+        """Fail the call unless all ranks state this fact. The ``{}`` in ``complaint`` gets what each stated."""
+        self._complaints[len(self._asked)] = complaint
+        self.ask(fact)
 
     def _exchange(self, is_last: bool) -> bool:
         """Make one collective, and say whether all ranks have finished."""
@@ -93,17 +104,14 @@ class Meeting:
                 raise RankError(f"rank {rank} failed, so all ranks stop this call. {message.failure}")
             self._heard[rank] += message.parts
         counts = [len(parts) for parts in self._heard]
-        if any(message.is_last and count < max(counts) for message, count in zip(messages, counts, strict=True)):
-            raise RankError(f"the ranks took {counts} statistics. Every rank must take the same, in the same order.")
         for index in range(self._answered, min(counts)):
             answer = [parts[index] for parts in self._heard]
             labels = [part.label for part in answer]
             if len(set(labels)) > 1:
-                raise RankError(
-                    f"the ranks took different statistics: {', '.join(labels)}. Every rank must take the same, in the "
-                    "same order, and the batches may differ only in their first dimension."
-                )
+                raise RankError(self._complaints.get(index, _DIFFERENT_STATISTICS).format(", ".join(labels)))
             self._asked[index] += answer
+        if any(message.is_last and count < max(counts) for message, count in zip(messages, counts, strict=True)):
+            raise RankError(f"the ranks took {counts} statistics. Every rank must take the same, in the same order.")
         self._answered = min(counts)
 
     def _fetch(self) -> None:
@@ -136,6 +144,7 @@ class Meeting:
 
 
 _MEETING: contextvars.ContextVar[Meeting | None] = contextvars.ContextVar("rlcore_meeting", default=None)
+_AGREEMENT: contextvars.ContextVar[tuple[str, str] | None] = contextvars.ContextVar("rlcore_agreement", default=None)
 
 
 @eager
@@ -143,6 +152,8 @@ def _open(device: torch.device, defers: bool) -> Meeting | None:
     if _MEETING.get() is not None:
         return None
     _MEETING.set(meeting := Meeting(device, defers))
+    if (agreement := _AGREEMENT.get()) is not None:
+        meeting.agree(*agreement)
     return meeting
 
 
@@ -173,6 +184,16 @@ def together(work: Callable[[], T], device: torch.device, finish: Callable[[T], 
         _leave()
     meeting.end(True)
     return result if finish is None else finish(result)
+
+
+@contextlib.contextmanager
+def agreeing(fact: str, complaint: str) -> Iterator[None]:
+    """Have each ``together`` within the block start with ``Meeting.agree``. That takes no collective of its own."""
+    token = _AGREEMENT.set((fact, complaint))
+    try:
+        yield
+    finally:
+        _AGREEMENT.reset(token)
 
 
 def present_meeting() -> Meeting:
@@ -368,3 +389,24 @@ def joined(*rows: Tensor) -> tuple[list[Tensor], slice]:
     columns = of_each_rank(*rows)
     start = sum([len(x) for x in columns[0][: dist.get_rank()]])
     return [torch.cat(column) for column in columns], slice(start, start + len(rows[0]))
+
+
+class _Gathered(torch.autograd.Function):
+    """Gives this rank's rows the gradient of all ranks' uses of them."""
+
+    @staticmethod
+    def forward(ctx: Any, own: Tensor) -> Tensor:
+        (rows,), ctx.own = joined(own)
+        return rows
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return plain(total(grad.clone()))[ctx.own]
+
+
+@eager
+def gathered(own: Tensor) -> Tensor:
+    """Return the rows of every rank. Their gradient takes a collective."""
+    note_local_use(own)
+    rows: Tensor = _Gathered.apply(own)  # type: ignore[no-untyped-call]
+    return rows

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rlcore.functional import ranks
 from rlcore.functional.pending import eager, plain
-from rlcore.functional.shapes import align, fit_flag, resolve_dim, sum_to
+from rlcore.functional.shapes import align, fit_flag, resolve_dim, sum_to, widen
 
 Reduction: TypeAlias = Literal["mean", "sum", "none"]
 # Beyond this many elements, torch's pairwise sum is more accurate than a dot product.
@@ -147,15 +147,16 @@ class Reducer:
 
     def mean(self, x: Tensor, dims: list[int] | None = None) -> Tensor:
         """Average over live steps; zero when there are none."""
+        x = x if x.is_floating_point() else widen(x)
         if not self.distributed:
             if dims is None and x.numel() <= _DOT_PRODUCT_UP_TO:
                 return torch.dot(self.keep(x) if x.ndim == 1 else self.keep(x).flatten(), self._shares_of(x))
             if self.mask is None:
                 return x.mean() if dims is None else x.mean(dims, True)
         total = self._local_sum(x, dims)
-        if self.distributed and total.is_floating_point():
+        if self.distributed:
             return ranks.mean(total, x.numel() if self.mask is None and dims is None else self._local_count(x, dims))
-        return self._across_ranks(total) / self.count(x, dims).clamp_min(1)
+        return total / self.count(x, dims).clamp_min(1)
 
     def column_means(self, stack: Tensor) -> Tensor:
         """Average each of the stacked tensors over its first dimension only."""
@@ -252,7 +253,7 @@ class Reducer:
 
     def gather(self, rows: Tensor) -> Tensor:
         """Return the rows of every rank, joined along the first dimension."""
-        return ranks.joined(rows)[0][0] if self.distributed else rows
+        return ranks.gathered(rows) if self.distributed else rows
 
     def _across_ranks(self, partial: Tensor) -> Tensor:
         return ranks.total(partial) if self.distributed else partial

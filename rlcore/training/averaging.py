@@ -14,6 +14,7 @@ from rlcore.core.across_ranks import with_gradients
 from rlcore.functional import ranks
 from rlcore.functional.exchange import Part, wait_for
 from rlcore.functional.pending import eager
+from rlcore.networks.direct.known import BATCH_NORMS
 from rlcore.networks.direct.slots import buffers_of
 from rlcore.networks.network import Network
 
@@ -45,15 +46,26 @@ def _average(parameters: Sequence[nn.Parameter], group: dist.ProcessGroup) -> No
             parameter.grad = grad if is_used else None
 
 
+def _around_backward(out: object, start: Callable[[], Callable[[], None]]) -> bool:
+    """Call ``start`` as a backward pass reaches ``out``, and its result as that ends. Say whether one can."""
+    outputs, latest = [x for x in with_gradients(out) if x.grad_fn is not None], [-1]
+
+    def on_backward(_: Tensor) -> None:
+        if latest[0] != torch._C._current_graph_task_id():
+            latest[0] = torch._C._current_graph_task_id()
+            torch.autograd.Variable._execution_engine.queue_callback(start())
+
+    for output in outputs:  # None is a parameter, on which a hook would outlive the call.
+        output.register_hook(on_backward)
+    return bool(outputs)
+
+
 @eager
 def average_after_backward(out: object, trained: Callable[[], list[nn.Parameter]], group: dist.ProcessGroup) -> None:
     """Average the gradients at the end of each backward pass that goes through ``out``."""
-    outputs, latest = with_gradients(out), [-1]
 
-    def on_backward(_: Tensor) -> None:
-        if latest[0] == torch._C._current_graph_task_id():
-            return
-        latest[0], parameters = torch._C._current_graph_task_id(), trained()
+    def start() -> Callable[[], None]:
+        parameters = trained()
         before = [(p, p.grad, 0 if p.grad is None else p.grad._version) for p in parameters]
 
         def finish() -> None:
@@ -61,11 +73,9 @@ def average_after_backward(out: object, trained: Callable[[], list[nn.Parameter]
             if any(p.grad is not old or (old is not None and old._version != seen) for p, old, seen in before):
                 _average(parameters, group)
 
-        torch.autograd.Variable._execution_engine.queue_callback(finish)
+        return finish
 
-    for output in outputs:
-        if output.grad_fn is not None:  # A hook on a parameter would outlive the call.
-            output.register_hook(on_backward)
+    _around_backward(out, start)
 
 
 def _pooled(values: Sequence[Tensor], weights: Sequence[int]) -> Tensor:
@@ -79,13 +89,20 @@ def _pooled(values: Sequence[Tensor], weights: Sequence[int]) -> Tensor:
 
 
 def _buffers(layer: nn.Module) -> list[Tensor]:
-    return [x for x in buffers_of(layer).values() if x is not None]
+    return [x for x in buffers_of(layer).values() if x is not None and x.layout is torch.strided]
 
 
 def _layers(networks: Sequence[Network]) -> list[nn.Module]:
-    """Return the layers with buffers, of the networks and of their targets."""
+    """Return the layers with buffers, of the networks and of their targets. Each rank keeps its own noise."""
     modules = [module for network in networks for module in (*network.members.holders, *(network.targets or ()))]
-    return list(dict.fromkeys([layer for module in modules for layer in module.modules() if _buffers(layer)]))
+    layers = [layer for module in modules for layer in module.modules() if _buffers(layer)]
+    return [layer for layer in dict.fromkeys(layers) if not hasattr(type(layer), "reset_noise")]
+
+
+def other_batch_norms(loss: nn.Module, networks: Sequence[Network]) -> list[nn.Module]:
+    """Return the batch norms that a loss holds outside its networks."""
+    inside = set(_layers(networks))
+    return [one for one in loss.modules() if isinstance(one, BATCH_NORMS) and _buffers(one) and one not in inside]
 
 
 def _takes_statistics(network: Network) -> bool:
@@ -93,16 +110,21 @@ def _takes_statistics(network: Network) -> bool:
 
 
 class RunningStatistics:
-    """Keeps equal, over one call, the buffers of the networks that take statistics over their batch.
+    """Keeps equal, over one call, the buffers of networks that take statistics over their batch, and all that move.
 
     Each layer's are averaged over the ranks on which they moved, by those ranks' real steps.
+
+    Args:
+        others: layers outside the networks.
+        late: holds the averages that wait for a backward pass, since that may read the buffers. Calls share it.
     """
 
     @eager
-    def __init__(self, networks: Sequence[Network]) -> None:
-        self._networks, self._meeting = networks, ranks.present_meeting()
-        watched = [one for one in networks if _takes_statistics(one) or not (one.facts.known or one.facts.probed)]
-        self._before = {layer: [x.clone() for x in _buffers(layer)] for layer in _layers(watched)}
+    def __init__(self, networks: Sequence[Network], others: list[nn.Module], late: list[tuple[Tensor, Tensor]]) -> None:
+        self._networks, self._others, self._late, self._meeting = networks, others, late, ranks.present_meeting()
+        watched = [one for one in networks if not one.facts.known or _takes_statistics(one)]
+        self._before = {layer: [x.clone() for x in _buffers(layer)] for layer in _layers(watched) + others}
+        late.clear()
         self._answer: list[Part] = []
         self._meeting.endings.append(lambda succeeded: self._pool() if succeeded else self._restore())
 
@@ -116,8 +138,10 @@ class RunningStatistics:
     def send(self) -> None:
         """Add the buffers to the call's last collective."""
         own, sent = _layers([network for network in self._networks if _takes_statistics(network)]), []
+        # A layer may also learn from its batch after it has given its output, which no probe shows.
+        own += [layer for layer in self._before if layer not in own and _buffers(layer) and self._has_moved(layer)]
         if own:  # A rank with no real step may not have found out which these are, so each says which it sends.
-            every, steps = _layers(self._networks), sum(self._meeting.real_steps)
+            every, steps = _layers(self._networks) + self._others, sum(self._meeting.real_steps)
             weights = torch.stack([self._has_moved(layer) * steps for layer in own])
             places = torch.tensor([every.index(layer) for layer in own])
             sent = [places, weights, *[x for layer in own for x in _buffers(layer)]]
@@ -125,7 +149,7 @@ class RunningStatistics:
 
     def _pool(self) -> None:
         sent = [part.tensors for part in self._answer if part.tensors]
-        every = _layers(self._networks) if sent else []
+        every = _layers(self._networks) + self._others if sent else []
         offers: dict[int, list[tuple[int, list[Tensor]]]] = {}
         for places, weights, *buffers in sent:
             remaining = iter(buffers)
@@ -136,7 +160,26 @@ class RunningStatistics:
             counted = [one for one in offered if one[0]] or [(1, values) for _, values in offered]
             for index, buffer in enumerate(_buffers(every[place])):
                 values = [values[index].to(buffer.device) for _, values in counted]
-                buffer.data.copy_(_pooled(values, [weight for weight, _ in counted]))
+                if any(one[index].shape != buffer.shape for _, one in offered):  # It holds something for each row.
+                    continue
+                pooled = _pooled(values, [weight for weight, _ in counted])
+                if isinstance(every[place], BATCH_NORMS):
+                    buffer.data.copy_(pooled)
+                elif not torch.equal(buffer, pooled):
+                    self._late.append((buffer, pooled))
+
+    @eager
+    def finish(self, out: object) -> None:
+        """Write the remaining averages: after the backward pass through ``out``, or now if there can be none."""
+        late = self._late
+
+        def write() -> None:
+            while late:
+                buffer, pooled = late.pop()
+                buffer.data.copy_(pooled)
+
+        if late and not _around_backward(out, lambda: write):
+            write()
 
     def _restore(self) -> None:
         for layer, before in self._before.items():

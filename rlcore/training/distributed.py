@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
 import inspect
 import operator
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -22,7 +23,7 @@ from rlcore.core.network_set import network_sets
 from rlcore.functional import ranks
 from rlcore.networks.direct.slots import is_unbuilt
 from rlcore.objectives.common import LossModule
-from rlcore.training.averaging import RunningStatistics, average_after_backward, fits_one_collective
+from rlcore.training.averaging import RunningStatistics, average_after_backward, fits_one_collective, other_batch_norms
 
 _DDP_OPTIONS = inspect.signature(DistributedDataParallel.__init__).parameters
 _BUFFER_OPTION = "forward_sync_buffers" if "forward_sync_buffers" in _DDP_OPTIONS else "broadcast_buffers"
@@ -37,6 +38,9 @@ class DistributedLoss(DistributedDataParallel):
         loss.sync_networks()
         if is_unbuilt(loss):
             raise ValueError("distribute: a lazy layer has not been built. Call the loss on one batch first.")
+        group, mesh = options.get("process_group"), options.get("device_mesh")
+        if any(one is not None and one.size() != dist.get_world_size() for one in (group, mesh)):
+            raise ValueError("distribute: a loss's statistics span all ranks. Pass no group that has only some.")
         # DDP does not see the targets, and would not keep running statistics equal after a forward pass.
         for tensor in loss.state_dict().values():
             if isinstance(tensor, Tensor):
@@ -48,6 +52,8 @@ class DistributedLoss(DistributedDataParallel):
         _calm_gloo()
         self._networks = [network for one in network_sets(loss) for network in one.by_name.values()]
         self._listed: tuple[Sequence[object], list[nn.Parameter]] | None = None
+        self._batch_norms = other_batch_norms(loss, self._networks)
+        self._late: list[tuple[Tensor, Tensor]] = []
         given = {name for name, value in options.items() if value is not None and value is not False}
         needs_buckets = given - _WITHOUT_BUCKETS or getattr(self, _BUFFER_OPTION)
         self._fits_one_collective = not needs_buckets and fits_one_collective(loss)
@@ -55,26 +61,47 @@ class DistributedLoss(DistributedDataParallel):
             if isinstance(owner, LossModule):
                 owner.batch_reader.distributed = True
 
+    @property
+    def in_buckets(self) -> bool:
+        """Whether DDP itself averages the gradients."""
+        return bool(not self._fits_one_collective or self._comm_hooks)
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Return the loss's outputs for the union of all ranks' batches."""
-        in_buckets = bool(not self._fits_one_collective or self._comm_hooks or self._join_config.enable)
+
+        def call() -> Any:
+            if self.in_buckets:
+                return self._with_buckets(args, kwargs)
+            if not self.device_ids:
+                return self.module(*args, **kwargs)
+            with self.no_sync():  # DDP moves the inputs.
+                return self._with_buckets(args, kwargs)
+
+        return self._on_all_ranks(call)
+
+    def _term(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        if self.in_buckets and torch.is_grad_enabled():
+            raise RuntimeError(f"distribute: DDP's buckets do not average {name} alone. Call the whole loss.")
+        return self._on_all_ranks(lambda: getattr(self.module, name)(*args, **kwargs))
+
+    def _on_all_ranks(self, call: Callable[[], Any]) -> Any:
+        made: list[RunningStatistics] = []
 
         def work() -> Any:
-            statistics = RunningStatistics(self._networks)
-            if in_buckets:
-                out = self._with_buckets(args, kwargs)
-            elif self.device_ids:  # DDP moves the inputs.
-                with self.no_sync():
-                    out = self._with_buckets(args, kwargs)
-            else:
-                out = self.module(*args, **kwargs)
-            statistics.send()
+            made.append(RunningStatistics(self._networks, self._batch_norms, self._late))
+            out = call()
+            made[0].send()
             return out
 
         out = ranks.together(work, self.device, with_plain_tensors)
-        if not in_buckets and self.require_backward_grad_sync:
+        made[0].finish(out)
+        if not self.in_buckets and self.require_backward_grad_sync:
             average_after_backward(out, self._trained_parameters, self.process_group)
         return out
+
+    def join_hook(self, **kwargs: Any) -> NoReturn:
+        """Refuse ``join``: a rank that has joined would not send its statistics."""
+        raise RuntimeError("distribute: join is not supported. Give a rank that has run out a batch of padding.")
 
     def _with_buckets(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         results = []
@@ -105,7 +132,8 @@ class DistributedLoss(DistributedDataParallel):
         except AttributeError:
             if name == "module" or name.startswith("_"):
                 raise
-            return getattr(self.module, name)
+            is_term = any(getattr(vars(kind).get(name), "takes_step", False) for kind in type(self.module).__mro__)
+            return functools.partial(self._term, name) if is_term else getattr(self.module, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         loss = self.__dict__.get("_modules", {}).get("module")

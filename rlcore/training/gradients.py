@@ -110,7 +110,9 @@ class Accumulator:
     def keep(self, parameters: Sequence[Tensor]) -> None:
         """Count that batch."""
         self.count += 1
-        self._means = {p: p.grad for p in parameters if p.grad is not None}
+        grads = {p: p.grad for p in parameters if p.grad is not None}
+        # A view of one of DDP's buckets is overwritten by the next backward pass.
+        self._means = {p: grad.clone() if grad._is_view() else grad for p, grad in grads.items()}
         for parameter in parameters:  # A user's zero_grad could otherwise reach them.
             parameter.grad = None
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
@@ -11,10 +12,16 @@ from torch import Tensor
 from rlcore.batch.entries import replace_entry, tensors_of
 from rlcore.batch.keys import Key
 from rlcore.core.terms import Outputs
+from rlcore.functional import ranks
 from rlcore.networks.calling import marker_keys, state_keys
 from rlcore.networks.direct.tensordicts import put_together, take_apart
 from rlcore.objectives.common import LossModule
 from rlcore.objectives.ppo import PPOLoss
+
+_UNEVEN = (
+    "Learner.fit: the ranks would make different numbers of updates (epochs x minibatches: {}). Give each rank a "
+    "minibatch_size that cuts its rows into the same number of minibatches."
+)
 
 
 def _check_order_is_not_needed(loss: LossModule, batch: TensorDictBase) -> None:
@@ -102,15 +109,7 @@ def _means(history: Sequence[Outputs]) -> Outputs:
     return {name: (x if x.is_floating_point() else x.float()).mean() for name, x in joined.items()}
 
 
-def fit(
-    loss: LossModule,
-    update: Callable[[TensorDictBase], Outputs],
-    batch: TensorDictBase,
-    epochs: int,
-    size: int | None,
-    max_kl: float | None,
-) -> Outputs:
-    """Do the work of ``Learner.fit``."""
+def _check(loss: LossModule, batch: TensorDictBase, epochs: int, size: int | None, max_kl: float | None) -> None:
     if epochs < 1 or (size is not None and size < 1):
         raise ValueError(f"Learner.fit: epochs is {epochs} and minibatch_size is {size}. Pass 1 or more.")
     if not isinstance(batch, TensorDictBase) or not batch.ndim or not len(batch):
@@ -122,8 +121,33 @@ def fit(
     ):
         raise ValueError(f"Learner.fit: max_kl reads kl_approx, which is not among {loss.out_keys}. Leave max_kl out.")
     _check_order_is_not_needed(loss, batch)
+
+
+def fit(
+    loss: LossModule,
+    update: Callable[[TensorDictBase], Outputs],
+    batch: TensorDictBase,
+    epochs: int,
+    size: int | None,
+    max_kl: float | None,
+) -> Outputs:
+    """Do the work of ``Learner.fit``."""
+    try:
+        _check(loss, batch, epochs, size, max_kl)
+    except Exception as error:
+        if loss.batch_reader.distributed:  # The other ranks are in their first update.
+            ranks.Meeting(loss.tensor_placement.device, False).abandon(error)
+        raise
+    size = size or len(batch)
+    with ranks.agreeing(f"{epochs} x {math.ceil(len(batch) / size)}", _UNEVEN):
+        return _run_epochs(update, batch, epochs, size, max_kl)
+
+
+def _run_epochs(
+    update: Callable[[TensorDictBase], Outputs], batch: TensorDictBase, epochs: int, size: int, max_kl: float | None
+) -> Outputs:
     history: list[Outputs] = []
-    priorities, size, is_stopped = _Priorities(), size or len(batch), False
+    priorities, is_stopped = _Priorities(), False
     for _ in range(epochs):
         order = torch.randperm(len(batch), device="cpu")
         for rows, minibatch in zip(order.split(size), _minibatches(batch, order, size), strict=True):

@@ -18,6 +18,7 @@ from rlcore.core.updaters import SoftUpdate, TargetNetUpdater
 from rlcore.networks.direct.adam import step_optimizer
 from rlcore.networks.sharing import one_backward_pass
 from rlcore.objectives.common import LossModule
+from rlcore.training.distributed import DistributedLoss
 from rlcore.training.gradients import Accumulator, Limits, measure
 from rlcore.training.trained import TrainedParameters
 
@@ -93,6 +94,11 @@ class Update:
 
     def compute_gradients(self, batch: TensorDictBase) -> Outcome:
         """Run the loss, and leave its gradient in each parameter's ``grad``."""
+        if self.call is self.loss and self.loss.batch_reader.distributed:
+            raise ValueError(
+                "Learner: its loss was distributed, and only the wrapper averages the gradients. Build the learner "
+                "from what distribute returns."
+            )
         self.trained.clear_gradients()
         with one_backward_pass():
             returned = self._forward(self.call, batch)
@@ -100,7 +106,8 @@ class Update:
         if self.actor_is_due:
             self.loss.total(returned).backward()
         else:
-            self.trained.backward_without_the_actor(self.loss.terms_of(returned), self.call is not self.loss)
+            in_buckets = isinstance(self.call, DistributedLoss) and self.call.in_buckets
+            self.trained.backward_without_the_actor(self.loss.terms_of(returned), in_buckets)
         metrics = {name: value.detach() for name, value in without_data(returned).items()}
         return Outcome(metrics, returned[1] if isinstance(returned, tuple) else None)
 

@@ -7,12 +7,12 @@ import pytest
 import torch
 import torch.distributed as dist
 from cases import CASES
-from support import gradients
+from support import FixedNoise, gradients
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.testing import assert_close
-from torchrl.modules import RunningValueNorm
+from torchrl.modules import NoisyLinear, RunningValueNorm
 from training.two_ranks import (
     assert_ranks_stay_equal,
     collectives,
@@ -103,10 +103,20 @@ def long_rows(loss, step, x):
     return {"loss": step.reduce(x * rows.std())}
 
 
+def contrastive(loss, step, x):
+    rows = step.gather(step.keep(x - step.mean(x)))
+    return {"loss": step.reduce((x[..., None] * rows.flatten()).logsumexp(-1))}
+
+
+def shares_of_flags(loss, step, x):
+    flag = step.now["action"][..., 0] > 0
+    return {**squares(loss, step, x), "flag": step.mean(flag), "count": step.mean(flag.long())}
+
+
 def a_users_loss():
-    counts = {squares: 2, arithmetic: 2, on_the_host: 3, logs_on_one_rank: 3, scaled_by_the_max: 3}
+    counts = {squares: 2, arithmetic: 2, on_the_host: 3, logs_on_one_rank: 3, scaled_by_the_max: 3, shares_of_flags: 2}
     # The gradient of a statistic that the steps depend on takes a collective too.
-    for formula, count in {**counts, centred: 4, centred_by_column: 4, standardised: None}.items():
+    for formula, count in {**counts, centred: 4, centred_by_column: 4, standardised: None, contrastive: None}.items():
         compare(formula.__name__, Own(formula), batch_of(), count)
     for count in (4, 3):  # Only the first message of this length is sent twice.
         compare("long rows", Own(long_rows), batch_of((8, 8, 8)), count)
@@ -212,6 +222,73 @@ def batch_norm():
     assert_ranks_stay_equal(rlcore.distribute(loss), toy.batch(size=(2, 8))[dist.get_rank()], 2, actor_delay=2)
 
 
+class Remembers(nn.Module):
+    """Scales by noise that it draws, and keeps a mean that its output does not depend on."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(3))
+        self.register_buffer("noise", torch.zeros(3))
+        self.register_buffer("mean", torch.zeros(3))
+
+    def forward(self, x):
+        self.mean.copy_(x.flatten(0, -2).mean(0))
+        return x * (self.weight * self.noise.normal_())
+
+
+def other_buffers():
+    layer, noisy, batch = Remembers(), NoisyLinear(3, 1), toy.batch(size=(3, 8)).double()
+    network = TensorDictModule(nn.Sequential(layer, noisy), ["observation"], ["state_value"])
+    loss = Own(lambda loss, step, x: squares(loss, step, loss.head(x.reshape(-1, 1)).view_as(x) + x), network)
+    loss.head = nn.BatchNorm1d(1).double()
+    alone, shared = copy.deepcopy(loss), rlcore.distribute(loss)
+    for _ in range(2):  # The first call probes.
+        for one in (alone, shared):
+            torch.manual_seed(dist.get_rank())
+            one.network.module[1].reset_noise()
+            one.zero_grad()
+            one(own_rows(batch))["loss"].backward()
+        assert_close(layer.mean, batch["observation"].mean((0, 1)))
+        assert_close(noisy.weight_epsilon, alone.network.module[1].weight_epsilon)
+        assert_close(*on_both_ranks(loss.head.state_dict()), rtol=0, atol=0)
+        first, second = on_both_ranks(alone.network.module[0].weight.grad)
+        assert_close(layer.weight.grad, (first + 2 * second) / 3)
+
+
+def a_delayed_term_with_a_parameter_of_its_own():
+    def formula(loss, step, x):
+        return {**squares(loss, step, x), "loss_actor": step.reduce((loss.gain * step.now["action"]).exp().sum(-1))}
+
+    for options in ({}, {"bucket_cap_mb": 1}):
+        loss, batch = Own(formula), batch_of()
+        loss.gain = nn.Parameter(torch.ones(2, dtype=torch.float64))
+        whole = copy.deepcopy(loss)
+        for one, rows in ((whole, batch), (rlcore.distribute(loss, **options), own_rows(batch))):
+            learner = rlcore.Learner(one, lr=0.01, actor_delay=2)
+            for _ in range(3):
+                learner.step(rows)
+        assert_close(loss.state_dict(), whole.state_dict())
+
+
+def accumulating_in_views_of_buckets():
+    loss, batches = Own(squares), [batch_of(), batch_of((1, 8, 8))]
+    whole = copy.deepcopy(loss)
+    for one, rows in ((whole, copy.copy), (rlcore.distribute(loss, gradient_as_bucket_view=True), own_rows)):
+        learner = rlcore.Learner(one, lr=0.01, accumulate=2)
+        for batch in batches * 2:
+            learner.step(rows(batch))
+    assert_close(loss.state_dict(), whole.state_dict())
+
+
+def a_term_alone():
+    loss, batch = BY_NAME["SACLoss"].build(), batch_of()
+    whole, shared = copy.deepcopy(loss), rlcore.distribute(loss)
+    with FixedNoise(), collectives(2):
+        whole.actor_loss(batch)[0].backward()
+        shared.actor_loss(own_rows(batch))[0].backward()
+    assert_close(*[{key: p.grad for key, p in one.named_parameters()} for one in (loss, whole)])
+
+
 def assert_all_raise(call, loss, message):
     before = copy.deepcopy(loss.state_dict())
     with pytest.raises(ValueError, match=message):
@@ -236,6 +313,26 @@ def an_empty_batch():
                 assert_all_raise(lambda: call(mine), loss, message)  # noqa: B023
         learner.step(batch)
         assert_close(*on_both_ranks(loss.state_dict()), rtol=0, atol=0)
+
+
+def fitting():
+    loss, batch, rank = BY_NAME["DDPGLoss"].build(), BY_NAME["DDPGLoss"].batch(), dist.get_rank()
+    learner = rlcore.Learner(rlcore.distribute(loss))
+    assert_all_raise(lambda: learner.fit(batch[: 8 * rank]), loss, "the batch has no rows")
+    assert_all_raise(lambda: learner.fit(batch[4 * rank :], minibatch_size=4), loss, "1 x 2, 1 x 1")
+    with collectives(8):
+        learner.fit(batch[4 * rank :], epochs=2, minibatch_size=4 - 2 * rank)
+    assert_close(*on_both_ranks(loss.state_dict()), rtol=0, atol=0)
+
+
+def what_would_not_be_averaged():
+    loss = Own(squares)
+    learner, shared = rlcore.Learner(loss), rlcore.distribute(loss)
+    assert_all_raise(lambda: learner.step(batch_of()), loss, "what distribute returns")
+    with pytest.raises(RuntimeError, match="join is not supported"):
+        shared.join()
+    alone = [dist.new_group([rank]) for rank in range(2)][dist.get_rank()]
+    assert_all_raise(lambda: rlcore.distribute(loss, process_group=alone), loss, "span all ranks")
 
 
 def a_failure_after_adapting():
@@ -282,7 +379,13 @@ if __name__ == "__main__":
         learners_options,
         sparse_gradients,
         batch_norm,
+        other_buffers,
+        a_delayed_term_with_a_parameter_of_its_own,
+        accumulating_in_views_of_buckets,
+        a_term_alone,
         an_empty_batch,
+        fitting,
+        what_would_not_be_averaged,
         a_failure_after_adapting,
         ranks_that_disagree,
         a_refused_gradient,
