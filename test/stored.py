@@ -10,8 +10,8 @@ from pathlib import Path
 
 import torch
 from cases import CASES
+from peers import PopArtValueNorm
 from tensordict import TensorDict
-from torchrl.modules import PopArtValueNorm
 
 import rlcore
 from rlcore import objectives, toy

@@ -18,8 +18,8 @@ from rlcore.batch.masks import AUTO_LOSS_MASK_KEYS
 from rlcore.batch.transitions import Transitions
 from rlcore.functional.reduction import Reduction
 from rlcore.functional.shapes import InputError
-from rlcore.networks.call import interaction
 from rlcore.networks.calling import reads, writes
+from rlcore.networks.exploration import interaction
 
 T = TypeVar("T")
 Prioritized: TypeAlias = Literal["auto"] | bool

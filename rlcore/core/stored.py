@@ -3,20 +3,43 @@
 from __future__ import annotations
 
 import torch
+from tensordict.nn import TensorDictParams
 from torch import Tensor, nn
 
 from rlcore.compat import state_dict as torchrl_state
 from rlcore.core.protocol import Loss, as_module
+from rlcore.networks.direct.slots import children
+from rlcore.versions import PLAIN_STATE_DICT
 
 VERSION = 1
 _MARKER = "_format"
 _SWITCHED = ("_target_entropy", "clip_value", "max_importance_ratio", "min_log_alpha", "max_log_alpha")
 TERM_WEIGHT = "weight_loss_"  # Starts the name of a single term's weight. One that is absent is 1.
+_LAYOUT = (".__batch_size", ".__device")
 
 
 def mark_format(loss: nn.Module) -> None:
     """Put the version into the loss's state dict."""
     loss.register_buffer(_MARKER, torch.tensor(VERSION))
+    if not PLAIN_STATE_DICT.is_present:
+        loss.register_state_dict_post_hook(_save_as_torch_does)
+
+
+def _collected(module: nn.Module, prefix: str) -> dict[str, Tensor]:
+    """Return what each ``TensorDictParams`` in the module saves, targets included."""
+    if isinstance(module, TensorDictParams):
+        return dict(module.state_dict(prefix=prefix, keep_vars=True))
+    below = [_collected(child, f"{prefix}{name}.") for name, child in children(module).items() if child is not None]
+    return {key: value for entries in below for key, value in entries.items()}
+
+
+def _save_as_torch_does(loss: nn.Module, state: dict[str, Tensor], prefix: str, metadata: object) -> None:
+    """An old tensordict saves copies of the tensors, and their layout. With this, all versions save the same."""
+    for key, own in _collected(loss, prefix).items():
+        if key.endswith(_LAYOUT):
+            state.pop(key, None)
+        elif state.get(key, own) is not own:
+            state[key] = own.detach()
 
 
 def is_optional(loss: nn.Module, entry: str) -> bool:
@@ -40,3 +63,5 @@ def bring_up_to_date(loss: Loss, state: dict[str, Tensor], prefix: str, errors: 
     loss.coefficient_set.add({name: 1.0 for name in saved if name not in loss.coefficient_set.names})
     for name in [name for name in loss.coefficient_set.names if name.startswith(TERM_WEIGHT) and name not in saved]:
         state[prefix + name] = torch.ones(1)
+    if not PLAIN_STATE_DICT.is_present:
+        state.update({key: x for key, x in _collected(as_module(loss), prefix).items() if key.endswith(_LAYOUT)})

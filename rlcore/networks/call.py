@@ -9,18 +9,13 @@ from typing import Any
 
 import torch
 from tensordict import TensorDictBase
-from tensordict.nn import InteractionType, set_interaction_type
+from tensordict.nn import InteractionType
 from torch import Tensor, nn
 
 from rlcore.batch.transitions import Frame
 from rlcore.networks.direct.slots import caches_weights, intercepting, paired, standing_in
+from rlcore.networks.exploration import interaction
 from rlcore.networks.sharing import Consumer, Sharing
-
-
-def interaction(mode: InteractionType) -> contextlib.AbstractContextManager[None]:
-    """Set the exploration mode for this thread alone: a collector beside it goes on exploring."""
-    context: contextlib.AbstractContextManager[None] = set_interaction_type(mode, thread_local=True)
-    return context
 
 
 def has_noisy_weights(module: nn.Module) -> bool:

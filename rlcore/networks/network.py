@@ -20,13 +20,14 @@ from rlcore.functional.host import is_traced, note_one_off
 from rlcore.functional.shapes import widen
 from rlcore.networks import heads, recurrent
 from rlcore.networks.batch_stats import evaluating, on_real_rows
-from rlcore.networks.call import Call, has_noisy_weights, interaction
+from rlcore.networks.call import Call, has_noisy_weights
 from rlcore.networks.calling import marker_keys, run_module, samplers, state_keys
 from rlcore.networks.direct import layers, wrappers
 from rlcore.networks.direct.known import has_batch_norm
 from rlcore.networks.direct.settings import declines_reuse
 from rlcore.networks.direct.slots import is_unbuilt
 from rlcore.networks.direct.trust import direct_calls
+from rlcore.networks.exploration import interaction
 from rlcore.networks.failures import FAILURES, explained
 from rlcore.networks.members import Member, Members
 from rlcore.networks.origins import note_blanked_inputs

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 from rlcore.functional import ranks
 from rlcore.functional.reduction import Reducer
+from rlcore.functional.shapes import InputError
+from rlcore.versions import NORMALIZER_SCALE
 
 
 class _ValueNorm(Protocol):
@@ -34,6 +36,9 @@ def normalized(x: Tensor, normalizer: nn.Module) -> Tensor:
 
 def scaled(x: Tensor, normalizer: nn.Module) -> Tensor:
     """Return ``x`` over the running scale."""
+    if not hasattr(normalizer, "scale"):
+        advice = "Pass a ValueNorm" if NORMALIZER_SCALE.is_present else f"Install {NORMALIZER_SCALE.needs} or later"
+        raise InputError(f"advantage_norm is a {type(normalizer).__name__}, which has no scale(). {advice}.")
     return _in_columns(lambda column: column / cast(_ValueNorm, normalizer).scale(), x, normalizer)
 
 

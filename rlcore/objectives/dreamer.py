@@ -32,8 +32,9 @@ from rlcore.functional.shapes import (
     widen,
 )
 from rlcore.functional.value import Distance, distance_loss
-from rlcore.networks.call import frozen, interaction
+from rlcore.networks.call import frozen
 from rlcore.networks.calling import reads
+from rlcore.networks.exploration import interaction
 from rlcore.networks.members import UnlistedModules
 from rlcore.objectives.common import LossModule
 from rlcore.objectives.parts.bellman import checked_distance

@@ -19,8 +19,8 @@ from torchrl.modules import set_recurrent_mode
 
 from rlcore.batch.errors import missing_entry
 from rlcore.batch.keys import Key, join, parts
-from rlcore.networks.call import interaction
 from rlcore.networks.calling import find_sampler, state_keys
+from rlcore.networks.exploration import interaction
 from rlcore.training.checkpoint import CheckpointError, check_archive
 from rlcore.training.files import StrPath, replace_file
 from rlcore.training.plain_policy import PlainPolicy, flat_name

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias, cast
 
@@ -23,6 +24,7 @@ from rlcore.training.files import StrPath
 from rlcore.training.gradients import Limits, limits_by_name
 from rlcore.training.trained import DEFAULT_LR, ByName, TrainedParameters
 from rlcore.training.update import NonFiniteGradientError, Update
+from rlcore.versions import COMPILED_STEP
 
 __all__ = ["Learner", "NonFiniteGradientError"]
 
@@ -147,7 +149,12 @@ class Learner:
         self._update = Update(
             inner, loss, trained, updater, schedulers, max_grad_norm, actor_delay, accumulate, autocast, skip_non_finite
         )
-        self._compiled = CompiledStep(self._update) if compile else None
+        if compile and not COMPILED_STEP.is_present:
+            warnings.warn(
+                f"Learner(compile=True): it updates eagerly, because compiling needs {COMPILED_STEP.needs} or later.",
+                stacklevel=2,
+            )
+        self._compiled = CompiledStep(self._update) if compile and COMPILED_STEP.is_present else None
         self.handed_on: TensorDictBase | None = None
 
     @property

@@ -6,15 +6,14 @@ import pytest
 import torch
 import torchrl.objectives.value as peer
 from cases import CASES, key
+from peers import NextStateReconstructor, collector
 from support import Opaque, assert_same, evaluate
 from tensordict import TensorDict
 from tensordict.nn import TensorDictModule
 from torch import nn
 from torch.testing import assert_close
-from torchrl.collectors import Collector
 from torchrl.data import LazyTensorStorage, ReplayBuffer, SliceSampler, TensorDictReplayBuffer
 from torchrl.envs import GymEnv, StepCounter, TransformedEnv
-from torchrl.envs.transforms import NextStateReconstructor
 from torchrl.modules import ValueOperator
 
 from rlcore import objectives, toy
@@ -76,8 +75,8 @@ def collected(compact):
     env = TransformedEnv(GymEnv("CartPole-v1", categorical_action_encoding=True), StepCounter(9))
     env.set_seed(0)
     policy = TensorDictModule(lambda x: (x[..., 0] > 1e9).long(), ["observation"], ["action"])
-    options = {"frames_per_batch": 60, "total_frames": 60, "auto_register_policy_transforms": False}
-    return next(iter(Collector(env, policy, compact_obs=compact, **options)))
+    options = {"frames_per_batch": 60, "total_frames": 60}
+    return next(iter(collector(env, policy, compact_obs=compact, **options)))
 
 
 def test_a_collectors_batch_gives_what_torchrl_gives_after_reconstruction():

@@ -6,15 +6,14 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from peers import NextStateReconstructor, collector
 from pettingzoo import ParallelEnv
 from pettingzoo.classic import connect_four_v3, tictactoe_v3
 from pettingzoo.utils import BaseWrapper
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
 from torch.testing import assert_close
-from torchrl.collectors import Collector
 from torchrl.envs import MarlGroupMapType, PettingZooWrapper
-from torchrl.envs.transforms import NextStateReconstructor
 from torchrl.modules import MaskedCategorical, ProbabilisticActor, VDNMixer
 
 import rlcore
@@ -26,10 +25,7 @@ GAMMA = 0.9
 
 
 def collect(env, policy, frames, **options):
-    collector = Collector(
-        env, policy, frames_per_batch=frames, total_frames=frames, auto_register_policy_transforms=False, **options
-    )
-    return next(iter(collector))
+    return next(iter(collector(env, policy, frames_per_batch=frames, total_frames=frames, **options)))
 
 
 class Logged(BaseWrapper):
@@ -272,7 +268,7 @@ def test_the_collectors_new_id_after_each_death_cuts_nothing_and_a_shuffle_is_st
 
 def test_a_reconstructed_batch_gives_the_returns_of_the_compact_one():
     env = PettingZooWrapper(Skirmish(False), use_mask=True, done_on_any=False, seed=0)
-    batch = next(iter(Collector(env, None, frames_per_batch=60, compact_obs=True)))
+    batch = next(iter(collector(env, None, frames_per_batch=60, compact_obs=True)))
     estimator, acting = GAE(gamma=0.9, lmbda=1.0, value_network=number(1, "state_value")), batch["unit", "mask"]
     estimator.set_group("unit")
     reconstructed = NextStateReconstructor(keys=[("unit", "observation")])(batch.clone())

@@ -346,7 +346,8 @@ def test_a_teams_critic_in_sac_gets_the_entropy_of_those_who_act_then():
     loss.set_group("agents")
     with FixedNoise():
         out = loss(batch)
-        now, ahead = (actor.get_dist(side.clone()).rsample_and_log_prob()[1] for side in (batch, batch["next"]))
+        policies = [actor.get_dist(side.clone()) for side in (batch, batch["next"])]
+        now, ahead = (policy.log_prob(policy.rsample()) for policy in policies)
     acts = ACTS[:-1]
     assert_close(out["loss_qvalue"], (0.99 * 2 * (ahead * ACTS[1:]).sum(-1)).abs() * acts.any(-1))
     assert_close(out["loss_alpha"], -loss.log_alpha * ((now - 2) * acts).sum(-1))

@@ -2,10 +2,10 @@
 
 import pytest
 import torch
+from peers import collector
 from tensordict.nn import NormalParamExtractor, TensorDictModule, TensorDictSequential
 from torch import nn
 from torch.testing import assert_close
-from torchrl.collectors import Collector
 from torchrl.data import LazyTensorStorage, ReplayBuffer, SliceSampler, TensorDictReplayBuffer
 from torchrl.envs import Compose, GymEnv, InitTracker, RenameTransform, StepCounter, TransformedEnv
 from torchrl.modules import LSTMModule, ProbabilisticActor, QValueModule, TanhNormal
@@ -17,7 +17,7 @@ from rlcore.objectives.value import GAE, TD0Estimator
 
 def collect(env, policy, frames, **options):
     env.set_seed(0)
-    return next(iter(Collector(env, policy, frames_per_batch=frames, auto_register_policy_transforms=False, **options)))
+    return next(iter(collector(env, policy, frames_per_batch=frames, **options)))
 
 
 def summing_critic():

@@ -6,10 +6,10 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from peers import collector
 from tensordict import TensorDict
 from tensordict.nn import TensorDictModule
 from torch.testing import assert_close
-from torchrl.collectors import Collector
 from torchrl.data import MultiStep
 from torchrl.envs import GymEnv, StepCounter, TransformedEnv
 
@@ -121,8 +121,8 @@ def test_as_a_collectors_postproc(compact):
         env = TransformedEnv(GymEnv("CartPole-v1", categorical_action_encoding=True), StepCounter(12))
         env.set_seed(0)
         policy = TensorDictModule(lambda x: (x[..., 0] > 1e9).long(), ["observation"], ["action"])
-        options = {"frames_per_batch": 40, "total_frames": 40, "auto_register_policy_transforms": False, **options}
-        return next(iter(Collector(env, policy, **options)))
+        options = {"frames_per_batch": 40, "total_frames": 40, **options}
+        return next(iter(collector(env, policy, **options)))
 
     single = collected()
     result = collected(postproc=partial(rlcore.n_step, n=3, gamma=0.9), compact_obs=compact)

@@ -5,6 +5,7 @@ import torch
 import torchrl.objectives as peer
 import torchrl.objectives.multiagent as peer_multiagent
 from cases import CASES
+from peers import require
 from tensordict import TensorDict
 from torch import nn
 from torch.testing import assert_close
@@ -23,6 +24,8 @@ def missing(ours, theirs):
 
 @pytest.mark.parametrize("case", [case for case in CASES if case.name not in ("MPOLoss", "ValueLoss")], ids=repr)
 def test_a_loss_has_every_public_member_of_torchrls_class(case):
+    if case.name in ("MAPPOLoss", "IPPOLoss", "TQCLoss", "BCLoss"):
+        require("torchrl 0.14", f"TorchRL's {case.name}")
     assert missing(case.build(), getattr(peer, case.name, None) or getattr(peer_multiagent, case.name)) == []
 
 
@@ -30,6 +33,8 @@ def test_a_loss_has_every_public_member_of_torchrls_class(case):
     "name", ["GAE", "TD0Estimator", "TD1Estimator", "TDLambdaEstimator", "VTrace", "MultiAgentGAE"]
 )
 def test_an_estimator_has_them_too(name):
+    if name == "MultiAgentGAE":
+        require("torchrl 0.13", f"TorchRL's {name}")
     loss = ClipPPOLoss(toy.gaussian_actor(), toy.state_critic())
     factors = {"gamma": 0.9, **({"lmbda": 0.5} if "GAE" in name or "Lambda" in name else {})}
     estimator = getattr(value, name).for_loss(loss, **factors)

@@ -11,7 +11,8 @@ import torchrl.objectives as peer
 import torchrl.objectives.multiagent as peer_multiagent
 from cases import CASES
 from tensordict import TensorDictBase
-from tensordict.nn import InteractionType, TensorDictModule, TensorDictModuleBase, interaction_type
+from tensordict.nn import InteractionType, TensorDictModule, TensorDictModuleBase
+from tensordict.nn.probabilistic import interaction_type
 from torch import nn
 from torch.testing import assert_close
 from torchrl.modules import ActorValueOperator

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torchrl.objectives as peer
 from cases import CASES, key
+from peers import require
 from support import FixedNoise, outputs
 from tensordict import TensorDictBase
 from torch.testing import assert_close
@@ -17,9 +18,13 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 SHARED = [case for case in CASES if hasattr(peer, case.name)]
 # These read a terminal state beyond the bootstrap, which the contract forbids; docs/migrating.md lists them.
 READ_TERMINAL_STATES = ("REDQLoss", "CQLLoss")
+# rlcore follows TorchRL 0.15 beside any version, and older ones give other numbers or outputs for these.
+CHANGED_LOSSES = ("ReinforceLoss", "CQLLoss", "ClipPPOLoss")
 
 
 def both(case, modules=None, **options):
+    if case.name in CHANGED_LOSSES or "max_importance_ratio" in options:
+        require("torchrl 0.15", "this comparison")
     modules = [module.double() for module in modules or case.modules()]
     theirs = case.peer(peer, copy.deepcopy(modules), **options).double()
     for name, tensor in theirs.state_dict().items():
@@ -131,6 +136,8 @@ def test_other_estimators_on_sequences(case, estimator):
     ids=str,
 )
 def test_importance_weights_and_n_step_returns(case):
+    if case.name in ("QMixerLoss", "IQLLoss", "DiscreteIQLLoss", "REDQLoss", "CrossQLoss", "DiscreteCQLLoss"):
+        require("torchrl 0.15", "this comparison")
     ours, theirs = both(case)
     batch = clean_batch(case)
     batch["priority_weight"] = torch.rand(8, dtype=torch.float64)

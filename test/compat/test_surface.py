@@ -11,6 +11,7 @@ import pytest
 import torch
 import torchrl.objectives as peer
 from cases import CASES
+from peers import needs, require
 from support import FixedNoise
 from tensordict import TensorDict
 from torch.testing import assert_close
@@ -42,6 +43,7 @@ def arguments(cls):
     return found
 
 
+@needs("torchrl 0.15", "the comparison of names and defaults")
 @pytest.mark.parametrize(("ours", "theirs"), CLASSES, ids=lambda cls: cls.__name__)
 def test_arguments_defaults_and_accepted_keys(ours, theirs):
     mine = arguments(ours)
@@ -63,6 +65,7 @@ def test_arguments_defaults_and_accepted_keys(ours, theirs):
         assert default is None or ours.default_value_estimator.name == default.name
 
 
+@needs("torchrl 0.15", "the comparison of names and defaults")
 @pytest.mark.parametrize("case", [case for case in SHARED if case.name != "DistributionalDQNLoss"], ids=str)
 def test_in_keys_and_out_keys(case):
     ours, theirs = (case.peer(library, case.modules()) for library in (objectives, peer))
@@ -93,6 +96,8 @@ def test_in_keys_and_out_keys(case):
     ],
 )
 def test_module_names(path):
+    if "mappo" in path:
+        require("torchrl 0.13", path)
     module, name = path.rsplit(".", 1)
     assert all(
         name in dir(importlib.import_module(f"{library}.objectives.{module}")) for library in ("rlcore", "torchrl")

@@ -4,8 +4,8 @@ import copy
 
 import pytest
 import torch
+from peers import collector, require
 from tensordict.nn import TensorDictSequential
-from torchrl.collectors import Collector
 from torchrl.data import LazyTensorStorage, SamplerWithoutReplacement, TensorDictReplayBuffer
 from torchrl.envs import GymEnv
 from torchrl.modules import MLP, EGreedyModule, ProbabilisticActor, QValueActor, TanhNormal, ValueOperator
@@ -20,6 +20,8 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 def test_a_trainer_moves_the_networks_and_their_targets(name):
     from tensordict.nn import NormalParamExtractor, TensorDictModule
 
+    if name in ("TD3", "DQN"):
+        require("torchrl 0.12", f"{name}Trainer")
     env, options = GymEnv("CartPole-v1" if name == "DQN" else "Pendulum-v1"), {}
     trunk = TensorDictModule(torch.nn.Sequential(MLP(3, 2), NormalParamExtractor()), ["observation"], ["loc", "scale"])
     policy = actor = ProbabilisticActor(
@@ -51,7 +53,7 @@ def test_a_trainer_moves_the_networks_and_their_targets(name):
     sampler = SamplerWithoutReplacement() if name == "PPO" else None
     before = copy.deepcopy(loss.state_dict())
     getattr(algorithms, name + "Trainer")(
-        collector=Collector(env, policy, frames_per_batch=50, total_frames=150, auto_register_policy_transforms=False),
+        collector=collector(env, policy, frames_per_batch=50, total_frames=150),
         total_frames=150,
         frame_skip=1,
         optim_steps_per_batch=2,

@@ -7,6 +7,7 @@ import torch
 from cases import CASES, key
 from devices.pretend import CPU, never_waiting, on_both, put
 from devices.scenes import build, data, steady, update
+from peers import PercentileValueNorm, PopArtValueNorm, RunningValueNorm
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
 from torchrl import modules as rl
@@ -124,12 +125,12 @@ def test_a_spec_that_stayed_on_the_cpu(name):
     on_both(lambda device: steady(build(case, device, **options), data(case, device)))
 
 
-@pytest.mark.parametrize("kind", [rl.PopArtValueNorm, rl.RunningValueNorm, rl.PercentileValueNorm])
+@pytest.mark.parametrize("kind", [PopArtValueNorm, RunningValueNorm, PercentileValueNorm])
 def test_value_normalisers(kind):
     case = NAMED["MAPPOLoss"]
 
     def scenario(device):
-        loss = build(case, device, value_norm=kind(), advantage_norm=rl.RunningValueNorm(), normalize_advantage=False)
+        loss = build(case, device, value_norm=kind(), advantage_norm=RunningValueNorm(), normalize_advantage=False)
         return steady(loss, data(case, device)), loss.state_dict()
 
     on_both(scenario)
@@ -140,7 +141,7 @@ def test_a_normaliser_that_is_set_later_and_sees_padding():
 
     def scenario(device):
         loss, batch = build(case, device), data(case, CPU)
-        loss.value_norm = rl.PopArtValueNorm()
+        loss.value_norm = PopArtValueNorm()
         batch["collector", "mask"] = torch.arange(8) < 6
         return update(loss, put(batch, device)), loss.state_dict()  # A normaliser takes only the live rows.
 

@@ -4,7 +4,7 @@ import torch
 import torch.distributions as D
 from formulas.harness import distance, draw, formula, normal
 from formulas.settings import REDUCTIONS, SEPARATE, SHAPES
-from torchrl.modules import RunningValueNorm
+from peers import RunningValueNorm, require
 
 from rlcore import toy
 
@@ -21,6 +21,7 @@ def nearly_equal(data, now):
 
 
 def used_norm():
+    require("torchrl 0.14", "ValueNorm.scale")
     norm = RunningValueNorm().double()
     norm.update(torch.tensor([[-2.0], [1.0], [5.0]]).double())
     return norm
@@ -119,9 +120,9 @@ BONUS = (
     {"entropy_bonus": False},
 )
 SCALED = (
-    {"advantage_norm": used_norm()},
-    {"advantage_norm": used_norm(), "training": False},
-    {"advantage_norm": used_norm(), "edit": estimated_earlier},
+    {"advantage_norm": used_norm},
+    {"advantage_norm": used_norm, "training": False},
+    {"advantage_norm": used_norm, "edit": estimated_earlier},
 )
 CATEGORICAL = {"networks": (toy.categorical_actor, toy.state_critic)}
 PPO = (
@@ -129,7 +130,7 @@ PPO = (
     *BONUS,
     *({**setting, "normalize_advantage": False} for setting in SCALED),
     {"log_explained_variance": False},
-    {"value_norm": used_norm(), "clip_value": 0.2},
+    {"value_norm": used_norm, "clip_value": 0.2},
     {"group": "agents", "normalize_advantage": True, "normalize_advantage_exclude_dims": ()},
     {"group": "agents", "normalize_advantage": True, "normalize_advantage_exclude_dims": (-2,), "size": (3, 6)},
     {"delay_actor": True},
@@ -165,9 +166,9 @@ def clip_ppo(m, b, clip_epsilon=0.2, clip_value=None, **options):
     "MAPPOLoss IPPOLoss",
     *PPO,
     *CLIPS,
-    {"value_norm": used_norm()},
-    {"value_norm": used_norm(), "training": False},
-    {"value_norm": used_norm(), "clip_value": 0.1, "edit": estimated_earlier},
+    {"value_norm": used_norm},
+    {"value_norm": used_norm, "training": False},
+    {"value_norm": used_norm, "clip_value": 0.1, "edit": estimated_earlier},
 )
 def mappo(m, b, normalize_advantage=True, normalize_advantage_exclude_dims=(-2,), **options):
     options |= {"normalize_advantage_exclude_dims": normalize_advantage_exclude_dims}
@@ -226,9 +227,9 @@ def reinforce(m, b, delay_value=False, loss_critic_type="smooth_l1", clip_value=
     {"without": ["delay_value"]},
     {"estimator": {"value_type": "tdlambda", "gamma": 0.9, "lmbda": 0.6}},
     *({"edit": estimated_earlier, "clip_value": 0.3, "loss_function": kind} for kind in ("l1", "l2", "smooth_l1")),
-    {"value_norm": used_norm()},
-    {"value_norm": used_norm(), "training": False},
-    {"value_norm": used_norm(), "clip_value": 0.1},
+    {"value_norm": used_norm},
+    {"value_norm": used_norm, "training": False},
+    {"value_norm": used_norm, "clip_value": 0.1},
 )
 def value(m, b, loss_function="l2", delay_value=False, clip_value=None, value_norm=None):
     critic = m.net("value_network")

@@ -57,6 +57,7 @@ def check(
     **options,
 ):
     (formula,) = formulas_of(case)
+    options = {name: x() if x is on_policy.used_norm else x for name, x in options.items()}
     if networks:
         case = replace(case, networks=networks, discrete=case.discrete or networks[0] is toy.categorical_actor)
     case = replace(case, options={name: x for name, x in case.options.items() if name not in without})

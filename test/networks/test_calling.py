@@ -100,7 +100,7 @@ def test_both_ways_agree(name, changes, distribution, team, critics, safe):
 
 
 def test_modes_inside_a_loss():
-    from tensordict.nn import InteractionType, interaction_type
+    from tensordict.nn.probabilistic import InteractionType, interaction_type
     from torchrl.modules import recurrent_mode
 
     critic, seen = toy.state_critic(), set()

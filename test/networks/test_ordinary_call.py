@@ -2,14 +2,17 @@
 
 import copy
 import threading
+import warnings
 
 import pytest
 import torch
 import torch.distributions as D
+from peers import has, needs, require
 from tensordict import NonTensorStack, TensorDict, lazy_stack
-from tensordict.nn import InteractionType, NormalParamExtractor, interaction_type, set_interaction_type
+from tensordict.nn import InteractionType, NormalParamExtractor, set_interaction_type
 from tensordict.nn import TensorDictModule as Module
 from tensordict.nn import TensorDictSequential as Sequence
+from tensordict.nn.probabilistic import interaction_type
 from torch import nn
 from torch.testing import assert_close
 from torchrl import modules as rl
@@ -224,6 +227,8 @@ def test_a_discrete_critic_may_read_the_actors_logits(stored):
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize("form", ["plain", "greedy", "ppo"])
 def test_the_noise_of_a_noisy_layer_is_trained(form, training):
+    if not training:
+        require("torchrl 0.12", "noise in eval mode")
     layers = nn.Sequential(rl.NoisyLinear(4, 5, std_init=0.5), nn.Tanh(), rl.NoisyLinear(5, 3, std_init=0.5))
     batch = transitions(*[TensorDict(observation=torch.randn(6, 4), batch_size=[6]) for _ in range(2)])
     with set_interaction_type(RANDOM):
@@ -244,6 +249,30 @@ def test_the_noise_of_a_noisy_layer_is_trained(form, training):
     assert torch.autograd.grad(found, layers[0].weight_sigma)[0].any()
 
 
+def test_a_thread_that_acts_gets_a_warning_only_where_threads_share_the_mode():
+    entered, finished = threading.Event(), threading.Event()
+
+    def act(observation):
+        entered.set()
+        finished.wait(10)
+        return observation
+
+    loss, batch = O.PPOLoss(toy.gaussian_actor(), toy.state_critic()), toy.batch()
+    idle = threading.Thread(target=finished.wait, args=(10,))
+    acting = threading.Thread(target=Module(act, ["observation"], ["action"]), args=(toy.batch(),))
+    said = []
+    for thread in (idle, acting):
+        thread.start()
+        assert thread is idle or entered.wait(10)
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            loss(batch)
+        said.append(any("Install tensordict 0.15" in str(one.message) for one in caught))
+    finished.set()
+    idle.join(), acting.join()
+    assert said == [False, not has("tensordict 0.15")]
+
+
+@needs("tensordict 0.15", "an exploration mode for each thread")
 @pytest.mark.parametrize("kind", [O.SACLoss, O.CrossQLoss, O.MPOLoss, O.CQLLoss])
 def test_a_collectors_thread_sees_its_own_mode_and_weights_throughout_a_loss(kind):
     class Pause(nn.Module):

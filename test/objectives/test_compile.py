@@ -5,10 +5,10 @@ import copy
 import pytest
 import torch
 from cases import CASES
+from peers import PopArtValueNorm
 from support import gradients
 from tensordict.nn import TensorDictModule
 from torch.testing import assert_close
-from torchrl.modules import PopArtValueNorm
 
 import rlcore
 from rlcore import objectives, toy

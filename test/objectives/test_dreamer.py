@@ -6,6 +6,7 @@ import pickle
 import pytest
 import torch
 import torchrl.objectives as peer
+from peers import require
 from support import FixedNoise, assert_same, evaluate
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch.testing import assert_close
@@ -138,6 +139,8 @@ def test_a_chosen_lambda_gives_lambda_returns():
 
 @every
 def test_compiles_as_one_graph(kind):
+    if kind == "Actor":
+        require("torchrl 0.15", "compiling a rollout")
     torch._dynamo.reset()
     loss, batch, results = make(kind), data(kind)[..., :3], []
     for call in (loss, torch.compile(loss, fullgraph=True, backend="eager")):

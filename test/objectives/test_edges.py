@@ -7,6 +7,7 @@ import pytest
 import torch
 import torchrl.objectives as peer
 from cases import CASES
+from peers import PercentileValueNorm, PopArtValueNorm, RunningValueNorm
 from support import FixedNoise, assert_same, evaluate, gradients
 from tensordict import TensorDict
 from tensordict.nn import CompositeDistribution, NormalParamExtractor, TensorDictModule, TensorDictSequential
@@ -226,7 +227,7 @@ def test_a_shared_trunk_gets_torchrls_gradient(name, head_only, separate):
     assert_close(*results)
 
 
-@pytest.mark.parametrize("normaliser", [rl.PopArtValueNorm, rl.RunningValueNorm, rl.PercentileValueNorm])
+@pytest.mark.parametrize("normaliser", [PopArtValueNorm, RunningValueNorm, PercentileValueNorm])
 @pytest.mark.parametrize("role", ["value_norm", "advantage_norm"])
 def test_running_normalisers_equal_torchrls_and_leave_out_padding(normaliser, role):
     modules, batch = (

@@ -2,11 +2,11 @@ import copy
 
 import pytest
 import torch
+from peers import PopArtValueNorm
 from support import FixedNoise
 from torch.testing import assert_close
 from torchrl.data import LazyTensorStorage, TensorDictPrioritizedReplayBuffer
 from torchrl.data.postprocs import MultiStep
-from torchrl.modules import PopArtValueNorm
 
 import rlcore
 from rlcore import objectives, toy

@@ -4,6 +4,7 @@ import warnings
 
 import pytest
 import torch
+from peers import require
 from torch.testing import assert_close
 
 import rlcore
@@ -14,6 +15,7 @@ from rlcore.training.compiled.rewrites import rewritten
 @pytest.fixture
 def traced(monkeypatch):
     """Run each graph as it would go to the compiler, with no compiler."""
+    require("torch 2.13", "the compiled step")
     monkeypatch.setattr(inductor, "compile_graph", lambda graph, _: rewritten(graph))
     monkeypatch.setattr(inductor, "lacks_compiler", lambda: False)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode, redispatch_function
+from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 _LEAVE_TORCH = ("numpy", "__array__", "__dlpack__", "data_ptr")
@@ -34,7 +34,7 @@ class HostReads(TorchFunctionMode):
             "grad",
         ):  # A mode is off within the call that it handles, and these run the user's code.
             with self:
-                return redispatch_function(func, types, args, kwargs)
+                return torch.overrides.redispatch_function(func, types, args, kwargs)
         lists = (
             [one for one in (*args, *kwargs.values()) if isinstance(one, list | tuple)] if name in _FROM_LISTS else []
         )

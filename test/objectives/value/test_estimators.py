@@ -6,6 +6,7 @@ import pickle
 import pytest
 import torch
 import torchrl.objectives.value as peer
+from peers import require
 from support import loop_estimate
 from tensordict import TensorDict
 from tensordict.nn import TensorDictModule
@@ -114,6 +115,8 @@ def test_equals_a_loop_with_per_step_gamma_and_n_step_counts(kind):
     ids=str,
 )
 def test_equals_torchrl(name, options):
+    if name in ("MultiAgentGAE", "VTrace") or options.keys() & {"value_chunk_size", "num_chunks", "group_key"}:
+        require("torchrl 0.15", "this comparison")
     group = "agents" if name == "MultiAgentGAE" else None
     batch, critic = rollout(group).set("task", torch.randint(2, (2, 8))), toy.state_critic(group).double()
     batch["next", "truncated"] = batch["next", "done"] & ~batch["next", "terminated"]

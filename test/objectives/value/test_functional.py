@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from peers import require
 from support import loop_estimate
 from torch.testing import assert_close
 from torchrl.objectives.value import functional as peer
@@ -62,6 +63,8 @@ def test_equals_a_float64_loop(kind, steps, gamma, lmbda, time_dim):
 
 @pytest.mark.parametrize("name", [*peer.__all__, "reward2go"])
 def test_equals_torchrl(name):
+    if name == "vtrace_advantage_estimate":
+        require("torchrl 0.15", "this comparison")
     data = inputs(3, 12, 1)
     signature = inspect.signature(getattr(peer, name)).parameters
     assert [(p.name, p.default) for p in signature.values()] == [
