@@ -11,6 +11,7 @@ from rlcore.core.coefficients import Coefficient
 from rlcore.core.terms import term
 from rlcore.networks.direct.trust import set_direct_calls
 from rlcore.objectives import CombinedLoss, LossModule
+from rlcore.patch import patch_torchrl
 from rlcore.training.checkpoint import CheckpointError
 from rlcore.training.distributed import distribute
 from rlcore.training.export import export_policy, load_policy
@@ -32,6 +33,7 @@ __all__ = [
     "load_policy",
     "n_step",
     "pad_episodes",
+    "patch_torchrl",
     "set_direct_calls",
     "term",
 ]

@@ -8,9 +8,14 @@ from collections.abc import Sequence
 from importlib.abc import MetaPathFinder
 
 import torchrl.objectives as peer
-import torchrl.objectives.multiagent as peer_multiagent
 import torchrl.objectives.value as peer_value
 from tensordict.nn import TensorDictModuleBase
+from torch import nn
+
+from rlcore.compat.originals import original
+from rlcore.networks.direct.slots import Slot, slots, tensor_at
+
+_PeerEstimator, _PeerUpdater = peer_value.ValueEstimatorBase, peer.TargetNetUpdater  # As they are before any patch.
 
 
 def register_loss(cls: type) -> None:
@@ -27,12 +32,33 @@ class UpdaterType(peer.TargetNetUpdater):  # type: ignore[misc]
 
 def is_peer_estimator(value: object) -> bool:
     """Say whether ``value`` is one of TorchRL's estimators, or such a class."""
-    return issubclass(value if isinstance(value, type) else type(value), peer_value.ValueEstimatorBase)
+    return issubclass(value if isinstance(value, type) else type(value), _PeerEstimator)
+
+
+def is_peer_member(member: object) -> bool:
+    """Say whether this is a member of TorchRL's ``ValueEstimators``."""
+    return isinstance(member, peer.ValueEstimators)
+
+
+def is_peer_loss(value: object) -> bool:
+    """Say whether ``value`` inherits TorchRL's ``LossModule``, as opposed to being registered with it."""
+    return peer.LossModule in type(value).__mro__
+
+
+def peer_target_slots(loss: nn.Module) -> list[tuple[Slot, Slot]]:
+    """Return the weights of one of TorchRL's losses that its own updaters would move, each with its target."""
+    _PeerUpdater(loss)  # It checks the loss, and tells it that it has an updater.
+    pairs = []
+    for name, holder in loss.named_children():
+        if name.startswith("target_") and name.endswith("_params"):
+            sources = {slot[2]: slot for slot in slots(getattr(loss, name.removeprefix("target_")))}
+            pairs += [(sources[slot[2]], slot) for slot in slots(holder)]
+    return [(source, target) for source, target in pairs if tensor_at(source).requires_grad]
 
 
 def private_methods_of_twin(cls: type) -> set[str]:
     """Return the private methods and properties of the TorchRL classes that are named as the class's parents are."""
-    twins = [getattr(module, base.__name__, None) for base in cls.__mro__[1:] for module in _MODULES]
+    twins = [original(base.__name__) for base in cls.__mro__[1:] if base.__module__.startswith("rlcore.")]
     return {
         name
         for twin in twins
@@ -44,9 +70,6 @@ def private_methods_of_twin(cls: type) -> set[str]:
 
 def _is_code(member: object) -> bool:
     return inspect.isfunction(member) or isinstance(member, property | staticmethod | classmethod)
-
-
-_MODULES = (peer, peer_multiagent, peer_value)
 
 
 def _advice(name: str) -> str:

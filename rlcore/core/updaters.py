@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from rlcore.compat.types import UpdaterType
+from rlcore.compat.originals import restore_original
+from rlcore.compat.types import UpdaterType, is_peer_loss, peer_target_slots
 from rlcore.core.network_set import network_sets, target_networks
 from rlcore.networks.direct.slots import Slot, tensor_at
 from rlcore.networks.members import Member
@@ -31,17 +32,18 @@ class TargetNetUpdater(UpdaterType):
         name = type(self).__name__
         loss = loss_module.module if isinstance(loss_module, DistributedDataParallel) else loss_module
         loss = getattr(loss, "_orig_mod", loss)
-        if not hasattr(loss, "network_set"):
-            raise TypeError(f"{name}: {type(loss).__name__} is not an rlcore loss. Use its own library's updater.")
+        is_peer = is_peer_loss(loss)
+        if not (is_peer or hasattr(loss, "network_set")):
+            raise TypeError(f"{name}: {type(loss).__name__} is not a loss. Pass one of rlcore's or of TorchRL's.")
         self.loss_module = loss
-        self._networks = target_networks(loss)
-        if not self._networks:
+        self._networks = [] if is_peer else target_networks(loss)
+        if not (is_peer or self._networks):
             raise ValueError(
                 f"{name}: {type(loss).__name__} has no target network. Turn on one of its delay_* options."
             )
-        self._sets = network_sets(loss)
+        self._sets = [] if is_peer else network_sets(loss)
         self._fitted: list[list[Member]] = []
-        self._slots: list[tuple[Slot, Slot]] = []
+        self._slots: list[tuple[Slot, Slot]] = peer_target_slots(loss) if is_peer else []
         for networks in self._sets:
             networks.updater = self
         self.init_()
@@ -78,6 +80,12 @@ class TargetNetUpdater(UpdaterType):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Restore what ``state_dict`` returned."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_target_names" in state:
+            restore_original(self, state)
+        else:
+            self.__dict__.update(state)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({type(self.loss_module).__name__})"

@@ -20,6 +20,7 @@ from rlcore.batch.transitions import Transitions
 from rlcore.check.diagnosis import diagnose
 from rlcore.check.findings import Finding
 from rlcore.compat import members, overrides
+from rlcore.compat.originals import restore_original
 from rlcore.compat.types import register_loss
 from rlcore.core import stored
 from rlcore.core.across_ranks import replace_across_ranks, with_plain_tensors
@@ -151,6 +152,12 @@ class LossModule(TensorDictModuleBase):
         def __setattr__(self, name: str, value: object) -> None:
             attributes = self.__dict__.get("_attribute_router")
             super().__setattr__(name, value) if attributes is None else attributes.set(name, value)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "batch_reader" in state:
+            super().__setstate__(state)  # type: ignore[no-untyped-call]
+        else:
+            restore_original(self, state)
 
     # What a subclass writes.
 

@@ -17,6 +17,7 @@ from rlcore.batch.keys import BatchKeys, Key, Setting, each, join
 from rlcore.batch.transitions import Transitions
 from rlcore.compat import members, overrides
 from rlcore.compat.estimators import ask_value_estimate, what_was_asked
+from rlcore.compat.originals import restore_original
 from rlcore.core.arguments import check_constructor, with_all_arguments
 from rlcore.core.coefficients import CoefficientSet, Factor, FactorCoefficient
 from rlcore.core.forwarded import Forwarded
@@ -178,6 +179,12 @@ class ValueEstimatorBase(TensorDictModuleBase):
                 self._hold(name, value)
             elif held is None or not held.take(name, value):
                 super().__setattr__(name, value)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "batch_reader" in state:
+            super().__setstate__(state)  # type: ignore[no-untyped-call]
+        else:
+            restore_original(self, state)
 
     def _hold(self, name: str, module: object) -> None:
         # Not a submodule: a loss that holds this estimator would list its parameters a second time.

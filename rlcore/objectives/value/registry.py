@@ -8,7 +8,7 @@ from enum import Enum
 from typing import Any, TypeAlias, TypeVar
 
 from rlcore.batch.errors import UnknownNameError, nearest
-from rlcore.compat.types import is_peer_estimator
+from rlcore.compat.types import is_peer_estimator, is_peer_member
 from rlcore.objectives.value import advantages
 from rlcore.objectives.value.base import ValueEstimatorBase
 
@@ -25,6 +25,11 @@ class ValueEstimators(Enum):
     MAGAE = "MAGAE"
     VTrace = "VTrace"
     Retrace = "Retrace"
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Enum) and is_peer_member(other) and other.name == self.name)
+
+    __hash__ = Enum.__hash__
 
 
 EstimatorChoice: TypeAlias = Enum | str | type[ValueEstimatorBase] | ValueEstimatorBase
