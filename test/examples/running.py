@@ -13,6 +13,11 @@ import time
 from pathlib import Path
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
+MAPPO = "multiagent/mappo_ippo"
+TEAM = (
+    "env.max_steps=10 collector.frames_per_batch=40 collector.n_iters=2 train.num_epochs=1 "
+    "train.minibatch_size=20 eval.evaluation_episodes=2"
+)
 # Importing these takes most of a short run's time, so one server does it and forks.
 SERVER = multiprocessing.get_context("forkserver")
 SERVER.set_forkserver_preload(
@@ -23,19 +28,20 @@ SERVER.set_forkserver_preload(
 )
 
 
-def _as_main(script, arguments, folder, log):
+def _as_main(script, arguments, folder, log, environment):
     os.chdir(folder)
     os.environ.pop("DISPLAY", None)
+    os.environ.update(environment)
     for stream in (1, 2):
         os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream)
     sys.argv, sys.path = [script, *arguments], [str(Path(script).parent), *filter(None, sys.path)]
     runpy.run_path(script, run_name="__main__")
 
 
-def run(script, options, folder, code=0):
+def run(script, options, folder, code=0, environment=()):
     """Return what the script printed. It must end with this exit code."""
     with tempfile.NamedTemporaryFile("r", encoding="utf-8") as log:
-        arguments = (str(EXAMPLES / f"{script}.py"), shlex.split(options), folder, log.name)
+        arguments = (str(EXAMPLES / f"{script}.py"), shlex.split(options), folder, log.name, environment)
         process = SERVER.Process(target=_as_main, args=arguments)
         process.start()
         process.join(200)

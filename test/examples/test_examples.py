@@ -1,27 +1,19 @@
 """Runs a short version of every example as a user would, and checks what it wrote."""
 
-import contextlib
-import csv
 import math
 import os
 import re
 import shutil
 import signal
-import subprocess
-import sys
-import time
 from pathlib import Path
 
 import pytest
 import torch
+from examples.running import EXAMPLES, MAPPO, TEAM, rows, run, run_fresh, running, wait_for
 from PIL import Image
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
-MAPPO = "multiagent/mappo_ippo"
-TEAM = (
-    "env.max_steps=10 collector.frames_per_batch=40 collector.n_iters=2 train.num_epochs=1 "
-    "train.minibatch_size=20 eval.evaluation_episodes=2"
-)
+import rlcore
+
 SHORT = "iterations=2 updates=3"
 TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
 RUNS = [
@@ -29,7 +21,11 @@ RUNS = [
         MAPPO,
         f"{TEAM} model.centralised_critic=false model.shared_parameters=false logger.backend=tensorboard",
     ),
+    (MAPPO, f"{TEAM} env.continuous_actions=false env.scenario_name=simple_tag env.scenario.num_good_agents=2"),
+    (MAPPO, f"{TEAM} env.scenario_name=football env.scenario.dict_obs=true"),
     ("multiagent/iql", TEAM),
+    ("multiagent/maddpg_iddpg", f"{TEAM} env.scenario_name=mpe2.simple_speaker_listener_v4"),
+    ("multiagent/recurrent_qmix", f"{TEAM} env.scenario_name=mpe2.simple_tag_v4 env.scenario.max_cycles=7"),
     ("multiagent/qmix_vdn", TEAM),
     ("multiagent/qmix_vdn", f"{TEAM} loss.mixer_type=vdn env.scenario_name=balance"),
     ("multiagent/maddpg_iddpg", TEAM),
@@ -54,57 +50,14 @@ RUNS = [
 ]
 
 
-def start(script, options, folder, launcher=(), prefix=(), **streams):
-    command = [*prefix, sys.executable, *launcher, str(EXAMPLES / f"{script}.py"), *options.split()]
-    environment = {name: value for name, value in os.environ.items() if name != "DISPLAY"}
-    streams = streams or {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    return subprocess.Popen(
-        command,
-        cwd=folder,
-        env={**environment, "GLOO_SOCKET_IFNAME": "lo"},
-        text=True,
-        start_new_session=True,
-        **streams,
-    )
-
-
-def run(script, options, folder, code=0, **how):
-    with running(script, options, folder, **how) as process:
-        printed = process.communicate(timeout=200)[0]
-    assert process.returncode == code, printed[-3000:]
-    return printed
-
-
-@contextlib.contextmanager
-def running(*arguments, **how):
-    process = start(*arguments, **how)
-    try:
-        yield process
-    finally:
-        if process.poll() is None:
-            process.terminate()
-            process.communicate(timeout=60)
-
-
-def rows(folder):
-    with open(folder / "metrics.csv") as file:
-        return [{name: float(value) for name, value in row.items() if value} for row in csv.DictReader(file)]
-
-
-def wait_for(condition, process):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert process.poll() is None and time.monotonic() < deadline
-        time.sleep(0.05)
-
-
 def test_every_example_is_run():
     scripts = {
         path.relative_to(EXAMPLES).with_suffix("").as_posix()
         for path in EXAMPLES.rglob("*.py")
         if "\npython examples/" in path.read_text()
     }
-    assert scripts - {script for script, _ in RUNS} == {"quickstart", "uneven_episodes", "mpo_async"}
+    elsewhere = {"quickstart", "uneven_episodes", "mpo_async", "runs", "ppo", "ppo_pixels"}
+    assert scripts - {script for script, _ in RUNS} == elsewhere
 
 
 @pytest.mark.parametrize(("script", "options"), RUNS)
@@ -118,6 +71,10 @@ def test_a_short_run_leaves_its_files(script, options, tmp_path):
     assert Image.open(folder / "learning_curve.png").size == (600, 400)
     assert torch.load(folder / "checkpoint.pt", weights_only=True)["steps"] > 0
     assert ("tensorboard" in options) == bool(list(folder.rglob("events.out.*")))
+    if script != "dreamer" and "compile" not in options:
+        run("runs", f"export {folder}", tmp_path)
+        has_memory = any(word in script for word in ("recurrent", "mixed", "lstm", "rnn"))
+        assert bool(rlcore.load_policy(folder / "policy.pt2").initial_state(1)) == has_memory
 
 
 def test_quickstart_and_uneven_episodes_learn(tmp_path):
@@ -126,36 +83,9 @@ def test_quickstart_and_uneven_episodes_learn(tmp_path):
     assert float(re.findall(r"mean reward ([\d.]+)", run("uneven_episodes", "", tmp_path))[-1]) > 0.8
 
 
-def test_a_config_means_the_same_however_it_is_typed(tmp_path):
-    original = (EXAMPLES / f"{MAPPO}.yaml").read_text()
-    retyped = original.replace("1e-3", "0.001").replace("true", "True").replace("\n", "\r\n")
-    (tmp_path / "mine.yaml").write_bytes(retyped.encode("utf-8-sig"))
-    results = []
-    for name, flags in (("a", ""), ("b", f"--config-path {tmp_path} --config-name mine")):
-        run(MAPPO, f"{flags} {TEAM} hydra.run.dir={name}", tmp_path)
-        results.append([{**row, "seconds": 0} for row in rows(tmp_path / name)])
-    assert results[0] == results[1]
-
-
-@pytest.mark.parametrize(
-    ("option", "hint"),
-    [
-        ("train.lrr=1", "Did you mean train.lr?"),
-        ("train.lr=fast", "train.lr"),
-        ("loss.gamma=2", "0 to 1"),
-        ("env.scenario_name=navigaton", "Did you mean navigation?"),
-        ("eval.render=true", "xvfb-run"),
-        ("resume=nowhere", "no checkpoint"),
-    ],
-)
-def test_a_mistake_gets_a_short_message(option, hint, tmp_path):
-    printed = run(MAPPO, f"{TEAM} {option}", tmp_path, code=1)
-    assert hint in printed and len(printed.splitlines()) == 1
-
-
 @pytest.mark.skipif(shutil.which("xvfb-run") is None, reason="rendering needs Xvfb")
 def test_render_saves_a_gif(tmp_path):
-    run(MAPPO, f"{TEAM} eval.render=true hydra.run.dir=out", tmp_path, prefix=["xvfb-run", "-a"])
+    run_fresh(MAPPO, f"{TEAM} eval.render=true hydra.run.dir=out", tmp_path, prefix=["xvfb-run", "-a"])
     assert Image.open(tmp_path / "out" / "team.gif").n_frames > 1
 
 
@@ -183,7 +113,7 @@ def test_a_killed_rank_ends_the_job_and_a_restart_resumes(tmp_path):
         process.communicate(timeout=30)
     assert process.returncode != 0 and not any(Path(f"/proc/{rank}").exists() for rank in ranks)
     done = len(torch.load(tmp_path / "job" / "checkpoint.pt")["extra"]["rows"])
-    printed = run(
+    printed = run_fresh(
         MAPPO,
         f"{TEAM} collector.n_iters={done + 1} resume=job hydra.run.dir=job",
         tmp_path,
@@ -196,7 +126,7 @@ ASYNC = "updates=40 min_sequences=50 samples_per_insert=16 startup_seconds=2 hyd
 
 
 def test_the_learner_waits_for_slow_actors_and_holds_the_ratio(tmp_path):
-    assert "Waiting for the actors: 0 of 50" in run("mpo_async", f"{ASYNC} iterations=6", tmp_path)
+    assert "Waiting for the actors: 0 of 50" in run_fresh("mpo_async", f"{ASYNC} iterations=6", tmp_path)
     assert all(row["samples_per_insert"] == pytest.approx(16, rel=0.1) for row in rows(tmp_path / "out")[3:])
 
 
@@ -209,3 +139,13 @@ def test_a_dead_actor_is_named_and_nothing_is_left_behind(tmp_path):
     assert process.returncode == 1 and f"actor 1 (pid {started[1]}) died" in printed and "Traceback" not in printed
     assert not any(Path(f"/proc/{pid}").exists() for pid in started)
     assert torch.load(tmp_path / "out" / "checkpoint.pt")["steps"] >= 40
+
+
+def test_the_copied_examples_are_whole(tmp_path):
+    run("__main__", "mine", tmp_path)
+    files = [
+        {x.relative_to(root) for x in root.rglob("*.[py]*") if x.suffix != ".pyc"}
+        for root in (EXAMPLES, tmp_path / "mine")
+    ]
+    assert files[0] - files[1] == {Path("__main__.py")}
+    assert "exists" in run("__main__", "mine", tmp_path, code=2)

@@ -1,0 +1,5 @@
+# Cut down to what is read.
+hydra:
+  job:
+    name: options
+    config_name: sac
