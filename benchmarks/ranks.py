@@ -1,8 +1,9 @@
 """Frames a second of the MAPPO example, in one process and on ranks that each have one process's batch.
 
-python benchmarks/ranks.py [--ranks 2] [--iterations 16]
+python benchmarks/ranks.py [--ranks 2] [--iterations 10] [--rounds 3]
 
 It times collecting, training, logging and saving. Start-up, the first iteration and evaluation are left out.
+The two take turns, and each figure is the median of its rounds.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from statistics import median
 
 from omegaconf import OmegaConf
 from timing import processor
@@ -46,15 +48,17 @@ def frames_a_second(ranks: int, iterations: int) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--ranks", type=int, default=2)
-    parser.add_argument("--iterations", type=int, default=16)
+    parser.add_argument("--iterations", type=int, default=10)
+    parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     if options.ranks < 2 or options.iterations < 2:
         parser.error("--ranks and --iterations must be 2 or more")
     print(f"{processor()}, {os.cpu_count()} cores, one thread for each process")
-    alone = frames_a_second(1, options.iterations)
-    print(f"1 process: {alone:8.0f} frames/s", flush=True)
-    shared = frames_a_second(options.ranks, options.iterations)
+    rounds = [[frames_a_second(n, options.iterations) for n in (1, options.ranks)] for _ in range(options.rounds)]
+    alone, shared = map(median, zip(*rounds, strict=True))
+    print(f"1 process: {alone:8.0f} frames/s")
     print(f"{options.ranks} ranks:   {shared:8.0f} frames/s, {shared / alone:.2f} times as many")
+    print("In each round:", *[f"{many / one:.2f}" for one, many in rounds])
 
 
 if __name__ == "__main__":
