@@ -19,7 +19,8 @@ class Feature:
     needs: str
 
 
-COMPILED_STEP = Feature(hasattr(torch.overrides, "redispatch_function"), "torch 2.13")
+# It leans on torch's tracing machinery as a whole, so no single name tells.
+COMPILED_STEP = Feature(torch.__version__ >= "2.13.0a0", "torch 2.13")
 MODES_BY_THREAD = Feature(
     "thread_local" in inspect.signature(set_interaction_type.__init__).parameters, "tensordict 0.15"
 )

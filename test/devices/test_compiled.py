@@ -5,10 +5,11 @@ import torch
 from cases import CASES
 from devices.pretend import DEVICE, on_both, pretend
 from devices.scenes import build, data
+from peers import needs
 
 import rlcore
 
-pytestmark = pytest.mark.filterwarnings("ignore:Learner")
+pytestmark = [pytest.mark.filterwarnings("ignore:Learner"), needs("torch 2.13", "the compiled step")]
 
 
 def learner_on(case, device, **options):

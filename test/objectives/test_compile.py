@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from cases import CASES
-from peers import PopArtValueNorm
+from peers import PopArtValueNorm, needs
 from support import gradients
 from tensordict.nn import TensorDictModule
 from torch.testing import assert_close
@@ -13,6 +13,8 @@ from torch.testing import assert_close
 import rlcore
 from rlcore import objectives, toy
 from rlcore.objectives import value
+
+pytestmark = needs("torch 2.13", "one graph")
 
 
 @pytest.fixture(autouse=True)

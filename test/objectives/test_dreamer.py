@@ -6,7 +6,7 @@ import pickle
 import pytest
 import torch
 import torchrl.objectives as peer
-from peers import require
+from peers import needs, require
 from support import FixedNoise, assert_same, evaluate
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch.testing import assert_close
@@ -137,6 +137,7 @@ def test_a_chosen_lambda_gives_lambda_returns():
     assert_close(imagined["lambda_target"], loss.lambda_target(imagined["next", "reward"], value))
 
 
+@needs("torch 2.13", "one graph")
 @every
 def test_compiles_as_one_graph(kind):
     if kind == "Actor":

@@ -11,6 +11,7 @@ import stored
 import torch
 from cases import CASES
 from networks import zoo
+from peers import needs
 from tensordict.nn import NormalParamExtractor, TensorDictModule, TensorDictSequential
 from torch import nn
 from torch.testing import assert_close
@@ -294,6 +295,7 @@ def test_with_no_compiler_it_replays_and_says_so_once(monkeypatch):
     assert "no C++ compiler" in said and twins.counts["replayed"] >= 3
 
 
+@needs("torch 2.13", "the compiled step")
 def test_a_compiler_that_fails_is_named_once(monkeypatch):
     monkeypatch.setattr(inductor, "lacks_compiler", lambda: False)
     monkeypatch.setattr(inductor, "compile_graph", lambda *_: 1 / 0)
@@ -337,6 +339,7 @@ REAL = {
 }
 
 
+@needs("torch 2.13", "the compiled step")
 @pytest.mark.skipif(inductor.lacks_compiler(), reason="Inductor needs a C++ compiler")
 @pytest.mark.parametrize("name", REAL)
 def test_the_real_compiler(name, caplog):

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from peers import needs
 from tensordict import TensorDict
 from tensordict.nn import (
     InteractionType,
@@ -179,6 +180,7 @@ def test_a_checkpoint_that_this_torch_cannot_read(ending, content, tmp_path):
         learner.load(rewritten(tmp_path / "whole.pt", tmp_path / "other.pt", ending, content))
 
 
+@needs("torch 2.13", "a file that it exported")
 def test_format_1_still_opens():
     stored = Path(__file__).parents[1] / "data"
     policy = rlcore.load_policy(stored / "policy_v1.pt2")
