@@ -4,8 +4,14 @@ TORCH ?= $(PINNED)
 # Another torch gets an environment of its own.
 VENV := $(if $(filter $(PINNED),$(TORCH)),.venv,.venv-torch-$(TORCH))
 BIN := $(VENV)/bin
+# The oldest supported torchrl and tensordict lie in a folder that goes before the environment's on the path.
+OLDEST ?= torchrl==0.11.0 tensordict==0.11.0
+OLDEST_FOLDER := .venv-$(subst $() ,-,$(subst ==,-,$(OLDEST)))
+# Each loss's formula and contract, and the ways to call torchrl's modules. It is what fits into CI's time.
+OLDEST_TESTS ?= test/formulas test/objectives/test_contract.py test/compat/test_patch.py test/compat/test_versions.py \
+	$(addprefix test/networks/test_,zoo.py calling.py ordinary_call.py policies.py targets.py)
 
-.PHONY: install train test lint docs
+.PHONY: install train test test-oldest test-oldest-all lint docs
 
 install: $(VENV)/installed
 
@@ -21,6 +27,17 @@ train: install
 
 test: install
 	$(BIN)/pytest --quiet --numprocesses 2 $(ARGS)
+
+$(OLDEST_FOLDER)/installed: | install
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(OLDEST_FOLDER) $(OLDEST)
+	touch $@
+
+test-oldest: $(OLDEST_FOLDER)/installed
+	PYTHONPATH=$(CURDIR)/$(OLDEST_FOLDER) $(BIN)/pytest --quiet --numprocesses 2 $(OLDEST_TESTS) $(ARGS)
+
+# The examples need the tested versions.
+test-oldest-all:
+	$(MAKE) test-oldest OLDEST_TESTS=--ignore=test/examples
 
 lint: install
 	$(BIN)/ruff check .
