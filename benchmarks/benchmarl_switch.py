@@ -136,12 +136,13 @@ def difference(theirs: Run, ours: Run, updates: int) -> float:
     return max(float((a - b).abs().max() / a.abs().max().clamp_min(1e-12)) for a, b in pairs)
 
 
-def row(algorithm: str, actions: str, theirs: list[Run], ours: list[Run]) -> str:
+def row(algorithm: str, actions: str, theirs: list[Run], ours: list[Run], shows_returns: bool) -> str:
     cells = [algorithm.upper(), actions, *[f"{difference(theirs[0], ours[0], n):.0e}" for n in (1, COMPARED_UPDATES)]]
     for clock in ("training_seconds", "seconds"):
         before, after = (statistics.median(getattr(run, clock) for run in runs) for runs in (theirs, ours))
         cells.append(f"{before:.2f}, {after:.2f} ({after / before:.2f})")
-    cells.append(f"{theirs[0].mean_return:.2f}, {ours[0].mean_return:.2f}")
+    if shows_returns:
+        cells.append(f"{theirs[0].mean_return:.2f}, {ours[0].mean_return:.2f}")
     return f"| {' | '.join(cells)} |"
 
 
@@ -159,11 +160,10 @@ def main() -> None:
     args = parser.parse_args()
 
     print(f"{args.task} on one thread of {processor()}. Pairs are TorchRL's, then rlcore's.\n")
-    print(
-        f"| Algorithm | Actions | Difference, first update | First {COMPARED_UPDATES} "
-        "| Training (s) | Whole run (s) | Last round's return |"
-    )
-    print("|---" * 7 + "|")
+    shows_returns = args.rounds > 1  # The first round is collected before any update.
+    columns = ["Algorithm", "Actions", "Difference, first update", f"First {COMPARED_UPDATES}", "Training (s)"]
+    columns += ["Whole run (s)", *["Last round's return"] * shows_returns]
+    print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
     spawn = multiprocessing.get_context("spawn")
     with (
         ProcessPoolExecutor(1, spawn, start, ("torchrl",)) as plain,
@@ -175,7 +175,7 @@ def main() -> None:
                 for _ in range(args.repeats):
                     theirs.append(plain.submit(train, "torchrl", algorithm, actions, args, None).result())
                     ours.append(patched.submit(train, "rlcore", algorithm, actions, args, theirs[-1].weights).result())
-                print(row(algorithm, actions, theirs, ours), flush=True)
+                print(row(algorithm, actions, theirs, ours, shows_returns), flush=True)
 
 
 if __name__ == "__main__":
