@@ -6,6 +6,7 @@ torchrl's own wrapper holds one copy, and needs every agent from the first step 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import reduce
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from gymnasium import Space, spaces
 from harness.options import UsageError
 from pettingzoo import ParallelEnv
 from tensordict import TensorDict, TensorDictBase
+from torch.utils._pytree import tree_leaves
 from torchrl.data import Binary, Bounded, Categorical, Composite, TensorSpec, Unbounded
 from torchrl.envs import EnvBase
 
@@ -40,13 +42,24 @@ def _flat(space: Space, seen: object) -> np.ndarray:
     """Return an observation as a vector, with indices one-hot and pictures from 0 to 1."""
     if isinstance(space, spaces.Dict):
         return np.concatenate([_flat(part, seen[key]) for key, part in space.items() if key != "action_mask"])
+    if isinstance(seen, Mapping):  # As in PettingZoo's tutorial, the space may leave out the action mask.
+        seen = seen["observation"]
     is_picture = isinstance(space, spaces.Box) and space.dtype == np.uint8 and space.high.flat[0] == 255
     return spaces.flatten(space, seen) / (255 if is_picture else 1)
 
 
+def _legal(space: Space, mask: object) -> np.ndarray:
+    """Return which of the actions, or of a MultiDiscrete's combinations, a game's mask allows."""
+    sizes = np.ravel(space.nvec if isinstance(space, spaces.MultiDiscrete) else space.n)
+    flat = np.concatenate([np.ravel(x) for x in tree_leaves(mask)]).astype(bool)  # The parts may be joined or apart.
+    if len(flat) != sizes.sum():
+        raise UsageError(f"An action_mask has {len(flat)} entries. Valid for {space}: {sizes.sum()}.")
+    return reduce(np.logical_and.outer, np.split(flat, sizes.cumsum()[:-1])).ravel()
+
+
 class ParallelGames(EnvBase):
     """Each group has an observation, a reward and flags for each agent, the ``mask`` of those that are present and,
-    with discrete actions, an ``action_mask``. An episode ends when nobody is left.
+    with discrete actions, an ``action_mask``. An episode ends when nobody goes on.
     """
 
     def __init__(self, games: Sequence[ParallelEnv], groups: Mapping[str, list[str]], seed: int, device: str) -> None:
@@ -83,9 +96,8 @@ class ParallelGames(EnvBase):
             now[group, "mask"][row, index] = agent in game.agents or stopped
             if (group, "action_mask") in now:
                 holder = seen if isinstance(seen, dict) and "action_mask" in seen else infos.get(agent, {})
-                legal = holder.get("action_mask", True)
-                if isinstance(legal, tuple):  # One mask for each part of a MultiDiscrete.
-                    legal = np.all(np.meshgrid(*legal, indexing="ij"), 0).ravel()
+                mask = holder.get("action_mask")
+                legal = True if mask is None else _legal(game.action_space(agent), mask)
                 now[group, "action_mask"][row, index] = legal if np.any(legal) else True
 
     def _state(self, spec: Composite) -> TensorDict:
@@ -113,7 +125,9 @@ class ParallelGames(EnvBase):
                     died, cut = terminations[agent], truncations[agent] and not terminations[agent]
                     for name, flag in zip(FLAGS, (died or cut, died, cut), strict=True):
                         now[group, name][row, index] = flag
-            over, cut = not game.agents, any(x and not terminations[one] for one, x in truncations.items())
+            # Some games leave those who have finished in their list of agents.
+            over = all(terminations.get(one) or truncations.get(one) for one in game.agents)
+            cut = any(x and not terminations[one] for one, x in truncations.items())
             for name, flag in zip(FLAGS, (over, over and not cut, over and cut), strict=True):
                 now[name][row] = flag
             self._see(row, observations, infos)

@@ -1,24 +1,62 @@
 """The examples on a user's own task."""
 
+import importlib
 import re
 import shutil
 from pathlib import Path
 
 import gymnasium
 import minari
+import numpy as np
 import pytest
 import torch
 from examples.relay import Relay
 from examples.running import EXAMPLES, TEAM, rows, run
+from gymnasium.spaces import Discrete, MultiDiscrete
 from tensordict import TensorDict
 
 
-def test_a_batch_of_games_says_who_is_present_and_why_an_episode_ended(monkeypatch):
+@pytest.fixture
+def games(monkeypatch):
     for folder in (EXAMPLES, EXAMPLES / "multiagent"):
         monkeypatch.syspath_prepend(folder)
-    from parallel_games import ParallelGames
+    return importlib.import_module("games")
 
-    env = ParallelGames([Relay(4), Relay(3)], {"runner": ["runner_0", "runner_1"], "coach": ["coach"]}, 0, "cpu")
+
+class Loose:
+    """Its space leaves out the mask, and its agent stays listed after it has terminated at the first step."""
+
+    agents = ["one"]
+
+    def __init__(self, actions, mask):
+        self.action_space, self.observation_space = lambda _: actions, lambda _: Discrete(2)
+        self.seen = {"one": {"observation": 1, "action_mask": mask}}
+
+    def reset(self, seed):
+        return self.seen, {}
+
+    def step(self, actions):
+        return self.seen, {"one": 1.0}, {"one": True}, {"one": False}, {}
+
+
+@pytest.mark.parametrize(
+    ("actions", "mask", "legal"),
+    [
+        (Discrete(3), (0, 1, 1), [0, 1, 1]),
+        (Discrete(3), None, [1, 1, 1]),
+        (MultiDiscrete([2, 2]), np.array([0, 1, 1, 1]), [0, 0, 1, 1]),
+        (MultiDiscrete([2, 3]), (np.array([1, 1]), np.array([0, 1, 0])), [0, 1, 0, 0, 1, 0]),
+        (MultiDiscrete([2, 3]), [[0, 1], [1, 1, 0]], [0, 0, 0, 1, 1, 0]),
+    ],
+)
+def test_a_loosely_written_game_is_read_rightly(games, actions, mask, legal):
+    batch = games.ParallelGames([Loose(actions, mask)], {"agents": ["one"]}, 0, "cpu").rollout(3)
+    assert batch["agents", "action_mask"].flatten().tolist() == legal
+    assert batch["agents", "observation"].flatten().tolist() == [0, 1] and batch["next", "terminated"].all()
+
+
+def test_a_batch_of_games_says_who_is_present_and_why_an_episode_ended(games):
+    env = games.ParallelGames([Relay(4), Relay(3)], {"runner": ["runner_0", "runner_1"], "coach": ["coach"]}, 0, "cpu")
 
     def best(step: TensorDict):
         step["runner", "action"] = step["runner", "observation"].argmax(-1)
