@@ -19,6 +19,7 @@ from gymnasium.spaces import Box
 from harness.options import UsageError, choose_from
 from parallel_games import ParallelGames
 from pettingzoo import ParallelEnv
+from PIL import Image
 from torch.utils._pytree import tree_leaves
 from torchrl.envs import EnvBase, VmasEnv
 
@@ -29,6 +30,7 @@ with contextlib.redirect_stderr(io.StringIO()):  # VMAS imports the retired Gym,
 
 SCENARIOS = vmas.scenarios + vmas.mpe_scenarios + vmas.debug_scenarios
 DEFAULT_AGENTS, MOST_AGENTS = 3, 250  # VMAS loops in Python over all pairs of agents.
+TAKEN = ("next", "collector", "done", "terminated", "truncated", "step_count")
 MakeEnv = Callable[[int, int], EnvBase]  # From the number of copies and a seed.
 
 
@@ -37,6 +39,8 @@ def grouped(spaces: Mapping[str, tuple[Space, Space]]) -> dict[str, list[str]]:
     groups: dict[str, list[str]] = {}
     for agent, own in spaces.items():
         name = re.sub(r"\W", "_", re.sub(r"[_ -]?\d+$", "", str(agent))) or "agents"
+        if name in TAKEN or hasattr(torch.nn.ModuleDict(), name) or re.match(r"\d|loss|_", name):
+            name = f"group_{name}"  # The name becomes a key of the batch, and names a module and its loss terms.
         while name in groups and spaces[groups[name][0]] != own:
             name += "_"
         groups.setdefault(name, []).append(agent)
@@ -90,6 +94,9 @@ def _vmas(
 ) -> MakeEnv:
     if "max_steps" in arguments:  # VMAS would report the time limit as a termination.
         raise UsageError("env.scenario.max_steps is no argument of a scenario. Set env.max_steps.")
+    for name in ("device", "dict_spaces", "multidiscrete_actions", "terminated_truncated", "grad_enabled", "wrapper"):
+        if name in arguments:
+            raise UsageError(f"env.scenario.{name} is a setting of VMAS, which the script chooses. Leave it out.")
     agents = arguments.get("n_agents", 1)
     if not isinstance(agents, int) or not 1 <= agents <= MOST_AGENTS:
         raise UsageError(f"env.scenario.n_agents is {agents}. Valid: 1 to {MOST_AGENTS}.")
@@ -108,16 +115,23 @@ def _vmas(
     return lambda count, seed: VmasEnv(_flattening(kind()), num_envs=count, seed=seed, group_map=groups, **settings)
 
 
-def _pettingzoo(make: Callable[..., ParallelEnv], device: str, continuous: bool | None, renders: bool) -> MakeEnv:
+def _pettingzoo(make: partial[ParallelEnv], device: str, continuous: bool | None, renders: bool) -> MakeEnv:
     game = make()
     if not isinstance(game, ParallelEnv):
         raise UsageError(f"env.scenario_name gives a {type(game).__name__}. Valid: PettingZoo's ParallelEnv.")
-    if continuous not in (None, isinstance(game.action_space(game.possible_agents[0]), Box)):
+    is_continuous = isinstance(game.action_space(game.possible_agents[0]), Box)
+    if continuous not in (None, is_continuous) and "continuous_actions" not in make.keywords:
         with contextlib.suppress(TypeError):  # Not every game has both kinds.
             game, make = make(continuous_actions=continuous), partial(make, continuous_actions=continuous)
     groups = grouped({one: (game.observation_space(one), game.action_space(one)) for one in game.possible_agents})
     ParallelGames([game], groups, 0, device).reset()
     shown = {"render_mode": "rgb_array"} if renders else {}
+    if renders:  # Find out before training, not after it.
+        try:
+            (game := make(**shown)).reset()
+            Image.fromarray(game.render())
+        except (TypeError, AttributeError, NotImplementedError) as error:
+            raise UsageError(f'The game gives no picture with render_mode="rgb_array": {error!r}') from None
     return lambda count, seed: ParallelGames([make(**shown), *[make() for _ in range(count - 1)]], groups, seed, device)
 
 

@@ -54,6 +54,8 @@ def make_loss(config: Config, task: Task, group: Group) -> QMixerLoss:
 
 def train(config: Config) -> None:
     task, steps = Task(config, continuous=False), config.env.max_steps
+    if config.loss.burn_in >= steps:
+        raise team.UsageError(f"loss.burn_in is {config.loss.burn_in}. Valid: below env.max_steps, {steps}.")
     losses = {group.name: make_loss(config, task, group) for group in task.groups}
     policies, loss = [one.local_value_network for one in losses.values()], team.together(losses)
     explorers = [group.epsilon_greedy() for group in task.groups]

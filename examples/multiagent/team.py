@@ -222,7 +222,8 @@ class Task:
     def _refuse_absurd_sizes(self, step: TensorDictBase) -> None:
         config, agents, width = self.config, sum(group.agents for group in self.groups), self.config.model.width
         # Weights have a gradient, two moments and a target. A central critic has inputs for every pair of agents.
-        copies = agents if getattr(config.model, "centralised_critic", False) else 1
+        is_shared = config.model.shared_parameters and not getattr(config.model, "centralised_critic", False)
+        copies = 1 if is_shared else agents
         weights = sum(copies * width * (group.agents * group.observations + width) for group in self.groups)
         rollout, stored = 3 * step.bytes(), self.transitions(step).bytes()  # Its steps are listed, then stacked.
         minibatch = self.minibatch if isinstance(config, ReplayConfig) else min(self.minibatch, self.frames)

@@ -55,6 +55,11 @@ def test_a_loosely_written_game_is_read_rightly(games, actions, mask, legal):
     assert batch["agents", "observation"].flatten().tolist() == [0, 1] and batch["next", "terminated"].all()
 
 
+def test_a_group_takes_no_name_that_the_batch_or_a_module_uses(games):
+    names = games.grouped(dict.fromkeys(["collector_0", "train", "1st", "bank_0"], (Discrete(2), Discrete(2))))
+    assert list(names) == ["group_collector", "group_train", "group_1st", "bank"]
+
+
 def test_a_batch_of_games_says_who_is_present_and_why_an_episode_ended(games):
     env = games.ParallelGames([Relay(4), Relay(3)], {"runner": ["runner_0", "runner_1"], "coach": ["coach"]}, 0, "cpu")
 
