@@ -108,7 +108,8 @@ def train(config: Config) -> None:
     for batch in run.batches(env.collect(actor, config.steps)):
         lr = parts.annealed(config.lr, config.final_lr, run.iteration, config.iterations)
         learner.optimizer.param_groups[0]["lr"] = lr
-        batch["next", "reward"] = batch["next", "reward"] / returns.scale
+        if config.normalize_returns:
+            batch["next", "reward"] = batch["next", "reward"] / returns.scale
         run.check(batch)
         for _ in range(config.epochs):
             with torch.no_grad():  # Each epoch's advantages come from the critic as it is by then.

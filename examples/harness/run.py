@@ -103,12 +103,14 @@ class Run:
     def _resume(self, path: Path) -> None:
         extra = stored.load_with_options(self.learner, path)
         self.rows, self.frames = extra.get("rows", []), extra.get("frames", 0)
+        if extra.get("options", self._options)["seed"] != self._options["seed"]:
+            torch.manual_seed(self._options["seed"] + 1000 * RANK)  # Loading has restored the old seed's generator.
         if self.state is not None and "state" in extra:
             self.state.load_state_dict(extra["state"])
         news = ""
         if self.buffer is not None and self._options["command"] == "train":
             # Steps of another task, or rows of another length, must not be learnt from.
-            same = ("env", "sequence_length")
+            same = ("env", "env_arguments", "sequence_length")
             if "buffer" in extra and all(extra["options"].get(name) == self._options.get(name) for name in same):
                 stored.refill(self.buffer, extra["buffer"])
             news = f", with {len(self.buffer)} rows in the replay buffer"

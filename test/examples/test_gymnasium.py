@@ -186,3 +186,11 @@ def test_a_pixel_agent_is_rendered(tmp_path):
 )
 def test_a_mistake_is_named(script, options, message, tmp_path):
     assert message in run(script, options, tmp_path, code=1)
+
+
+def test_a_resumed_run_takes_a_new_seed_and_drops_another_tasks_steps(tmp_path):
+    run("sac_td3", f"{OFF_POLICY} iterations=1", tmp_path)
+    printed = run("sac_td3", "-m resume=run seed=0,1 env_arguments.g=2 hydra.sweep.dir=on", tmp_path)
+    assert printed.count("with 0 rows in the replay buffer") == 2
+    first, second = (checkpoint(tmp_path / "on" / seed)["random"]["torch"] for seed in "01")
+    assert not first.equal(second)
