@@ -41,7 +41,7 @@ class Config(Options):
     normalize_advantage: bool = True
     eval_interval: int = option(10, 0)
     eval_episodes: int = option(10, 1, 1024)
-    eval_steps: int = option(1000, 1, 10**6)
+    eval_steps: int | None = option(None, 1, 10**6)  # By default the task's time limit, or else 1,000.
     eval_samples: bool = False  # Evaluate with sampled actions, not with the likeliest.
 
 

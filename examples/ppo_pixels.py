@@ -34,7 +34,7 @@ class Config(Options):
     entropy_coeff: float = option(0.01, 0)
     eval_interval: int = option(50, 0)
     eval_episodes: int = option(32, 1, 1024)
-    eval_steps: int = option(1000, 1, 10**6)
+    eval_steps: int | None = option(None, 1, 10**6)  # By default the task's time limit, or else 1,000.
 
 
 class Encoder(nn.Module):

@@ -40,7 +40,7 @@ class Config(Options):
     normalize_observations: bool = False
     eval_interval: int = option(25, 0)
     eval_episodes: int = option(10, 1, 1024)
-    eval_steps: int = option(1000, 1, 10**6)
+    eval_steps: int | None = option(None, 1, 10**6)  # By default the task's time limit, or else 1,000.
 
 
 def train(config: Config) -> None:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import importlib
+import os
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -20,9 +22,12 @@ from harness.options import UsageError, check_fits
 from harness.trial import Trial
 
 Policy = Callable[[TensorDictBase], TensorDictBase]
+STEPS = 1000
 
 
 def _make(name: str, arguments: Mapping[str, object], pixels: bool) -> gymnasium.Env:
+    if ":" in name and os.getcwd() not in sys.path:  # In module:Name-v0, the module may lie in the current folder.
+        sys.path.append(os.getcwd())
     try:
         if name.startswith("MinAtar/") and "MinAtar/Breakout-v1" not in gymnasium.registry:
             importlib.import_module("minatar.gym").register_envs()
@@ -30,8 +35,8 @@ def _make(name: str, arguments: Mapping[str, object], pixels: bool) -> gymnasium
             # MuJoCo would repeat a warning for each copy, and leave a log file in the working directory.
             importlib.import_module("mujoco").set_mju_user_warning(warnings.warn)
         env = gymnasium.make(name, **arguments)
-    except (gymnasium.error.Error, ImportError, TypeError, ValueError) as error:
-        raise UsageError(f"env is {name}, which Gymnasium cannot make: {error}") from None
+    except Exception as error:  # Each task has errors of its own for a wrong argument.
+        raise UsageError(f"env is {name}, which Gymnasium cannot make: {type(error).__name__}: {error}") from None
     seen, done = env.observation_space, env.action_space
     if not isinstance(done, spaces.Discrete) and not (isinstance(done, spaces.Box) and done.dtype.kind == "f"):
         raise UsageError(f"env is {name}, whose actions are {done}. Valid: Discrete, or a Box of floats.")
@@ -57,6 +62,7 @@ class Copies(EnvBase):
         super().__init__(batch_size=[count])
         self._envs = [_make(name, arguments or {}, pixels) for _ in range(count)]
         seen, self._space = self._envs[0].observation_space, self._envs[0].action_space
+        self.time_limit: int | None = getattr(self._envs[0].spec, "max_episode_steps", None)
         self._dtype = seen.dtype if pixels else np.float32
         self._now, self._returns = np.zeros((count, *seen.shape), self._dtype), np.zeros(count)
         observation = Unbounded(self._now.shape, dtype=torch.from_numpy(self._now).dtype)
@@ -163,16 +169,24 @@ class Copies(EnvBase):
 
 @dataclass
 class GymTrial(Trial):
-    """A trial that stops when each copy has ended an episode. With ``samples``, its scores are of sampled actions."""
+    """A trial that stops when each copy has ended an episode. With ``samples``, its scores are of sampled actions.
+
+    Without ``steps``, an episode runs to the task's time limit, or for ``STEPS`` if it has none.
+    """
 
     env: Copies
+    steps: int | None
     samples: bool = False
+
+    def __post_init__(self) -> None:
+        self._scored_steps = self.steps or self.env.time_limit or STEPS
+        self.steps = self.steps or min(self._scored_steps, STEPS)  # A film is held in the memory.
 
     @torch.no_grad()
     def scores(self) -> dict[str, float]:
         acting = ExplorationType.RANDOM if self.samples else ExplorationType.DETERMINISTIC
         with set_exploration_type(acting), torch.random.fork_rng(devices=[]):
-            returns = [self.env.first_returns(self.policy, self.steps) for _ in range(self.episodes)]
+            returns = [self.env.first_returns(self.policy, self._scored_steps) for _ in range(self.episodes)]
         return {"eval_return": float(np.mean(returns))}
 
 

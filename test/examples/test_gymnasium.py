@@ -93,11 +93,23 @@ def test_a_trial_counts_one_episode_of_each_copy(steps, expected):
     assert GymTrial(Copies("Count-v0", 2, 0), always(1.0, 1.5), steps).evaluate() == expected
 
 
+def test_a_trial_runs_to_the_tasks_own_time_limit():
+    assert GymTrial(Copies("Count-v0", 1, 0, {"max_episode_steps": 1002}), always(1.0, 1.0), None).evaluate() == 2004
+
+
+def test_a_task_may_lie_in_the_current_folder(tmp_path, monkeypatch):
+    (tmp_path / "my_tasks.py").touch()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [one for one in sys.path if one])
+    assert Copies("my_tasks:Count-v0", 1, 0).time_limit == 3
+
+
 @pytest.mark.parametrize(
     ("name", "arguments", "pixels", "message"),
     [
         ("CartPol-v1", {}, False, "Did you mean: `CartPole`"),
         ("CartPole-v1", {"colour": 1}, False, "colour"),
+        ("FrozenLake-v1", {"map_name": "9x9"}, False, "9x9"),
         ("CartPole-v1", {}, True, "Valid: images"),
         ("Count-v0", {"actions": spaces.MultiBinary(2)}, False, "actions are MultiBinary"),
         ("Count-v0", {"observations": spaces.Sequence(spaces.Discrete(2))}, False, "observes Sequence"),
