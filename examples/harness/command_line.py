@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import dataclasses
 import json
 import logging
 import os
@@ -21,7 +22,7 @@ from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import InterpolationResolutionError, MissingMandatoryValue, OmegaConfBaseException
 
 import rlcore
 from harness.options import Options, UsageError, check_values, layered
@@ -51,13 +52,13 @@ def _users_file(script: Path, folder: str | None, name: str | None) -> Path | No
     raise UsageError(f"There is no {name}.yaml or .yml in {places[0].resolve()} or {places[1]}.")
 
 
-def _for_hydra(argument: str, known: DictConfig, folder: Path) -> tuple[str, Settings]:
+def _for_hydra(argument: str, known: DictConfig, folder: Path | None) -> tuple[str, Settings]:
     """Return an override as Hydra's grammar needs it, and what it sets, unless that is Hydra's own matter."""
     key, _, value = argument.partition("=")
     if not value.isascii() and value[0] not in "'\"[{":
         value = ",".join(json.dumps(one, ensure_ascii=False) for one in value.split(","))
     name = key.lstrip("+")
-    if name.startswith(("hydra", "~")) or (folder / name).is_dir():
+    if name.startswith(("hydra", "~")) or (folder and (folder / name).is_dir()):
         return f"{key}={value}" if value else argument, {}
     try:
         override = OverridesParser.create().parse_override(f"{name}={value}")
@@ -72,7 +73,7 @@ def _for_hydra(argument: str, known: DictConfig, folder: Path) -> tuple[str, Set
     return f"{'++' * is_new}{name}={value}", {} if override.is_sweep_override() else setting
 
 
-def _prepare(schema: type, script: Path) -> Path:
+def _prepare(schema: type, script: Path) -> Path | None:
     """Store the layers for Hydra, rewrite ``sys.argv`` for it, and return the folder of the configuration."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--config-path", "-cp", "--config-dir", "-cd", dest="folder")
@@ -82,6 +83,9 @@ def _prepare(schema: type, script: Path) -> Path:
     base, own = [read_yaml(shipped)] if shipped.exists() else [], read_yaml(file) if file else {}
     folder, known = (file or script).parent, layered(schema, *base)
     typed = [one for one in rest if one.startswith("~") or ("=" in one and not one.startswith("-"))]
+    values = {name for name, default in vars(schema()).items() if not dataclasses.is_dataclass(default)}
+    if any((folder / name).is_dir() for name in values & {one.partition("=")[0].lstrip("+") for one in typed}):
+        folder = None  # Beside a folder called env, Hydra would take env=Acrobot-v1 for a choice among its files.
     overrides = [_for_hydra(one, known, folder) for one in typed]
     given = layered(schema, *base, own, *[setting for _, setting in overrides])
 
@@ -124,10 +128,15 @@ def launch(schema: type[Config], train: Callable[[Config], None]) -> None:
             train(options)
         except (UsageError, rlcore.CheckpointError) as error:
             sys.exit(f"Error: {error}")
+        except (InterpolationResolutionError, MissingMandatoryValue) as error:
+            sys.exit(f"Error: {error.full_key}: {str(error).splitlines()[0]}")
+        except SystemExit as stop:
+            if stop.code:  # Otherwise a command is done, and a sweep goes on.
+                raise
 
     task.__module__ = train.__module__
     try:
         folder = _prepare(schema, Path(sys.modules[train.__module__].__file__ or "").resolve())
     except UsageError as error:
         sys.exit(f"Error: {error}")
-    hydra.main(str(folder), "_example", version_base="1.3")(task)()
+    hydra.main(folder and str(folder), "_example", version_base="1.3")(task)()

@@ -24,6 +24,12 @@ def test_a_partial_file_changes_only_what_it_names(script, file, tmp_path):
     assert options(script, "-cn mine seed=7", tmp_path) == expected
 
 
+def test_an_option_may_have_the_name_of_a_folder(tmp_path):
+    (tmp_path / "env").mkdir()
+    (tmp_path / "mine.yaml").write_text("lr: 0.5\n")
+    assert options("ppo", "-cn mine env=Acrobot-v1", tmp_path).items() >= {"env": "Acrobot-v1", "lr": 0.5}.items()
+
+
 def test_a_sweep_gives_the_single_runs_wherever_it_stands(tmp_path):
     run(MAPPO, f"{TEAM} seed=1 hydra.run.dir=alone", tmp_path)
     run(MAPPO, f"hydra.sweep.dir=sweep -m seed=0,1 {TEAM}", tmp_path)
@@ -51,6 +57,7 @@ def test_other_letters_work_under_an_ascii_locale(tmp_path):
         ("train.lrr=1", "Did you mean train.lr?"),
         ("train.lr=fast", "train.lr"),
         ("train=1", "train is a section"),
+        ("train.lr=${rate}", "train.lr: Interpolation key 'rate'"),
         ("loss.gamma=2", "0 to 1"),
         ("-cn nowhere", "no nowhere.yaml"),
         ("env.scenario_name=navigaton", "Did you mean navigation?"),

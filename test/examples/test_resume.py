@@ -78,6 +78,10 @@ def test_evaluating_changes_nothing(first, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_a_sweep_evaluates_with_each_seed(first, tmp_path):
+    assert run(SAC, f"-m resume={first} command=evaluate seed=0,1", tmp_path).count("eval_return=") == 2
+
+
 def test_a_gymnasium_run_renders(tmp_path):
     run("dqn", "iterations=1 updates=1 hydra.run.dir=.", tmp_path)
     run("runs", "render .", tmp_path)
