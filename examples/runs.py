@@ -10,6 +10,7 @@ share a line.
 from __future__ import annotations
 
 import argparse
+import contextlib
 import csv
 import json
 import runpy
@@ -42,14 +43,21 @@ def flattened(options: Mapping[str, object], prefix: str = "") -> set[str]:
     return set().union(*each)
 
 
+def read(path: Path) -> curves.Rows:
+    with open(path, newline="", encoding="utf-8") as file, contextlib.suppress(ValueError, TypeError):
+        rows = [{name: float(x) for name, x in row.items() if x} for row in csv.DictReader(file)]
+        if all("frames" in row and "iteration" in row for row in rows):
+            return rows
+    raise UsageError(f"{path} is not from one of these examples. Pass only the folders that hold their runs.")
+
+
 def plot(folders: Sequence[Path], metric: str, output: Path) -> None:
     alike: dict[tuple[str, frozenset[str]], list[curves.Rows]] = {}
     found = [[x for x in one.rglob("metrics.csv") if EARLIER not in x.relative_to(one).parts] for one in folders]
     if not all(found):
         raise UsageError(f"There is no metrics.csv under {folders[found.index([])]}. Pass folders that hold runs.")
     for path in sorted({x.resolve() for paths in found for x in paths}):
-        with open(path, newline="", encoding="utf-8") as file:
-            rows = [{name: float(x) for name, x in row.items() if x} for row in csv.DictReader(file)]
+        rows = read(path)
         names = {name: None for row in rows for name in row}
         if rows and metric not in names:
             raise UsageError(f"{path} has no {metric}. Pass --metric. {choose_from(metric, names)}")
@@ -57,13 +65,18 @@ def plot(folders: Sequence[Path], metric: str, output: Path) -> None:
         settings = frozenset(flattened({**options, "seed": None, "logger": None}))
         alike.setdefault((script or str(path.parent), settings), []).extend([rows] if rows else [])
     lines = {}
-    for (script, settings), runs in alike.items():
+    for (script, settings), every in alike.items():
+        # A resumed run repeats the rows of the interrupted one, which is then no run of its own.
+        runs = [one for one in every if not any(other != one and other[: len(one)] == one for other in every)]
         common = frozenset.intersection(*[other for name, other in alike if name == script])
         label = f"{' '.join([script, *sorted(settings - common)])} ({len(runs)} run{'s' * (len(runs) != 1)})"
         lines[label] = (metric, runs)
         if last := [[row[metric] for row in rows if metric in row][-1] for rows in runs]:
             print(f"{label}: last {metric} {sum(last) / len(last):.2f}, from {min(last):.2f} to {max(last):.2f}")
-    curves.draw(lines, output, metric)
+    try:
+        curves.draw(lines, output, metric)
+    except (ValueError, OSError) as error:
+        raise UsageError(f"{output} cannot be drawn: {error}") from None
     print(f"Saved {output}")
 
 

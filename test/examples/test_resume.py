@@ -78,6 +78,12 @@ def test_evaluating_changes_nothing(first, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_an_interrupted_run_and_its_continuation_are_plotted_as_one(first, tmp_path):
+    table = shutil.copytree(first, tmp_path / "interrupted") / "metrics.csv"
+    table.write_text("".join(table.read_text().splitlines(keepends=True)[:2]))
+    assert "(1 run)" in run("runs", f"plot {first} interrupted", tmp_path)
+
+
 def test_a_sweep_evaluates_with_each_seed(first, tmp_path):
     assert run(SAC, f"-m resume={first} command=evaluate seed=0,1", tmp_path).count("eval_return=") == 2
 
