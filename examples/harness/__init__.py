@@ -10,6 +10,6 @@ if sys.getfilesystemencoding() == "ascii":
 from harness.command_line import launch
 from harness.options import Options, UsageError, option
 from harness.run import Run
-from harness.trial import Trial, episode_return, evaluate
+from harness.trial import Trial, episode_return
 
-__all__ = ["Options", "Run", "Trial", "UsageError", "episode_return", "evaluate", "launch", "option"]
+__all__ = ["Options", "Run", "Trial", "UsageError", "episode_return", "launch", "option"]

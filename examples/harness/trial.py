@@ -34,6 +34,7 @@ class Trial:
     """A policy, acting deterministically, in the first episode of each copy of an environment.
 
     Attributes:
+        policy: None acts at random.
         steps: the most that an episode may have.
         episodes: how often that is repeated.
         film: the name of the GIF in the run's folder.
@@ -87,8 +88,3 @@ class Trial:
 
     def export(self, path: Path) -> None:
         rlcore.export_policy(self.policy, self.env.reset(), path)
-
-
-def evaluate(env: EnvBase, policy: TensorDictModuleBase | None, steps: int, episodes: int = 1) -> float:
-    """Return the mean return of a ``Trial``. Without a policy, the actions are random."""
-    return Trial(env, policy, steps, episodes).evaluate()
