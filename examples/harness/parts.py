@@ -9,7 +9,7 @@ from torch import nn
 from torchrl.collectors import Collector
 from torchrl.data import LazyTensorStorage, ReplayBuffer
 from torchrl.envs import DoubleToFloat, EnvBase, GymEnv, RewardSum, TransformedEnv
-from torchrl.modules import MLP, MaskedCategorical, ProbabilisticActor, TanhModule, TanhNormal, ValueOperator
+from torchrl.modules import MLP, MaskedCategorical, ProbabilisticActor, TanhNormal, ValueOperator
 
 from harness.options import UsageError
 
@@ -56,11 +56,6 @@ def squashed_gaussian_actor(env: EnvBase, width: int) -> ProbabilisticActor:
         distribution_kwargs={"low": space.low, "high": space.high},
         return_log_prob=True,
     )
-
-
-def deterministic_actor(env: EnvBase, width: int) -> TensorDictSequential:
-    trunk = TensorDictModule(mlp(*_sizes(env), width), ["observation"], ["action"])
-    return TensorDictSequential(trunk, TanhModule(["action"], spec=env.action_spec))
 
 
 def action_critic(env: EnvBase, width: int) -> ValueOperator:
