@@ -7,7 +7,7 @@ from tensordict import NestedKey
 from tensordict.nn import NormalParamExtractor, TensorDictModule, TensorDictModuleBase, TensorDictSequential
 from torch import nn
 from torchrl.collectors import Collector
-from torchrl.data import LazyTensorStorage, ReplayBuffer
+from torchrl.data import Bounded, LazyTensorStorage, ReplayBuffer
 from torchrl.envs import DoubleToFloat, EnvBase, GymEnv, RewardSum, TransformedEnv
 from torchrl.modules import MLP, MaskedCategorical, ProbabilisticActor, TanhNormal, ValueOperator
 
@@ -40,8 +40,10 @@ def mlp(inputs: int, outputs: int, width: int) -> nn.Module:
 
 
 def _sizes(env: EnvBase) -> tuple[int, int]:
-    if not env.action_spec.dtype.is_floating_point:
-        raise UsageError("This example needs continuous actions. Valid: Pendulum-v1, for one.")
+    spec = env.action_spec
+    is_bounded = isinstance(spec, Bounded) and (spec.space.high - spec.space.low).isfinite().all()
+    if not (spec.dtype.is_floating_point and is_bounded and spec.ndim == 1):
+        raise UsageError("This example needs continuous actions, as a vector with bounds. Valid: Pendulum-v1, for one.")
     return env.observation_spec["observation"].shape[-1], env.action_spec.shape[-1]
 
 

@@ -10,12 +10,13 @@ from examples.running import EXAMPLES, rows, run
 from gymnasium import spaces
 from PIL import Image
 from tensordict.nn import TensorDictModule
+from torchrl.envs import GymWrapper
 
 import rlcore
 
 sys.path.append(str(EXAMPLES))
 
-from harness import UsageError
+from harness import UsageError, parts
 from harness.gym_tasks import Copies, GymTrial, Normalizer
 
 PPO = "envs=2 steps=16 epochs=1 iterations=2 eval_episodes=2 eval_steps=5 hydra.run.dir=run"
@@ -118,6 +119,12 @@ def test_a_task_may_lie_in_the_current_folder(tmp_path, monkeypatch):
 def test_a_task_that_does_not_fit_is_refused(name, arguments, pixels, message):
     with pytest.raises(UsageError, match=message):
         Copies(name, 1, 0, arguments, pixels)
+
+
+@pytest.mark.parametrize("actions", [spaces.Box(-np.inf, np.inf, (1,)), spaces.Box(1, 2, (2, 1))])
+def test_a_squashed_actor_needs_a_bounded_vector(actions):
+    with pytest.raises(UsageError, match="a vector with bounds"):
+        parts.squashed_gaussian_actor(GymWrapper(Count(actions=actions)), 4)
 
 
 def test_the_normalizer_has_the_statistics_of_all_rows():
