@@ -44,6 +44,8 @@ class Config(Options):
 
 
 def train(config: Config) -> None:
+    if config.random_steps > (latest := (config.iterations - 1) * config.frames_per_batch):
+        raise UsageError(f"random_steps is {config.random_steps}, so no update would follow. Valid: 0 to {latest}.")
     env = Copies(config.env, 1, config.seed, config.env_arguments)
     test_env = Copies(config.env, config.eval_episodes, config.seed + 1000, config.env_arguments)
     spec = env.action_spec_unbatched

@@ -201,7 +201,11 @@ def test_a_pixel_agent_is_rendered(tmp_path):
 
 @pytest.mark.parametrize(
     ("script", "options", "message"),
-    [("sac_td3", "env=CartPole-v1", "needs continuous actions"), ("ppo", "envs=1000000000", "envs is 1000000000")],
+    [
+        ("sac_td3", "random_steps=15000", "no update would follow"),
+        ("sac_td3", "env=CartPole-v1", "needs continuous actions"),
+        ("ppo", "envs=1000000000", "envs is 1000000000"),
+    ],
 )
 def test_a_mistake_is_named(script, options, message, tmp_path):
     assert message in run(script, options, tmp_path, code=1)
