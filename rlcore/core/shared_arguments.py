@@ -39,6 +39,9 @@ SHARED_ARGUMENTS = {
         'with ``reduction="none"``, leave out ``alpha`` and ``entropy`` ("exclude", the default), or keep them as '
         '"non_tensor" data.'
     ),
+    "reward_aggregation": (
+        '"sum" or "mean" makes the team\'s reward from its agents\'. The mean is over those that act or are rewarded.'
+    ),
     "lmbda": "the weight of longer returns, in [0, 1]. It takes the forms that ``gamma`` takes.",
     "average_rewards": "standardise the rewards in each batch.",
     "functional": _ACCEPTED,
