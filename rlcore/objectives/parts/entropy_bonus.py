@@ -30,7 +30,7 @@ def add_entropy_coeff(loss: LossModule, given: float | Mapping[Key, float] | Non
 def entropy_terms(step: Transitions, entropy: Tensor, coefficient: Tensor) -> Outputs:
     """Return the mean ``entropy``, and ``loss_entropy = -coefficient entropy``."""
     reduced = step.reduce(entropy)
-    is_mean = step.reduction == "mean" and step.loss_weights is None
+    is_mean = step.reduction == "mean" and step.loss_weights is None and step.weights is None
     mean = reduced.detach() if is_mean else step.mean(entropy.detach())
     return {"entropy": mean, "loss_entropy": reduced * -coefficient.to(reduced.dtype)}
 
