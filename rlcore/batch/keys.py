@@ -30,6 +30,11 @@ class BatchKeys:
     traj_ids: Key = TRAJECTORY_IDS
 
 
+def team_key(default: Key) -> Key:
+    """Declare an accepted key that ``set_group`` leaves with the team."""
+    return dataclasses.field(default=default, metadata={"is_teams": True})
+
+
 def parts(key: Key) -> tuple[str, ...]:
     """Return a key as a tuple."""
     return (key,) if isinstance(key, str) else key
@@ -130,8 +135,9 @@ class KeyMap:
     def set_group(self, group: Key, written: Collection[Key], team_value: bool) -> None:
         """Move the per-agent roles under ``group``. ``written`` holds the networks' output keys."""
         self.group, self.team_value = group, team_value
+        teams = TEAM_ROLES | {f.name for f in dataclasses.fields(self.names) if f.metadata.get("is_teams")}
         for role, default in self.defaults.items():
-            if role in TEAM_ROLES or default is None or (team_value and role in VALUE_ROLES):
+            if role in teams or default is None or (team_value and role in VALUE_ROLES):
                 continue
             key, leaf = getattr(self.names, role), parts(default)[-1]
             if role == "truncated" or key is False:
