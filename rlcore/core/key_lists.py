@@ -87,7 +87,9 @@ class KeyLists:
 
     def kept(self, outputs: dict[str, Tensor]) -> dict[str, Tensor]:
         """Return the selected ones among the outputs of a call, and remember its terms."""
-        self.seen = tuple([name for name in outputs if is_term_name(name)])
+        terms = tuple([name for name in outputs if is_term_name(name)])
+        if terms != self.seen and not self.declared:  # Needless changes would keep an update from compiling.
+            self.seen = terms
         if self.selected is None:
             return outputs
         self.check(self.selected, [*outputs, *self.declared])
