@@ -31,6 +31,7 @@ reference_modules = [
     "rlcore.objectives.value.functional",
     "rlcore.objectives.utils",
     "rlcore",
+    "rlcore.modules",
     "rlcore.toy",
 ]
 # Classes whose objects a user is handed and never builds. Only the members that these pages name are public.

@@ -1,4 +1,4 @@
-"""What is known of torch's and torchrl's own classes without asking them. Anything else is probed."""
+"""What is known of torch's, torchrl's and rlcore's own classes without asking them. Anything else is probed."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from torchrl.modules.tensordict_module.probabilistic import (
     SafeProbabilisticTensorDictSequential,
 )
 
+from rlcore import modules
 from rlcore.batch.keys import Key, is_under
 
 WRAPPERS = (td.TensorDictModule, rl.SafeModule, rl.ValueOperator, rl.Actor)
@@ -24,7 +25,7 @@ SAMPLERS = (td.ProbabilisticTensorDictModule, SafeProbabilisticModule)
 Q_HEADS = (rl.QValueModule, rl.DistributionalQValueModule)
 MEMORIES = (rl.LSTMModule, rl.GRUModule)
 BATCH_NORMS = (_BatchNorm, rl.BatchRenorm1d)
-_LIBRARIES = ("torch", "tensordict", "torchrl")
+_LIBRARIES = ("torch", "tensordict", "torchrl", "rlcore")
 # In eval mode each of these computes a step from that step alone.
 _STEP_BY_STEP = frozenset(
     (
@@ -43,6 +44,7 @@ _STEP_BY_STEP = frozenset(
         ),
         *(rl.MLP, rl.ConvNet, rl.MultiAgentMLP, rl.MultiAgentConvNet, rl.NoisyLinear, rl.QMixer, rl.VDNMixer),
         *(rl.TanhModule, rl.DistributionalDQNnet, SquashDims, Squeeze2dLayer, td.NormalParamExtractor, biased_softplus),
+        *(modules.COMACritic, modules.JointCritic, modules.QPLEXMixer),
     )
 )
 
