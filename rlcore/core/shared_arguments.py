@@ -42,6 +42,9 @@ SHARED_ARGUMENTS = {
     "reward_aggregation": (
         '"sum" or "mean" makes the team\'s reward from its agents\'. The mean is over those that act or are rewarded.'
     ),
+    "joint_value_network": "an unrestricted Q: reads the one-hot ``action``, and writes the team's ``joint_value``.",
+    "delay_local_value": "a target of the agents' network picks the next action. Without one it is double Q-learning.",
+    "gumbel_temperature": "of the softmax whose gradient a categorical actor's hard samples have.",
     "lmbda": "the weight of longer returns, in [0, 1]. It takes the forms that ``gamma`` takes.",
     "average_rewards": "standardise the rewards in each batch.",
     "functional": _ACCEPTED,

@@ -55,3 +55,20 @@ def noise_like(like: Tensor, count: int | None = None) -> Tensor:
     """Standard normal noise in the shape of ``like``; with ``count``, that many along a new first dimension."""
     # Not randn_like: torch.compile takes two such calls on one tensor for the same draw.
     return torch.randn(like.shape if count is None else (count, *like.shape), dtype=like.dtype, device=like.device)
+
+
+def one_hot(index: Tensor, like: Tensor) -> Tensor:
+    """Ones at ``index``, whose last dimension has size 1, among zeros in the shape and dtype of ``like``."""
+    return torch.zeros_like(like).scatter(-1, index, 1)
+
+
+def with_gumbel_noise(log_probs: Tensor) -> Tensor:
+    """Return scores whose largest is at a sample of the distribution."""
+    return log_probs - (-torch.rand_like(log_probs).log()).log()
+
+
+def hard_gumbel(log_probs: Tensor, temperature: Tensor) -> Tensor:
+    """A one-hot sample with the gradient of ``softmax((log p + g) / temperature)`` (Jang et al., 2016)."""
+    scores = with_gumbel_noise(log_probs)
+    soft = (scores / temperature).softmax(-1)
+    return one_hot(scores.argmax(-1, keepdim=True), soft) + (soft - soft.detach())

@@ -13,7 +13,7 @@ from torchrl import modules as rl
 from torchrl.modules.distributions.discrete import LLMMaskedCategorical, ReparamGradientStrategy
 
 from rlcore.functional.host import is_readable
-from rlcore.functional.policy import noise_like, normal_kl, normal_log_prob
+from rlcore.functional.policy import noise_like, normal_kl, normal_log_prob, with_gumbel_noise
 from rlcore.functional.shapes import InputError, action_index, fit_flag, sum_to, widen
 
 _HALF_LOG_TAU = 0.5 * math.log(2 * math.pi)
@@ -281,7 +281,7 @@ class Discrete(Head):
 
     def rsample(self, count: int | None = None) -> tuple[Tensor, Tensor]:
         log_probs = self.log_probs if count is None else self.log_probs.expand(count, *self.log_probs.shape)
-        index = (log_probs - (-torch.rand_like(log_probs).log()).log()).argmax(-1, keepdim=True)
+        index = with_gumbel_noise(log_probs).argmax(-1, keepdim=True)
         log_prob = log_probs.gather(-1, index).squeeze(-1)
         if not self.one_hot:
             return index.squeeze(-1), log_prob

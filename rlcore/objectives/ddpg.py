@@ -32,8 +32,8 @@ class DDPGLoss(LossModule):
         loss_actor = -Q(s, mu(s))
 
     Reads the networks' inputs, reward and flags. Writes ``td_error``. Also returns ``pred_value``,
-    ``target_value`` and their maxima. The paper has ``delay_actor=True``. With a critic that sees all agents it is
-    MADDPG (Lowe et al., 2017).
+    ``target_value`` and their maxima. The paper has ``delay_actor=True``. In a team, every actor climbs the mean of
+    all agents' values, as in TorchRL. In ``MADDPGLoss`` each climbs its own.
 
     >>> from rlcore import toy
     >>> from rlcore.objectives import SoftUpdate

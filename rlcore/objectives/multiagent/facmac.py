@@ -1,0 +1,137 @@
+"""Factored multi-agent centralised policy gradients (Peng et al., 2021)."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from tensordict.nn import TensorDictModuleBase
+from torch import Tensor, nn
+
+from rlcore.batch.keys import Key
+from rlcore.batch.transitions import Transitions
+from rlcore.core.arguments import with_all_arguments
+from rlcore.core.coefficients import Coefficient
+from rlcore.core.network_set import Trainers
+from rlcore.core.reader import Prioritized
+from rlcore.core.terms import Outputs
+from rlcore.functional.reduction import Reduction
+from rlcore.functional.value import Distance, distance_loss
+from rlcore.networks.network import Network
+from rlcore.objectives.common import LossModule
+from rlcore.objectives.parts.bellman import TransitionKeys, checked_distance
+from rlcore.objectives.parts.joint_actions import (
+    act,
+    add_temperature,
+    enter_group,
+    showing,
+    stored_one_hot,
+    team_inputs,
+)
+from rlcore.objectives.parts.mixing import Aggregation, add_mixer, checked_aggregation, mix, of_survivors, team_reward
+from rlcore.objectives.value.registry import ValueEstimators
+
+__all__ = ["FACMACLoss"]
+
+
+@with_all_arguments
+class FACMACLoss(LossModule):
+    """All agents' present policies climb one mixed Q together (Peng et al., 2021)::
+
+        Q(s, a)    = mix(Q_1(s, a_1), ..., Q_n(s, a_n))
+        loss_value = d(Q(s, a), r + gamma Q'(s', mu'_1(s'), ..., mu'_n(s')))
+        loss_actor = -Q(s, mu_1(s), ..., mu_n(s))
+
+    The mixer need not be monotonic. An agent that does not act adds zero to its input. A categorical actor's ``mu`` is
+    a hard Gumbel sample, and the critic then gets the action one-hot. Reads the networks' inputs, ``action``, and the
+    team's reward and flags. Writes ``td_error``. Also returns the means ``pred_value`` and ``target_value``.
+
+    >>> from torchrl.modules import VDNMixer
+    >>> from rlcore import toy
+    >>> from rlcore.objectives import SoftUpdate
+    >>> actor, critic = toy.deterministic_actor("agents"), toy.action_critic("agents")
+    >>> loss = FACMACLoss(actor, critic, VDNMixer(2, "cpu"), reward_aggregation="mean")
+    >>> updater = SoftUpdate(loss, tau=0.01)
+    >>> loss.total(loss(toy.batch("agents"))).backward()
+
+    Args:
+        value_network: reads the actions, and writes each agent's ``local_value``.
+        mixer_network: reads ``local_value``, of shape ``[..., agents, 1]``, and writes ``global_value``.
+        delay_actor: bootstrap with the actions of a target of the actor.
+        delay_value: bootstrap from targets of the critic and the mixer.
+    """
+
+    @dataclass
+    class _AcceptedKeys(TransitionKeys):
+        action: Key = ("agents", "action")
+        local_value: Key = ("agents", "state_action_value")
+        global_value: Key = "state_action_value"
+
+    default_value_estimator = ValueEstimators.TD0
+    value_role = "global_value"
+    actor_network: TensorDictModuleBase
+    value_network: TensorDictModuleBase
+    mixer_network: TensorDictModuleBase
+    gumbel_temperature: Coefficient
+
+    def __init__(
+        self,
+        actor_network: TensorDictModuleBase,
+        value_network: TensorDictModuleBase,
+        mixer_network: nn.Module,
+        *,
+        loss_function: Distance = "l2",
+        delay_actor: bool = True,
+        delay_value: bool = True,
+        gumbel_temperature: float = 1.0,
+        reward_aggregation: Aggregation = None,
+        encoder_trained_by: Trainers | None = None,
+        reduction: Reduction | None = None,
+        use_prioritized_weights: Prioritized = "auto",
+    ) -> None:
+        super().__init__(reduction=reduction, use_prioritized_weights=use_prioritized_weights)
+        self.loss_function = checked_distance("loss_function", loss_function)
+        self.reward_aggregation = checked_aggregation(reward_aggregation)
+        self.actor = self.add_network("actor_network", actor_network, "action", target=delay_actor)
+        self.critic = self.add_network("value_network", value_network, "local_value", target=delay_value)
+        enter_group(self, actor_network, "action")
+        self.mixer = add_mixer(self, mixer_network, target=delay_value)
+        self.network_set.choose_trainers(False, encoder_trained_by)
+        add_temperature(self, gumbel_temperature)
+        self.delay_actor, self.delay_value = delay_actor, delay_value
+        self.refuse_changes("delay_actor", "delay_value")
+
+    def compute(self, step: Transitions) -> Outputs:
+        acted, action, is_discrete = act(self.actor, step.now, self.gumbel_temperature)
+        stored = showing(step.now, stored_one_hot(step, action), is_stored=True) if is_discrete else step.now
+
+        def taken(critic: Network, mixer: Network) -> Tensor:
+            return mix(mixer, step.now, local_value=step.acted.keep(critic.value(stored)))
+
+        with torch.no_grad():
+            ahead, next_action, _ = act(self.actor.target, step.next, self.gumbel_temperature)
+            utilities = of_survivors(step, self.critic.target.value(showing(ahead, next_action)))
+            next_value = mix(self.mixer.target, step.next, local_value=utilities)
+        value = taken(self.critic, self.mixer)
+        current = partial(taken, self.critic.target, self.mixer.target)
+        reward = team_reward(step, value, self.reward_aggregation)
+        target = self.value_estimator.target(step, next_value, current, reward=reward)
+        self.write_priority(step, (value - target).square().unsqueeze(-1))
+
+        utilities = step.acted.keep(self.critic.frozen.value(showing(acted, action)))
+        return {
+            "loss_actor": step.reduce(-mix(self.mixer.frozen, step.now, local_value=utilities)),
+            "loss_value": step.reduce(distance_loss(value, target, self.loss_function)),
+            "pred_value": step.mean(value.detach()),
+            "target_value": step.mean(target.detach()),
+        }
+
+    def critic_for_estimator(self) -> None:
+        return None
+
+    def list_inputs(self) -> list[Key]:
+        return team_inputs(self, "local_value")
+
+    def list_outputs(self) -> list[Key]:
+        return ["loss_actor", "loss_value", "pred_value", "target_value"]

@@ -1,0 +1,116 @@
+"""Multi-agent deep deterministic policy gradient (Lowe et al., 2017)."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from tensordict.nn import TensorDictModuleBase
+
+from rlcore.batch.keys import Key
+from rlcore.batch.transitions import Transitions
+from rlcore.core.arguments import with_all_arguments
+from rlcore.core.coefficients import Coefficient
+from rlcore.core.network_set import Trainers
+from rlcore.core.reader import Prioritized
+from rlcore.core.terms import Outputs
+from rlcore.functional.reduction import Reduction
+from rlcore.functional.value import Distance, distance_loss
+from rlcore.objectives.common import LossModule
+from rlcore.objectives.parts.bellman import TransitionKeys, checked_distance
+from rlcore.objectives.parts.joint_actions import (
+    act,
+    add_temperature,
+    enter_group,
+    own_values,
+    showing,
+    stored_action,
+    stored_one_hot,
+    team_inputs,
+)
+from rlcore.objectives.value.registry import ValueEstimators
+
+__all__ = ["MADDPGLoss"]
+
+
+@with_all_arguments
+class MADDPGLoss(LossModule):
+    """Each agent climbs its own central Q, with the others' actions as they were stored (Lowe et al., 2017)::
+
+        loss_value = d(Q_i(s, a_1, ..., a_n), r_i + gamma Q'_i(s', mu'_1(s'), ..., mu'_n(s')))
+        loss_actor = -Q_i(s, a_1, ..., mu_i(s), ..., a_n)
+
+    Both are averaged over the agents, so they may be rivals. A categorical actor's ``mu`` is a hard Gumbel sample, and
+    the critic then gets every action one-hot. Reads the networks' inputs, ``action``, reward and flags. Writes
+    ``td_error``. Also returns the means ``pred_value`` and ``target_value``.
+
+    >>> from rlcore import toy
+    >>> from rlcore.objectives import SoftUpdate
+    >>> loss = MADDPGLoss(toy.deterministic_actor("agents"), toy.action_critic("agents"))
+    >>> updater = SoftUpdate(loss, tau=0.01)
+    >>> loss.total(loss(toy.batch("agents"))).backward()
+
+    Args:
+        value_network: reads all agents' actions, and writes each one's ``state_action_value``, or the team's.
+        delay_actor: bootstrap with the actions of a target of the actor.
+    """
+
+    @dataclass
+    class _AcceptedKeys(TransitionKeys):
+        action: Key = "action"
+        state_action_value: Key = "state_action_value"
+
+    default_value_estimator = ValueEstimators.TD0
+    value_role = "state_action_value"
+    actor_network: TensorDictModuleBase
+    value_network: TensorDictModuleBase
+    gumbel_temperature: Coefficient
+
+    def __init__(
+        self,
+        actor_network: TensorDictModuleBase,
+        value_network: TensorDictModuleBase,
+        *,
+        loss_function: Distance = "l2",
+        delay_actor: bool = True,
+        delay_value: bool = True,
+        gumbel_temperature: float = 1.0,
+        encoder_trained_by: Trainers | None = None,
+        reduction: Reduction | None = None,
+        use_prioritized_weights: Prioritized = "auto",
+    ) -> None:
+        super().__init__(reduction=reduction, use_prioritized_weights=use_prioritized_weights)
+        self.loss_function = checked_distance("loss_function", loss_function)
+        self.actor = self.add_network("actor_network", actor_network, "action", target=delay_actor)
+        self.critic = self.add_network("value_network", value_network, "state_action_value", target=delay_value)
+        self.network_set.choose_trainers(False, encoder_trained_by)
+        add_temperature(self, gumbel_temperature)
+        self.delay_actor, self.delay_value = delay_actor, delay_value
+        self.refuse_changes("delay_actor", "delay_value")
+        enter_group(self, actor_network, "action")
+
+    def compute(self, step: Transitions) -> Outputs:
+        acted, own, is_discrete = act(self.actor, step.now, self.gumbel_temperature)
+        stored = stored_one_hot(step, own) if is_discrete else stored_action(step)
+        taken = showing(step.now, stored, is_stored=True) if is_discrete else step.now
+        with torch.no_grad():
+            ahead, next_action, _ = act(self.actor.target, step.next, self.gumbel_temperature)
+            next_value = self.critic.target.value(showing(ahead, next_action))
+        value = self.critic.value(taken)
+        target = self.value_estimator.target(step, next_value, lambda: self.critic.target.value(taken))
+        self.write_priority(step, (value - target).square())
+        return {
+            "loss_actor": step.reduce(-own_values(self.critic.frozen, acted, own, stored)),
+            "loss_value": step.reduce(distance_loss(value, target, self.loss_function)),
+            "pred_value": step.mean(value.detach()),
+            "target_value": step.mean(target.detach()),
+        }
+
+    def critic_for_estimator(self) -> None:
+        return None
+
+    def list_inputs(self) -> list[Key]:
+        return team_inputs(self)
+
+    def list_outputs(self) -> list[Key]:
+        return ["loss_actor", "loss_value", "pred_value", "target_value"]

@@ -1,0 +1,96 @@
+"""A team's joint action as its critics read it, and each agent's own share in their values."""
+
+from __future__ import annotations
+
+import torch
+from tensordict.nn import TensorDictModuleBase
+from torch import Tensor
+
+from rlcore.batch.errors import show
+from rlcore.batch.keys import Key, join, parts
+from rlcore.batch.transitions import Frame, Transitions
+from rlcore.functional.policy import hard_gumbel, one_hot
+from rlcore.functional.reduction import Reducer
+from rlcore.functional.shapes import InputError, action_index
+from rlcore.networks.calling import reads, writes
+from rlcore.networks.distributions import Discrete
+from rlcore.networks.network import Network
+from rlcore.objectives.common import LossModule
+
+
+def enter_group(loss: LossModule, module: TensorDictModuleBase, output: str, otherwise: Key | None = "agents") -> None:
+    """Start a loss that is only for teams in the group where the module writes ``output``."""
+    groups = [parts(key)[:-1] for key in writes(module) if parts(key)[-1] == output and len(parts(key)) > 1]
+    group = join(groups[0]) if groups else otherwise
+    if group is not None:
+        loss.set_group(group)
+
+
+def team_inputs(loss: LossModule, *supplied: str) -> list[Key]:
+    """Return ``in_keys``, less the entries of the roles that the loss supplies to its networks."""
+    action, left_out = loss.batch_reader.named("action"), loss.batch_reader.named("action", *supplied)
+    inputs = [key for key in reads(*loss.network_modules()) if key not in left_out]
+    flow = loss.batch_reader.named_ahead("reward", "done", "terminated")
+    return [*action, *flow, *inputs, *[join("next", key) for key in inputs]]
+
+
+def add_temperature(loss: LossModule, temperature: float) -> None:
+    """Register ``gumbel_temperature``."""
+    if not temperature > 0:
+        raise InputError(f"gumbel_temperature is {temperature}. Pass a positive number.")
+    loss.add_coefficients(gumbel_temperature=temperature)
+
+
+def stored_action(step: Transitions) -> Tensor:
+    """Return the action as networks see it, which is as it is stored also for an agent that did not act."""
+    action: Tensor = step.action_at(step.key("action"), Reducer())
+    return action
+
+
+def stored_one_hot(step: Transitions, like: Tensor) -> Tensor:
+    """Return the stored action, one-hot. ``like`` has a number for each action."""
+    return one_hot(action_index(stored_action(step), like.shape, True, step.mask), like)
+
+
+def showing(frame: Frame, action: Tensor, is_stored: bool = False) -> Frame:
+    """Return the frame with this joint action, in the precision of the networks."""
+    half = frame.step.inputs.half_precision
+    action = action if half is None else action.to(half)
+    return frame.with_entries({frame.step.key("action"): action}) if is_stored else frame.with_action(action)
+
+
+def act(actor: Network, frame: Frame, temperature: Tensor) -> tuple[Frame, Tensor, bool]:
+    """Return what the actor wrote, its action with a gradient, and whether that is a hard Gumbel sample."""
+    if actor.facts.samplers:
+        policy = actor.policy(frame)
+        head = policy.head.closed_form()
+        if isinstance(head, Discrete):
+            return policy.frame, hard_gumbel(head.log_probs, temperature), True
+    acted = actor.run(frame, acts=True)
+    action: Tensor = actor.written(acted, "action")
+    if not isinstance(action, Tensor) or not action.is_floating_point():
+        raise InputError(
+            f"no gradient can pass through the actor's {show(frame.step.key('action'))}. Make it one tensor of real "
+            "numbers, or make the actor a ProbabilisticActor with a categorical distribution."
+        )
+    return acted, action, False
+
+
+def own_values(critic: Network, frame: Frame, own: Tensor, teammates: Tensor) -> Tensor:
+    """Return, for each agent, its value when it takes its ``own`` action and the others take theirs in ``teammates``.
+
+    A critic with one value for the team gives that. It runs once for each agent, as one batch.
+    """
+    step = frame.step
+    if step.keys.group is None or own.ndim <= step.ndim + 1 or own.shape != teammates.shape:
+        raise InputError(
+            f"the actor's action has shape {list(own.shape)}, and the teammates' has {list(teammates.shape)}. Call "
+            "set_group, and give both the shape [..., agents, features]."
+        )
+    agents = own.shape[step.ndim]
+    is_own = torch.eye(agents, dtype=torch.bool, device=own.device)
+    is_own = is_own.view(agents, *[1] * step.ndim, agents, *[1] * (own.ndim - step.ndim - 1))
+    half = step.inputs.half_precision
+    values = critic.values_of(frame, torch.where(is_own, own, teammates.detach()).to(half or own.dtype))
+    is_teams = values.ndim - critic.ensemble - 1 == step.ndim
+    return values.movedim(0, -1) if is_teams else values.diagonal(0, 0, -1)
