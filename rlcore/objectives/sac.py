@@ -31,7 +31,7 @@ from rlcore.networks.policy import policy_keys
 from rlcore.objectives.common import LossModule
 from rlcore.objectives.discrete_sac import DiscreteSACLoss
 from rlcore.objectives.parts.bellman import TransitionKeys, bellman_loss, checked_distance, stored_q
-from rlcore.objectives.parts.draws import lowest_of, value_of_draw
+from rlcore.objectives.parts.draws import lowest_of, own_lowest_of, value_of_draw
 from rlcore.objectives.parts.temperature import TargetEntropy, Temperature, alpha_attribute, target_entropy_attribute
 from rlcore.objectives.value.registry import ValueEstimators
 
@@ -60,6 +60,8 @@ class SACLoss(LossModule):
         value_network: V(s), for the first version.
         loss_function: the distance ``d``: "l1", "l2" (the paper's) or "smooth_l1".
         delay_actor: in the first version, V learns the soft value of a target of the actor.
+        climb_own_value: in a team, each agent's action gets the gradient of its own Q only, as rivals need. By default
+            it gets that of all agents' values, as in TorchRL.
     """
 
     @dataclass
@@ -100,6 +102,7 @@ class SACLoss(LossModule):
         deactivate_vmap: bool = False,
         use_prioritized_weights: Prioritized = "auto",
         scalar_output_mode: ScalarOutputMode | None = None,
+        climb_own_value: bool = False,
     ) -> None:
         super().__init__(reduction=reduction, use_prioritized_weights=use_prioritized_weights)
         self.loss_function = checked_distance("loss_function", loss_function)
@@ -113,7 +116,7 @@ class SACLoss(LossModule):
         self.network_set.choose_trainers(separate_losses, encoder_trained_by)
         self.entropy_temperature = Temperature(self, alpha_init, min_alpha, max_alpha, fixed_alpha, target_entropy)
         self.adopt_keys(**policy_keys(actor_network, "log_prob"))
-        self.action_spec, self.skip_done_states = action_spec, skip_done_states
+        self.action_spec, self.skip_done_states, self.climb_own_value = action_spec, skip_done_states, climb_own_value
         self.scalar_output_mode, self.num_qvalue_nets = checked_output_mode(scalar_output_mode), num_qvalue_nets
         self.delay_actor, self.delay_qvalue, self.delay_value = delay_actor, delay_qvalue, delay_value
         self.refuse_changes("num_qvalue_nets", "delay_actor", "delay_qvalue", "delay_value")
@@ -135,8 +138,8 @@ class SACLoss(LossModule):
 
     def soft_value(self, frame: Frame, actor: Network, critic: Network) -> tuple[Tensor, Tensor]:
         """Return ``min_i Q_i(s, a~) - alpha log pi(a~ | s)`` of a drawn action, and its log-probability."""
-        alpha = self.alpha
-        value, log_prob = value_of_draw(actor, frame, lowest_of(critic), alpha)
+        alpha, is_climbed = self.alpha, self.climb_own_value and torch.is_grad_enabled()
+        value, log_prob = value_of_draw(actor, frame, (own_lowest_of if is_climbed else lowest_of)(critic), alpha)
         return torch.addcmul(value, log_prob, alpha, value=-1), log_prob
 
     def next_states(self, step: Transitions) -> Frame:

@@ -7,10 +7,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from rlcore.batch.keys import each
 from rlcore.batch.transitions import Frame
 from rlcore.functional.shapes import InputError, sum_to
 from rlcore.networks.network import Network
 from rlcore.networks.policy import Policy
+from rlcore.objectives.parts.joint_actions import own_values
 
 
 def draw(actor: Network, frame: Frame) -> tuple[Frame, Tensor]:
@@ -36,6 +38,21 @@ def per_value(frame: Frame, log_prob: Tensor, value: Tensor) -> Tensor:
 def lowest_of(critic: Network) -> Callable[[Frame], Tensor]:
     """Return the function ``min_i Q_i`` of an ensemble."""
     return lambda frame: critic.value(frame).min(0).values
+
+
+def own_lowest_of(critic: Network) -> Callable[[Frame], Tensor]:
+    """``lowest_of``, in which an agent's value has a gradient for its own action only."""
+
+    def lowest(frame: Frame) -> Tensor:
+        keys = each(frame.step.key("action"))
+        action = frame.get(keys[0])
+        if len(keys) > 1 or not isinstance(action, Tensor):
+            raise InputError("the policy has composite actions, which climb_own_value cannot use. Give it one head.")
+        if frame.step.keys.team_value or not action.requires_grad:  # There is no other value, or no gradient to part.
+            return lowest_of(critic)(frame)
+        return own_values(critic, frame, action, action).min(0).values
+
+    return lowest
 
 
 def value_of_draw(
