@@ -1,0 +1,113 @@
+"""Duplex duelling Q-learning for teams (Wang et al., 2021)."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from tensordict.nn import TensorDictModuleBase
+from torch import Tensor, nn
+
+from rlcore.batch.keys import Key
+from rlcore.batch.transitions import Frame, Transitions
+from rlcore.core.arguments import with_all_arguments
+from rlcore.core.forwarded import Forwarded
+from rlcore.core.reader import Prioritized
+from rlcore.core.terms import Outputs
+from rlcore.functional.reduction import Reduction
+from rlcore.functional.value import Distance, distance_loss
+from rlcore.networks.network import Network
+from rlcore.objectives.common import LossModule
+from rlcore.objectives.parts.bellman import checked_distance
+from rlcore.objectives.parts.joint_actions import showing, team_inputs
+from rlcore.objectives.parts.mixing import Aggregation, add_mixer, checked_aggregation, mix, team_reward
+from rlcore.objectives.parts.utilities import Utilities, UtilityKeys, of_action
+from rlcore.objectives.value.registry import ValueEstimators
+
+__all__ = ["QPLEXLoss"]
+
+
+@with_all_arguments
+class QPLEXLoss(LossModule):
+    """QPLEX, which can represent every joint Q whose best action is each agent's best (Wang et al., 2021)::
+
+        A_i     = Q_i(s, a_i) - max_b Q_i(s, b),    with no gradient
+        Q(s, a) = sum_i (w_i(s) Q_i(s, a_i) + b_i(s)) + sum_i (lambda_i(s, a) - 1) w_i(s) A_i,    w, lambda > 0
+        loss    = d(Q(s, a), r + gamma Q'(s', each agent's best action))
+
+    The second line is ``rlcore.modules.QPLEXMixer``. An agent that does not act gives it zeros. Reads the networks'
+    inputs, ``action``, and the team's reward and flags. Writes ``td_error``. Returns ``loss``.
+
+    >>> from tensordict.nn import TensorDictModule
+    >>> from rlcore import modules, toy
+    >>> from rlcore.objectives import SoftUpdate
+    >>> inputs = [("agents", name) for name in ("chosen_action_value", "advantage", "action", "observation")]
+    >>> mixer = TensorDictModule(modules.QPLEXMixer((2, 3), 2, 4), inputs, ["chosen_action_value"])
+    >>> loss = QPLEXLoss(toy.q_network("agents"), mixer, reward_aggregation="mean")
+    >>> updater = SoftUpdate(loss, tau=0.01)
+    >>> loss(toy.batch("agents", discrete=True))["loss"].backward()
+
+    Args:
+        local_value_network: writes each agent's ``action_value``.
+        mixer_network: reads ``local_value`` and ``local_advantage``, each ``[..., agents, 1]``, and the one-hot
+            ``action``. It writes ``global_value``.
+        delay_value: bootstrap from targets of both networks.
+    """
+
+    @dataclass
+    class _AcceptedKeys(UtilityKeys):
+        local_value: Key = ("agents", "chosen_action_value")
+        local_advantage: Key = ("agents", "advantage")
+        global_value: Key = "chosen_action_value"
+
+    default_value_estimator = ValueEstimators.TD0
+    value_role = "global_value"
+    local_value_network: TensorDictModuleBase
+    mixer_network: TensorDictModuleBase
+    double_dqn = Forwarded[bool, bool]("utilities", "Whether the trained network picks the next action.")
+
+    def __init__(
+        self,
+        local_value_network: nn.Module,
+        mixer_network: TensorDictModuleBase,
+        *,
+        loss_function: Distance = "l2",
+        delay_value: bool = True,
+        double_dqn: bool = False,
+        reward_aggregation: Aggregation = None,
+        reduction: Reduction | None = None,
+        use_prioritized_weights: Prioritized = "auto",
+    ) -> None:
+        super().__init__(reduction=reduction, use_prioritized_weights=use_prioritized_weights)
+        self.loss_function = checked_distance("loss_function", loss_function)
+        self.reward_aggregation = checked_aggregation(reward_aggregation)
+        self.utilities = Utilities(self, local_value_network, delay_value, double_dqn)
+        self.critic, self.delay_value = self.utilities.network, delay_value
+        self.refuse_changes("delay_value")
+        self.mixer = add_mixer(self, mixer_network, target=delay_value)
+
+    def compute(self, step: Transitions) -> Outputs:
+        def joint(mixer: Network, frame: Frame, values: Tensor, action: Tensor) -> Tensor:
+            chosen, shown = of_action(values, action), showing(frame, action, is_stored=not frame.is_next)
+            advantage = of_action(values - values.amax(-1, keepdim=True), action).detach()
+            return mix(mixer, shown, local_value=chosen, local_advantage=advantage)
+
+        def taken(critic: Network, mixer: Network) -> Tensor:
+            values = critic(step.now)
+            return joint(mixer, step.now, values, self.utilities.stored(step, values))
+
+        value = taken(self.critic, self.mixer)
+        with torch.no_grad():
+            next_value = joint(self.mixer.target, step.next, *self.utilities.ahead(step))
+        current = partial(taken, self.critic.target, self.mixer.target)
+        reward = team_reward(step, value, self.reward_aggregation)
+        target = self.value_estimator.target(step, next_value, current, reward=reward)
+        self.write_priority(step, (value - target).square().unsqueeze(-1))
+        return {"loss": step.reduce(distance_loss(value, target, self.loss_function))}
+
+    def list_inputs(self) -> list[Key]:
+        return team_inputs(self, "local_value", "local_advantage")
+
+    def list_outputs(self) -> list[Key]:
+        return ["loss"]

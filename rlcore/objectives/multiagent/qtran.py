@@ -1,0 +1,127 @@
+"""Factorisation by transformation (Son et al., 2019)."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from tensordict.nn import TensorDictModuleBase
+from torch import nn
+
+from rlcore.batch.keys import Key, team_key
+from rlcore.batch.transitions import Transitions
+from rlcore.core.arguments import with_all_arguments
+from rlcore.core.coefficients import Coefficient
+from rlcore.core.reader import Prioritized
+from rlcore.core.terms import Outputs
+from rlcore.functional.reduction import Reduction
+from rlcore.functional.shapes import InputError
+from rlcore.functional.value import Distance, distance_loss
+from rlcore.objectives.common import LossModule
+from rlcore.objectives.parts.bellman import checked_distance
+from rlcore.objectives.parts.joint_actions import showing, team_inputs
+from rlcore.objectives.parts.mixing import Aggregation, checked_aggregation, team_reward
+from rlcore.objectives.parts.utilities import Utilities, UtilityKeys, of_action
+from rlcore.objectives.value.registry import ValueEstimators
+
+__all__ = ["QTRANLoss"]
+
+
+@with_all_arguments
+class QTRANLoss(LossModule):
+    """QTRAN-base: an unrestricted joint Q, and utilities whose sum is held to have its best action (Son et al., 2019)::
+
+        gap(a)    = sum_i Q_i(s, a_i) - Q(s, a) + V(s),    with no gradient into Q
+        loss_td   = d(Q(s, a), r + gamma Q'(s', each agent's best action))
+        loss_opt  = opt_coeff gap(each agent's best action)^2
+        loss_nopt = nopt_coeff min(gap(a), 0)^2
+
+    An agent that does not act adds nothing to the sum, and gives ``Q`` zeros. Reads the networks' inputs, ``action``,
+    and the team's reward and flags. Writes ``td_error``.
+
+    >>> from tensordict.nn import TensorDictModule
+    >>> from rlcore import modules, toy
+    >>> from rlcore.objectives import SoftUpdate
+    >>> inputs = [("agents", "observation"), ("agents", "action")]
+    >>> joint = TensorDictModule(modules.JointCritic((2, 3), 2, 4), inputs, ["joint_value"])
+    >>> state = TensorDictModule(modules.JointCritic((2, 3)), inputs[:1], ["state_value"])
+    >>> loss = QTRANLoss(toy.q_network("agents"), joint, state, reward_aggregation="mean")
+    >>> updater = SoftUpdate(loss, tau=0.01)
+    >>> loss.total(loss(toy.batch("agents", discrete=True))).backward()
+
+    Args:
+        local_value_network: writes each agent's ``action_value``.
+        state_value_network: V(s): writes ``global_value``, one number for the team.
+        opt_coeff: the weight of the constraint at the best joint action.
+        nopt_coeff: the weight of the constraint at the stored one.
+        delay_value: bootstrap from a target of ``Q``.
+    """
+
+    @dataclass
+    class _AcceptedKeys(UtilityKeys):
+        joint_value: Key = team_key("joint_value")
+        global_value: Key = "state_value"
+
+    default_value_estimator = ValueEstimators.TD0
+    value_role = "joint_value"
+    local_value_network: TensorDictModuleBase
+    joint_value_network: TensorDictModuleBase
+    state_value_network: TensorDictModuleBase
+    opt_coeff: Coefficient
+    nopt_coeff: Coefficient
+
+    def __init__(
+        self,
+        local_value_network: nn.Module,
+        joint_value_network: TensorDictModuleBase,
+        state_value_network: TensorDictModuleBase,
+        *,
+        opt_coeff: float = 1.0,
+        nopt_coeff: float = 1.0,
+        loss_function: Distance = "l2",
+        delay_value: bool = True,
+        delay_local_value: bool = True,
+        reward_aggregation: Aggregation = None,
+        reduction: Reduction | None = None,
+        use_prioritized_weights: Prioritized = "auto",
+    ) -> None:
+        super().__init__(reduction=reduction, use_prioritized_weights=use_prioritized_weights)
+        self.loss_function = checked_distance("loss_function", loss_function)
+        self.reward_aggregation = checked_aggregation(reward_aggregation)
+        self.utilities = Utilities(self, local_value_network, delay_local_value)
+        self.critic, self.delay_value, self.delay_local_value = self.utilities.network, delay_value, delay_local_value
+        self.refuse_changes("delay_value", "delay_local_value")
+        self.joint = self.add_network("joint_value_network", joint_value_network, "joint_value", target=delay_value)
+        self.state_critic = self.add_network("state_value_network", state_value_network, "global_value")
+        self.add_coefficients(opt_coeff=opt_coeff, nopt_coeff=nopt_coeff)
+
+    def compute(self, step: Transitions) -> Outputs:
+        values = self.critic(step.now)
+        action, best = self.utilities.stored(step, values), self.utilities.best(step, values)
+        taken = showing(step.now, action, is_stored=True)
+        joint, offset = self.joint.value(taken), self.state_critic.value(step.now)
+        if not joint.shape == offset.shape == step.batch_size:
+            raise InputError(
+                f"the joint value has shape {list(joint.shape)} and the state's has {list(offset.shape)}. Make each "
+                f"network give one number for the team, {[*step.batch_size, 1]}."
+            )
+        with torch.no_grad():
+            next_value = self.joint.target.value(showing(step.next, self.utilities.ahead(step)[1]))
+            joint_at_best = self.joint.value(showing(step.now, best))
+        reward = team_reward(step, joint, self.reward_aggregation)
+        target = self.value_estimator.target(step, next_value, lambda: self.joint.target.value(taken), reward=reward)
+
+        gap_at_best = of_action(values, best).sum(-1) - joint_at_best + offset
+        gap = of_action(values, action).sum(-1) - joint.detach() + offset
+        self.write_priority(step, (joint - target).square().unsqueeze(-1))
+        return {
+            "loss_td": step.reduce(distance_loss(joint, target, self.loss_function)),
+            "loss_opt": step.reduce(self.opt_coeff * gap_at_best.square()),
+            "loss_nopt": step.reduce(self.nopt_coeff * gap.clamp_max(0).square()),
+        }
+
+    def list_inputs(self) -> list[Key]:
+        return team_inputs(self)
+
+    def list_outputs(self) -> list[Key]:
+        return ["loss_td", "loss_opt", "loss_nopt"]

@@ -1,0 +1,137 @@
+"""Weighted QMIX (Rashid et al., 2020)."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from tensordict.nn import TensorDictModuleBase
+from torch import nn
+
+from rlcore.batch.errors import check_choice
+from rlcore.batch.keys import Key, team_key
+from rlcore.batch.transitions import Transitions
+from rlcore.core.arguments import with_all_arguments
+from rlcore.core.coefficients import Coefficient
+from rlcore.core.reader import Prioritized
+from rlcore.core.terms import Outputs
+from rlcore.functional.reduction import Reduction
+from rlcore.functional.shapes import InputError
+from rlcore.functional.value import Distance, distance_loss
+from rlcore.objectives.common import LossModule
+from rlcore.objectives.parts.bellman import checked_distance
+from rlcore.objectives.parts.joint_actions import showing, team_inputs
+from rlcore.objectives.parts.mixing import Aggregation, add_mixer, checked_aggregation, mix, team_reward
+from rlcore.objectives.parts.utilities import Utilities, UtilityKeys, of_action
+from rlcore.objectives.value.registry import ValueEstimators
+
+__all__ = ["WeightedQMixerLoss"]
+
+Weighting = Literal["optimistic", "central"]
+
+
+@with_all_arguments
+class WeightedQMixerLoss(LossModule):
+    """QMIX that cares less about the joint actions that are not the best (Rashid et al., 2020)::
+
+        y          = r + gamma Q*'(s', each agent's best action)
+        loss_joint = d(Q*(s, a), y)
+        loss_mixed = w d(Q(s, a), y),    Q(s, a) = mix(Q_1(s, a_1), ..., Q_n(s, a_n))
+
+    ``Q*`` is unrestricted. ``w`` is ``alpha``, but 1 where ``Q(s, a) < y`` ("optimistic"); or where ``a`` is the
+    agents' best joint action ``b``, or ``Q*(s, b) < y`` ("central"). An agent that does not act gives zeros to the
+    mixer and to ``Q*``. Reads the networks' inputs, ``action``, and the team's reward and flags. Writes ``td_error``,
+    which is the mixer's. Also returns the mean ``weight``.
+
+    >>> from tensordict.nn import TensorDictModule
+    >>> from torchrl.modules import VDNMixer
+    >>> from rlcore import modules, toy
+    >>> from rlcore.objectives import SoftUpdate
+    >>> inputs = [("agents", "observation"), ("agents", "action")]
+    >>> joint = TensorDictModule(modules.JointCritic((2, 3), 2, 4), inputs, ["joint_value"])
+    >>> loss = WeightedQMixerLoss(toy.q_network("agents"), VDNMixer(2, "cpu"), joint, reward_aggregation="mean")
+    >>> updater = SoftUpdate(loss, tau=0.01)
+    >>> loss.total(loss(toy.batch("agents", discrete=True))).backward()
+
+    Args:
+        local_value_network: writes each agent's ``action_value``.
+        mixer_network: reads ``local_value``, of shape ``[..., agents, 1]``, and writes ``global_value``.
+        weighting: "optimistic" or "central".
+        alpha: the small weight, in (0, 1].
+        delay_value: bootstrap from a target of ``Q*``.
+    """
+
+    @dataclass
+    class _AcceptedKeys(UtilityKeys):
+        local_value: Key = ("agents", "chosen_action_value")
+        global_value: Key = "chosen_action_value"
+        joint_value: Key = team_key("joint_value")
+
+    default_value_estimator = ValueEstimators.TD0
+    value_role = "joint_value"
+    local_value_network: TensorDictModuleBase
+    mixer_network: TensorDictModuleBase
+    joint_value_network: TensorDictModuleBase
+    alpha: Coefficient
+
+    def __init__(
+        self,
+        local_value_network: nn.Module,
+        mixer_network: nn.Module,
+        joint_value_network: TensorDictModuleBase,
+        *,
+        weighting: Weighting = "optimistic",
+        alpha: float = 0.1,
+        loss_function: Distance = "l2",
+        delay_value: bool = True,
+        delay_local_value: bool = True,
+        reward_aggregation: Aggregation = None,
+        reduction: Reduction | None = None,
+        use_prioritized_weights: Prioritized = "auto",
+    ) -> None:
+        super().__init__(reduction=reduction, use_prioritized_weights=use_prioritized_weights)
+        self.loss_function = checked_distance("loss_function", loss_function)
+        self.reward_aggregation = checked_aggregation(reward_aggregation)
+        self.utilities = Utilities(self, local_value_network, delay_local_value)
+        self.critic, self.delay_value, self.delay_local_value = self.utilities.network, delay_value, delay_local_value
+        self.refuse_changes("delay_value", "delay_local_value")
+        self.mixer = add_mixer(self, mixer_network, target=False)
+        self.joint = self.add_network("joint_value_network", joint_value_network, "joint_value", target=delay_value)
+        check_choice("weighting", weighting, ("optimistic", "central"))
+        if not 0 < alpha <= 1:
+            raise InputError(f"alpha is {alpha}. Pass a weight above 0 and at most 1.")
+        self.weighting = weighting
+        self.add_coefficients(alpha=alpha)
+
+    def compute(self, step: Transitions) -> Outputs:
+        values = self.critic(step.now)
+        action = self.utilities.stored(step, values)
+        taken = showing(step.now, action, is_stored=True)
+        mixed, joint = mix(self.mixer, step.now, local_value=of_action(values, action)), self.joint.value(taken)
+        with torch.no_grad():
+            next_value = self.joint.target.value(showing(step.next, self.utilities.ahead(step)[1]))
+        reward = team_reward(step, joint, self.reward_aggregation)
+        target = self.value_estimator.target(step, next_value, lambda: self.joint.target.value(taken), reward=reward)
+
+        check_choice("weighting", self.weighting, ("optimistic", "central"))
+        if self.weighting == "optimistic":
+            matters = mixed < target
+        else:
+            best = self.utilities.best(step, values)
+            with torch.no_grad():
+                is_better = self.joint.value(showing(step.now, best)) < target
+            matters = is_better | (action == best).flatten(step.ndim).all(-1)
+        weight = torch.where(matters, 1, self.alpha.to(mixed.dtype))
+        self.write_priority(step, (mixed - target).square().unsqueeze(-1))
+        return {
+            "loss_mixed": step.reduce(weight * distance_loss(mixed, target, self.loss_function)),
+            "loss_joint": step.reduce(distance_loss(joint, target, self.loss_function)),
+            "weight": step.mean(weight),
+        }
+
+    def list_inputs(self) -> list[Key]:
+        return team_inputs(self, "local_value")
+
+    def list_outputs(self) -> list[Key]:
+        return ["loss_mixed", "loss_joint", "weight"]
