@@ -11,6 +11,7 @@ from rlcore.core.coefficients import Coefficient
 from rlcore.core.terms import term
 from rlcore.networks.direct.trust import set_direct_calls
 from rlcore.objectives import CombinedLoss, LossModule
+from rlcore.objectives.multiagent.happo import take_turns
 from rlcore.patch import patch_torchrl
 from rlcore.training.checkpoint import CheckpointError
 from rlcore.training.distributed import distribute
@@ -35,5 +36,6 @@ __all__ = [
     "pad_episodes",
     "patch_torchrl",
     "set_direct_calls",
+    "take_turns",
     "term",
 ]

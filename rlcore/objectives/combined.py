@@ -246,6 +246,8 @@ class CombinedLoss(LossModule):
     def _with_term_weights(self, outputs: Outputs) -> Outputs:
         for attribute in [name for name in self.coefficient_set.names if name.startswith(TERM_WEIGHT)]:
             name = attribute.removeprefix("weight_")
+            if name not in outputs and name in self.key_lists.declared:  # It waits for its turn, as in HAPPO.
+                continue
             if name not in outputs:
                 raise UnknownNameError(
                     f"{name!r} has a weight and is no term. {nearest(name, filter(is_term_name, outputs))}"

@@ -150,7 +150,7 @@ class PPOLoss(LossModule):
             advantage = standardized_advantage(step, advantage, log_prob, self.normalize_advantage_exclude_dims)
         # Across ranks, the value normaliser's collective also brings the moments that the advantage waits for.
         is_early = step.distributed and self.value_norm is not None
-        critic_terms = self._critic_terms(step, policy) if is_early else None
+        early = self.critic_terms(step, policy) if is_early else None
         proximal = self.actor.target.policy(step.now, like=advantage) if self.delay_actor else None
         log_proximal = log_behaviour if proximal is None else proximal.log_prob()
         log_ratio = self.log_ratio_of(step, log_prob, log_proximal)
@@ -171,11 +171,12 @@ class PPOLoss(LossModule):
             out.update(entropy_terms_by_head(policy, samples, self.entropy_coeff, by_head))
         elif self.entropy_bonus:
             out.update(entropy_terms(step, policy.entropy(samples), self.entropy_coeff))
-        out.update(self._critic_terms(step, policy) if critic_terms is None else critic_terms)
+        out.update(self.critic_terms(step, policy) if early is None else early)
         out.update(self.ratio_statistics(step, log_weight))
         return out
 
-    def _critic_terms(self, step: Transitions, policy: Policy) -> Outputs:
+    def critic_terms(self, step: Transitions, policy: Policy) -> Outputs:
+        """Return ``loss_critic`` and its statistics."""
         if self.critic_coeff is None:
             return {}
         error, clipped, explained = self.loss_critic(after_actor(self, step, policy.frame))

@@ -8,7 +8,7 @@ import pickle
 import random
 import struct
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,7 +25,7 @@ from rlcore.training.update import Update
 FORMAT = "rlcore.Learner"
 VERSION = 1
 # The entries that a file may lack, and what that means.
-_OPTIONAL: Mapping[str, object] = {"more_optimizers": [], "schedulers": [], "accumulated": None}
+_OPTIONAL: Mapping[str, object] = {"more_optimizers": [], "schedulers": [], "accumulated": None, "turns": {}}
 _KERNEL_OPTIONS = ("fused", "foreach", "capturable")
 
 
@@ -58,6 +58,11 @@ def _restore_random(state: dict[str, Any]) -> None:
     np.random.set_state(state["numpy"])
 
 
+def _states_in_turn(learner: Update, name: str) -> list[object]:
+    with learner.trained.in_turn(name):
+        return [optimizer.state_dict()["state"] for optimizer in learner.trained.optimizers]
+
+
 def _snapshot(learner: Update) -> dict[str, Any]:
     updater, optimizers, accumulator = learner.target_updater, learner.trained.optimizers, learner.accumulator
     return {
@@ -74,6 +79,7 @@ def _snapshot(learner: Update) -> dict[str, Any]:
         "loss": learner.loss.state_dict(),
         "optimizer": optimizers[0].state_dict(),
         "more_optimizers": [one.state_dict() for one in optimizers[1:]],
+        "turns": {name: _states_in_turn(learner, name) for name in learner.trained.turns},
         "schedulers": [one.state_dict() for one in learner.schedulers],
         "accumulated": [accumulator.saved(learner.trained.stepped()), accumulator.count] if accumulator.count else None,
         "updater": None if updater is None else updater.state_dict(),
@@ -86,15 +92,24 @@ def _optimizers_in(state: Mapping[str, Any]) -> list[dict[str, Any]]:
     return [state["optimizer"], *state["more_optimizers"]]
 
 
-def _restore(learner: Update, state: Mapping[str, Any]) -> None:
-    learner.loss.load_state_dict(state["loss"])
-    for optimizer, saved in zip(learner.trained.optimizers, _optimizers_in(state), strict=True):
+def _restore_optimizers(learner: Update, states: Sequence[Mapping[str, Any]]) -> None:
+    for optimizer, saved in zip(learner.trained.optimizers, states, strict=True):
         # Which kernel does the step belongs to this machine's device, not to the run.
         groups = [
             {**group, **{name: own[name] for name in _KERNEL_OPTIONS if name in own}}
             for group, own in zip(saved["param_groups"], optimizer.param_groups, strict=True)
         ]
         optimizer.load_state_dict({**saved, "param_groups": groups})
+
+
+def _restore(learner: Update, state: Mapping[str, Any]) -> None:
+    learner.loss.load_state_dict(state["loss"])
+    optimizers = _optimizers_in(state)
+    _restore_optimizers(learner, optimizers)
+    learner.trained.turns.clear()
+    for name, states in state["turns"].items():
+        with learner.trained.in_turn(name):
+            _restore_optimizers(learner, [{**one, "state": own} for one, own in zip(optimizers, states, strict=True)])
     for scheduler, saved in zip(learner.schedulers, state["schedulers"], strict=True):
         scheduler.load_state_dict(saved)
     means, count = state["accumulated"] or ([], 0)

@@ -17,7 +17,8 @@ from rlcore.core.terms import Outputs
 from rlcore.core.updaters import SoftUpdate, TargetNetUpdater, UpdaterGroup
 from rlcore.networks.direct.tensordicts import of_scalars
 from rlcore.objectives.common import LossModule
-from rlcore.training import checkpoint, minibatches
+from rlcore.objectives.multiagent.happo import groups_of
+from rlcore.training import checkpoint, minibatches, rounds
 from rlcore.training.compiled.step import CompiledStep
 from rlcore.training.distributed import DistributedLoss
 from rlcore.training.files import StrPath
@@ -155,6 +156,7 @@ class Learner:
                 stacklevel=2,
             )
         self._compiled = CompiledStep(self._update) if compile and COMPILED_STEP.is_present else None
+        self._takes_turns = bool(groups_of(inner))
         self.handed_on: TensorDictBase | None = None
 
     @property
@@ -185,10 +187,15 @@ class Learner:
     def step(self, batch: TensorDictBase) -> TensorDict:
         """Do one update, and return the loss's outputs and ``grad_norm``, detached.
 
+        With a ``HAPPOLoss`` it does one update in each turn of a round, and returns the means.
+
         Raises:
-            NonFiniteGradientError: before anything has changed. It names the loss term.
+            NonFiniteGradientError: before the update has changed anything. It names the loss term.
         """
-        return of_scalars(self._step(batch))
+        return self._train(self._step, batch)
+
+    def _train(self, train: Callable[[TensorDictBase], Outputs], batch: TensorDictBase) -> TensorDict:
+        return of_scalars(rounds.run_round(self._update, train, batch) if self._takes_turns else train(batch))
 
     def _step(self, batch: TensorDictBase) -> Outputs:
         metrics, self.handed_on = (self._compiled or self._update).run(batch)
@@ -204,7 +211,8 @@ class Learner:
     ) -> TensorDict:
         """Run epochs of shuffled minibatches, and return the mean of each metric and the count, ``minibatches``.
 
-        Each row of the batch gets the priority of its latest update.
+        Each row of the batch gets the priority of its latest update. With a ``HAPPOLoss``, each turn of a round
+        has such epochs.
 
         >>> from rlcore import toy
         >>> from rlcore.objectives import ClipPPOLoss
@@ -221,7 +229,7 @@ class Learner:
             minibatch_size: the rows of a minibatch, by default all. An epoch's last one may have fewer.
             max_kl: stop after the first update whose ``kl_approx`` is above this.
         """
-        return of_scalars(minibatches.fit(self.loss, self._step, batch, epochs, minibatch_size, max_kl))
+        return self._train(lambda x: minibatches.fit(self.loss, self._step, x, epochs, minibatch_size, max_kl), batch)
 
     def save(self, path: StrPath, extra: Mapping[str, Any] | None = None) -> None:
         """Write loss, targets, optimisers, schedulers, updater, step count, random state and plain ``extra`` data.

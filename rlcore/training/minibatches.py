@@ -100,7 +100,8 @@ def _exceeds(metrics: Outputs, max_kl: float) -> bool:
     return any(float(value) > max_kl for value in divergences)
 
 
-def _means(history: Sequence[Outputs]) -> Outputs:
+def means(history: Sequence[Outputs]) -> Outputs:
+    """Return each metric's mean over the updates that have it."""
     names = {name: None for metrics in history for name, value in metrics.items() if isinstance(value, Tensor)}
     found = {name: [metrics[name] for metrics in history if name in metrics] for name in names}
     joined = {
@@ -158,4 +159,4 @@ def _run_epochs(
         priorities.write(batch)
         if is_stopped:
             break
-    return {**_means(history), "minibatches": torch.tensor(len(history), device="cpu")}
+    return {**means(history), "minibatches": torch.tensor(len(history), device="cpu")}

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import inspect
 import operator
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 import torch
@@ -21,6 +24,7 @@ _NAMED_AT_MOST = 8
 _TAKE_SPARSE = (torch.optim.SGD, torch.optim.Adagrad, torch.optim.SparseAdam)
 DEFAULT_LR = 3e-4
 ByName: TypeAlias = float | Mapping[str, float]  # one number, or one for each network
+_State: TypeAlias = defaultdict[Tensor, dict[str, object]]
 
 
 def _check_usable(optimizers: Sequence[Optimizer]) -> None:
@@ -46,6 +50,7 @@ class TrainedParameters:
 
     Attributes:
         all: the loss's parameters.
+        turns: where agents learn in turn, the optimisers' states in each one's.
     """
 
     def __init__(self, loss: LossModule, optimizers: Sequence[Optimizer] | None, lr: ByName = DEFAULT_LR) -> None:
@@ -61,6 +66,7 @@ class TrainedParameters:
             optimizers = [torch.optim.Adam(rates, lr=rates[-1]["lr"], fused=fused or None)]  # type: ignore[arg-type]
         _check_usable(optimizers)
         self.optimizers = list(optimizers)
+        self.turns: dict[str, list[_State]] = {}
         self._reported: set[str] = set()
         self._report_missing()
 
@@ -77,6 +83,21 @@ class TrainedParameters:
     def stepped(self) -> list[Tensor]:
         """Return the optimisers' parameters."""
         return [p for optimizer in self.optimizers for group in optimizer.param_groups for p in group["params"]]
+
+    @contextlib.contextmanager
+    def in_turn(self, name: str) -> Iterator[None]:
+        """Give the optimisers this turn's state. Agents may share tensors, and no other's momentum is in it."""
+        unused = [optimizer.state for optimizer in self.optimizers]
+        stepped, is_new = set(self.stepped()), name not in self.turns
+        for optimizer, state in zip(self.optimizers, self.turns.get(name, unused), strict=True):
+            own = {p: copy.deepcopy(held) if is_new else held for p, held in state.items() if p in stepped}
+            optimizer.state = defaultdict(dict, own)
+        try:
+            yield
+        finally:
+            self.turns[name] = [optimizer.state for optimizer in self.optimizers]
+            for optimizer, state in zip(self.optimizers, unused, strict=True):
+                optimizer.state = state
 
     def follow_the_loss(self) -> None:
         """Take in what has changed since the networks were last seen. Call it after they were synced."""

@@ -58,6 +58,11 @@ class TeamPPOOptions(_PPO, total=False):
     clip_value: bool | float | None
 
 
+class HAPPOOptions(TeamPPOOptions, total=False):
+    entropy_coeff: float | Mapping[Key, float] | None
+    normalize_advantage_exclude_dims: Sequence[int]
+
+
 class SACOptions(_OffPolicy, total=False):
     alpha_init: float
     min_alpha: float | None

@@ -1,0 +1,201 @@
+"""Heterogeneous-agent PPO (Kuba et al., 2022)."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
+from typing import Literal, Unpack
+
+import torch
+from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModuleBase
+from torch import Tensor, nn
+
+from rlcore.batch.keys import Key, team_key
+from rlcore.batch.masks import meet
+from rlcore.batch.transitions import Transitions
+from rlcore.core.arguments import with_all_arguments
+from rlcore.core.terms import Outputs
+from rlcore.functional.policy import ratio_of
+from rlcore.functional.shapes import align, sum_to
+from rlcore.networks.normalizers import update_normalizer
+from rlcore.networks.policy import Policy
+from rlcore.objectives.combined import CombinedLoss
+from rlcore.objectives.common import LossModule
+from rlcore.objectives.parts.advantages import AdvantageKeys
+from rlcore.objectives.parts.joint_actions import enter_group
+from rlcore.objectives.parts.options import HAPPOOptions
+from rlcore.objectives.ppo import ClipPPOLoss
+
+__all__ = ["HAPPOLoss", "take_turns"]
+
+Turn = Literal["agent", "critic", "another group"] | None
+
+
+@with_all_arguments
+class HAPPOLoss(ClipPPOLoss):
+    """Agents improve one after the other, each knowing how those before it have changed (Kuba et al., 2022)::
+
+        loss_objective = -min(r_i M, clip(r_i, 1 - eps, 1 + eps) M),    M = A prod_j r_j
+
+    ``i`` is the agent whose turn it is, and ``j`` runs over those that have had theirs. ``Learner.step`` and
+    ``Learner.fit`` do a whole round: every agent in random order, then the critic. ``take_turns`` does that for your
+    own loop. Agents with different spaces get one loss for each group, in a ``CombinedLoss``. Has ``ClipPPOLoss``'s
+    keys, options and outputs, and reads the product as ``happo_factor``. Outside a round it gives all agents' terms.
+
+    >>> import rlcore
+    >>> from rlcore import toy
+    >>> learner = rlcore.Learner(HAPPOLoss(toy.gaussian_actor("agents"), toy.state_critic("agents")))
+    >>> int(learner.fit(toy.batch("agents"), epochs=5)["minibatches"])  # for two agents and the critic
+    15
+
+    Args:
+        actor_network: the policy of one group, or of one agent. The paper's agents share no weights.
+        fixed_order: agents go in the order of their indices, and groups in the order of their losses.
+    """
+
+    @dataclass
+    class _AcceptedKeys(AdvantageKeys):
+        happo_factor: Key = team_key("happo_factor")
+
+    def __init__(
+        self,
+        actor_network: TensorDictModuleBase | None = None,
+        critic_network: TensorDictModuleBase | None = None,
+        *,
+        fixed_order: bool = False,
+        normalize_advantage: bool = True,
+        **options: Unpack[HAPPOOptions],
+    ) -> None:
+        super().__init__(actor_network, critic_network, normalize_advantage=normalize_advantage, **options)
+        self.fixed_order = fixed_order
+        self._turn: Turn = None
+        self._agent: Tensor | None = None  # One-hot, so that a compiled step serves all agents.
+        enter_group(self, self.actor_network, "action", otherwise=None)
+
+    def compute(self, step: Transitions) -> Outputs:
+        if self._turn == "another group":
+            return {}
+        if self._turn == "critic":
+            return self.critic_terms(step, self.actor.policy(step.now, like=step.scalar("advantage")))
+        if self._agent is not None:
+            step.restrict(meet(step.mask, self._agent.expand(*step.batch_size, *self._agent.shape)))
+        is_checked = self.batch_reader.log is not None
+        if self._turn is None and self.is_adapting() and not (is_checked or torch.compiler.is_compiling()):
+            warnings.warn(
+                "HAPPOLoss: outside a round all agents learn at once, as in MAPPO. Use a Learner, or take_turns.",
+                stacklevel=2,
+            )
+        return super().compute(step)
+
+    def surrogate_terms(
+        self, step: Transitions, log_ratio: Tensor, advantage: Tensor, policy: Policy, proximal: Policy | None
+    ) -> Outputs:
+        key, factor = step.find("happo_factor", required=self._turn is not None)
+        if factor is not None:
+            advantage = advantage * align(step.numbers(key, factor), advantage.shape, "happo_factor")
+        return super().surrogate_terms(step, log_ratio, advantage, policy, proximal)
+
+    def critic_terms(self, step: Transitions, policy: Policy) -> Outputs:
+        return {} if self._turn == "agent" else super().critic_terms(step, policy)
+
+
+def _with_estimates(loss: HAPPOLoss, batch: TensorDictBase) -> TensorDictBase:
+    if batch.get(loss.tensor_keys.advantage, None) is not None:
+        return batch
+    with torch.no_grad():
+        estimated: TensorDictBase = loss.value_estimator(batch.copy())
+
+    def update_scale() -> None:
+        step = loss.read_batch(estimated)
+        if loss.advantage_norm is not None and loss.is_adapting():
+            update_normalizer(loss.advantage_norm, step.scalar("value_target"), step.states)
+
+    loss.run_in_loss_modes(update_scale)
+    return estimated
+
+
+@torch.no_grad()
+def _log_ratios(loss: HAPPOLoss, batch: TensorDictBase) -> Tensor:
+    """Return ``log r`` for each step and agent, which is zero where the agent did not act."""
+
+    def work() -> Tensor:
+        step = loss.read_batch(batch)
+        policy = loss.actor.policy(step.now, like=step.scalar("advantage"))
+        return policy.log_ratio(policy.ndim)
+
+    return loss.run_in_loss_modes(work)
+
+
+def _draw_order(loss: HAPPOLoss, batch: TensorDictBase, count: int) -> list[int]:
+    order, device = torch.randperm(count, device="cpu"), loss.tensor_placement.device
+    if not loss.batch_reader.distributed:
+        return order.tolist()
+    return loss.run_in_loss_modes(lambda: loss.read_batch(batch).from_first_rank(order.to(device))).tolist()
+
+
+def groups_of(loss: nn.Module) -> dict[str, HAPPOLoss]:
+    """Return the ``HAPPOLoss`` of each group, under the prefix of its turns' names."""
+    losses = [one for one in loss.modules() if isinstance(one, LossModule)]
+    found = {path: one for path, one in losses[0].named_modules() if isinstance(one, HAPPOLoss)} if losses else {}
+    others = [type(one).__name__ for one in losses if not isinstance(one, HAPPOLoss | CombinedLoss)]
+    if found and others:
+        raise ValueError(f"HAPPOLoss: {others[0]} would learn in every agent's turn. Give it a Learner of its own.")
+    if len({one.fixed_order for one in found.values()}) > 1:
+        raise ValueError("HAPPOLoss: the groups have one order. Give them all the same fixed_order.")
+    return {"".join(f"{name}/" for name in path.split(".")[1::2]): one for path, one in found.items()}
+
+
+@contextlib.contextmanager
+def _turn_of(groups: dict[str, HAPPOLoss], own: HAPPOLoss, turn: Turn, agent: Tensor | None) -> Iterator[None]:
+    for loss in groups.values():
+        loss._turn, loss._agent = (turn, agent) if loss is own else ("another group", None)
+    try:
+        yield
+    finally:
+        for loss in groups.values():
+            loss._turn = loss._agent = None
+
+
+def take_turns(loss: nn.Module, batch: TensorDictBase) -> Generator[tuple[str, TensorDictBase], None, None]:
+    """Yield the name and the batch of each turn in a round of HAPPO. Meanwhile the loss gives that turn's terms only.
+
+    Give each turn an optimiser of its own, or else momentum moves the agents that wait. A ``Learner`` does all this.
+
+    >>> from collections import defaultdict
+    >>> from rlcore import toy
+    >>> loss = HAPPOLoss(toy.gaussian_actor("agents"), toy.state_critic("agents"), fixed_order=True)
+    >>> optimizers = defaultdict(lambda: torch.optim.Adam(loss.parameters()))
+    >>> for name, data in take_turns(loss, toy.batch("agents")):
+    ...     optimizers[name].zero_grad()
+    ...     loss.total(loss(data)).backward()
+    ...     optimizers[name].step()
+    >>> list(optimizers)
+    ['0', '1', 'critic']
+
+    Args:
+        loss: a ``HAPPOLoss``, a ``CombinedLoss`` of them, or what ``distribute`` made of either.
+        batch: fresh from the policy. Each turn gets a copy with ``happo_factor``, and with advantages if it has none.
+    """
+    groups = groups_of(loss)
+    if not groups:
+        raise TypeError(f"take_turns: {type(loss).__name__} is no HAPPOLoss. Pass one, or a CombinedLoss of them.")
+    data = {name: _with_estimates(one, batch) for name, one in groups.items()}
+    ratios = {name: _log_ratios(one, data[name]) for name, one in groups.items()}
+    agents = [(name, i) for name, each in ratios.items() for i in range(each.shape[batch.ndim :].numel())]
+    name, first = next(iter(groups.items()))
+    order = range(len(agents)) if first.fixed_order else _draw_order(first, data[name], len(agents))
+
+    log_factor = torch.zeros_like(sum_to(ratios[name], batch.ndim))
+    for name, index in [agents[position] for position in order]:
+        own, shape = groups[name], ratios[name].shape[batch.ndim :]
+        agent = (torch.arange(shape.numel(), device=log_factor.device) == index).view(shape)
+        with _turn_of(groups, own, "agent", agent if shape.numel() > 1 else None):
+            yield f"{name}{index}", data[name].copy().set(own.tensor_keys.happo_factor, ratio_of(log_factor)[..., None])
+        log_factor = log_factor + _log_ratios(own, data[name]).reshape(*batch.batch_size, -1)[..., index]
+    for name, own in groups.items():
+        if own.critic_coeff is not None:
+            with _turn_of(groups, own, "critic", None):
+                yield f"{name}critic", data[name].copy()
