@@ -6,9 +6,10 @@ from functools import partial
 
 import torch
 from tensordict.nn import TensorDictModule
+from torch import nn
 from torchrl.modules import MLP, QMixer
 
-from rlcore import objectives, toy
+from rlcore import modules, objectives, toy
 from rlcore.core.network_set import target_networks
 
 
@@ -20,9 +21,46 @@ def values(group, name):
     return TensorDictModule(MLP(3, 4, num_cells=[16]), [key(group, "observation")], [key(group, name)])
 
 
-def mixer(group):
-    module = QMixer(state_shape=(2, 3), mixing_embed_dim=8, n_agents=2, device="cpu")
-    return TensorDictModule(module, [(group, "chosen_action_value"), (group, "observation")], ["chosen_action_value"])
+def of_group(module, group, reads, writes):
+    return TensorDictModule(module, [(group, name) for name in reads.split()], [writes])
+
+
+def mixer(group, agents=2, name="chosen_action_value"):
+    module = QMixer(state_shape=(agents, 3), mixing_embed_dim=8, n_agents=agents, device="cpu")
+    return of_group(module, group, f"{name} observation", name)
+
+
+def duelling_mixer(group, agents=2):
+    module = modules.QPLEXMixer((agents, 3), agents, 4, num_heads=3, num_cells=[16])
+    return of_group(module, group, "chosen_action_value advantage action observation", "chosen_action_value")
+
+
+def joint_critic(group, agents=2):
+    return of_group(modules.JointCritic((agents, 3), agents, 4, [16]), group, "observation action", "joint_value")
+
+
+def team_state_critic(group, agents=2):
+    return of_group(modules.JointCritic((agents, 3), num_cells=[16]), group, "observation", "state_value")
+
+
+def counterfactual_critic(group, agents=2):
+    module = modules.COMACritic(3, agents, 4, num_cells=[16])
+    return of_group(module, group, "observation other_actions", (group, "action_value"))
+
+
+class CentralQ(nn.Module):
+    """Each agent's value, from its own observation and action, and everyone's actions."""
+
+    def __init__(self, agents, actions):
+        super().__init__()
+        self.layers = MLP(3 + (1 + agents) * actions, 1, num_cells=[16])
+
+    def forward(self, observation, action):
+        return self.layers(observation, action, action.flatten(-2).unsqueeze(-2).expand(*action.shape[:-1], -1))
+
+
+def team_critic(group, agents=2, actions=2):
+    return of_group(CentralQ(agents, actions), group, "observation action", (group, "state_action_value"))
 
 
 def distributional(group):
@@ -52,6 +90,10 @@ class Case:
     @property
     def bootstraps(self):
         return self.name != "BCLoss"
+
+    @property
+    def values_the_team(self):
+        return "reward_aggregation" in self.own_options
 
     @property
     def reads_actions(self):
@@ -125,13 +167,26 @@ ALPHA = (
     {"alpha_init": 3.0, "min_alpha": 0.5, "max_alpha": 2.0},
 )
 L1 = {"loss_function": "l1"}
+FACTORED = {"discrete": True, "group": "agents", "own_options": {"reward_aggregation": "mean"}}
 
+ONLY_OURS = {
+    "MPOLoss",
+    "ValueLoss",
+    "COMALoss",
+    "FACMACLoss",
+    "HAPPOLoss",
+    "MADDPGLoss",
+    "QPLEXLoss",
+    "QTRANLoss",
+    "WeightedQMixerLoss",
+}
 CASES = [
     Case("PPOLoss", POLICY, variants=PPO),
     Case("ClipPPOLoss", POLICY, variants=(*PPO, {"clip_epsilon": (0.1, 0.3)}, {"clip_value": True})),
     Case("KLPENPPOLoss", POLICY, variants=(*PPO, {"beta": 0.3})),
     Case("MAPPOLoss", POLICY, group="agents", variants=({"clip_value": 0.1},)),
     Case("IPPOLoss", POLICY, group="agents"),
+    Case("HAPPOLoss", POLICY, group="agents"),
     Case(
         "A2CLoss",
         POLICY,
@@ -162,6 +217,13 @@ CASES = [
         (L1, {"delay_value": False}),
         {"reward_aggregation": "mean"},
     ),
+    Case("QPLEXLoss", (toy.q_network, duelling_mixer), **FACTORED),
+    Case("WeightedQMixerLoss", (toy.q_network, mixer, joint_critic), **FACTORED),
+    Case("QTRANLoss", (toy.q_network, joint_critic, team_state_critic), **FACTORED),
+    Case("COMALoss", (toy.categorical_actor, counterfactual_critic), discrete=True, group="agents"),
+    Case("MADDPGLoss", (toy.deterministic_actor, team_critic), group="agents"),
+    Case("MADDPGLoss", (toy.categorical_actor, partial(team_critic, actions=4)), discrete=True, group="agents"),
+    Case("FACMACLoss", (*TWIN, partial(mixer, name="state_action_value")), **{**FACTORED, "discrete": False}),
     Case("DDPGLoss", TWIN, variants=(*SUMS, L1, {"delay_actor": True})),
     Case(
         "TD3Loss",

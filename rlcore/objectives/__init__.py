@@ -14,7 +14,18 @@ from rlcore.objectives.dqn import DistributionalDQNLoss, DQNLoss
 from rlcore.objectives.dreamer import DreamerActorLoss, DreamerModelLoss, DreamerValueLoss
 from rlcore.objectives.iql import DiscreteIQLLoss, IQLLoss
 from rlcore.objectives.mpo import MPOLoss
-from rlcore.objectives.multiagent import IPPOLoss, MAPPOLoss, QMixerLoss
+from rlcore.objectives.multiagent import (
+    COMALoss,
+    FACMACLoss,
+    HAPPOLoss,
+    IPPOLoss,
+    MADDPGLoss,
+    MAPPOLoss,
+    QMixerLoss,
+    QPLEXLoss,
+    QTRANLoss,
+    WeightedQMixerLoss,
+)
 from rlcore.objectives.parts.bellman import TransitionKeys
 from rlcore.objectives.ppo import ClipPPOLoss, KLPENPPOLoss, PPOLoss
 from rlcore.objectives.redq import REDQLoss
@@ -37,6 +48,7 @@ __all__ = [
     "AUTO_LOSS_MASK_KEYS",
     "A2CLoss",
     "BCLoss",
+    "COMALoss",
     "CQLLoss",
     "ClipPPOLoss",
     "CombinedLoss",
@@ -50,15 +62,20 @@ __all__ = [
     "DreamerActorLoss",
     "DreamerModelLoss",
     "DreamerValueLoss",
+    "FACMACLoss",
+    "HAPPOLoss",
     "HardUpdate",
     "IPPOLoss",
     "IQLLoss",
     "KLPENPPOLoss",
     "LossModule",
+    "MADDPGLoss",
     "MAPPOLoss",
     "MPOLoss",
     "PPOLoss",
     "QMixerLoss",
+    "QPLEXLoss",
+    "QTRANLoss",
     "REDQLoss",
     "ReinforceLoss",
     "SACLoss",
@@ -70,6 +87,7 @@ __all__ = [
     "TransitionKeys",
     "ValueEstimators",
     "ValueLoss",
+    "WeightedQMixerLoss",
     "default_value_kwargs",
     "distance_loss",
     "group_optimizers",

@@ -20,8 +20,8 @@ from rlcore.objectives.value.registry import build
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*no updater")
 every = pytest.mark.parametrize("case", CASES, ids=str)
-# QMIX has one term for the team. The other two couple the steps: by a mean over them, and by dealing them out.
-APART = [case for case in CASES if case.name not in ("QMixerLoss", "TD3BCLoss")]
+# A mixed value has one term for the team, and a mean over the steps couples them in TD3+BC.
+APART = [case for case in CASES if not case.values_the_team and case.name != "TD3BCLoss"]
 apart = pytest.mark.parametrize("case", APART, ids=str)
 on_policy = pytest.mark.parametrize("case", [case for case in CASES if case.on_policy], ids=str)
 WHOLE_RETURNS = {"td1": {}, "tdlambda": {"lmbda": 1.0}, "gae": {"lmbda": 1.0}, "magae": {"lmbda": 1.0}}
@@ -45,7 +45,7 @@ def with_turns(batch, acts=ACTS):
 def separable(case, **options):
     """A team's loss in which each step and agent has a term of its own."""
     special = {"SACLoss": {"num_qvalue_nets": 1}}.get(case.name, {})
-    special = {"normalize_advantage": False} if case.name in ("MAPPOLoss", "IPPOLoss") else special
+    special = {"normalize_advantage": False} if case.name in ("MAPPOLoss", "IPPOLoss", "HAPPOLoss") else special
     loss = case.build("agents", **special, **options).eval()
     multi_step = case.bootstraps and case.name != "DistributionalDQNLoss"
     return loss.make_value_estimator("tdlambda") if multi_step else loss
@@ -113,7 +113,10 @@ def test_the_terms_of_the_agents_that_act_are_what_they_are_with_no_mask(case):
             assert_close(result[name], value if is_state else value * ACTS[:-1], msg=name)
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if case.name != "DistributionalDQNLoss"], ids=str)
+# The last two have a central critic, which sees what is stored.
+@pytest.mark.parametrize(
+    "case", [case for case in CASES if case.name not in ("DistributionalDQNLoss", "COMALoss", "MADDPGLoss")], ids=str
+)
 def test_an_action_that_was_not_taken_may_be_anything(case):
     loss, batch = case.build("agents").eval(), with_turns(case.batch(group="agents"))
     if case.bootstraps:
@@ -212,6 +215,7 @@ def test_every_network_sees_the_stored_observations_of_all_agents(case, how):
             if isinstance(layer, rl.MLP):
                 layer.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].flatten(0, -3)))
     loss = case.build("agents", modules).eval()
+    loss(batch.clone()), seen.clear()  # A probe shows made-up steps to a module that is not known.
     if how == "shifted_valid":
         batch[how] = ACTS[:-1, 0]
     loss(

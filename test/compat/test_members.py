@@ -4,7 +4,7 @@ import pytest
 import torch
 import torchrl.objectives as peer
 import torchrl.objectives.multiagent as peer_multiagent
-from cases import CASES
+from cases import CASES, ONLY_OURS
 from peers import require
 from tensordict import TensorDict
 from torch import nn
@@ -22,7 +22,7 @@ def missing(ours, theirs):
     ]
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if case.name not in ("MPOLoss", "ValueLoss")], ids=repr)
+@pytest.mark.parametrize("case", [case for case in CASES if case.name not in ONLY_OURS], ids=repr)
 def test_a_loss_has_every_public_member_of_torchrls_class(case):
     if case.name in ("MAPPOLoss", "IPPOLoss", "TQCLoss", "BCLoss"):
         require("torchrl 0.14", f"TorchRL's {case.name}")

@@ -30,7 +30,8 @@ def test_reads_of_the_host(case, skip):
         faults.clear()
         learner.optimizer.param_groups[0]["lr"] = 0.02
         learner.step(batch)
-    assert [fault.kind for fault in faults] == ([] if skip else ["read"])
+    updates = 3 if case.name == "HAPPOLoss" else 1  # for two agents and the critic
+    assert [fault.kind for fault in faults] == ["read"] * (updates * (not skip))
     assert learner._compiled.counts["replayed"] >= 2
 
 

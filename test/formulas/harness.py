@@ -78,7 +78,7 @@ def call(module, *inputs):
         return D.TransformedDistribution(normal(out["loc"], out["scale"]), D.TanhTransform(cache_size=1))
     if "logits" in out:
         return D.Categorical(logits=out["logits"])
-    names = ("action_value", "state_action_value", "state_value", "chosen_action_value", "action")
+    names = ("action_value", "state_action_value", "state_value", "chosen_action_value", "joint_value", "action")
     return next(out[name] for name in names if name in out).squeeze(-1)
 
 
@@ -158,8 +158,8 @@ class Batch:
         self.log_mu = self.now["action_log_prob"]
         self.weights = data.get("priority_weight", None) if weighted else None
 
-    def reduce(self, x, reduction=None):
-        weights = torch.ones_like(x) if self.weights is None else lift(self.weights, x).expand_as(x)
+    def reduce(self, x, reduction=None, live=True):
+        weights = live * (torch.ones_like(x) if self.weights is None else lift(self.weights, x).expand_as(x))
         x = weights * x
         return {"none": x, "sum": x.sum(), "mean": x.sum() / weights.sum()}[reduction or self.reduction]
 

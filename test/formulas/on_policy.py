@@ -175,6 +175,12 @@ def mappo(m, b, normalize_advantage=True, normalize_advantage_exclude_dims=(-2,)
     return clip_ppo(m, b, normalize_advantage=normalize_advantage, **options)
 
 
+@formula("HAPPOLoss", *PPO, *CLIPS, {"fixed_order": True})
+def happo(m, b, normalize_advantage=True, fixed_order=False, **options):
+    """Outside a round. test_happo.py has the round."""
+    return clip_ppo(m, b, normalize_advantage=normalize_advantage, **options)
+
+
 @formula("KLPENPPOLoss", *PPO, {"beta": 0.4, "increment": 3.0}, {"beta": 0.4, "dtarg": 50.0, "decrement": 0.1})
 def kl_ppo(m, b, beta=1.0, dtarg=0.01, increment=2.0, decrement=0.5, **options):
     def surrogate(r, A, w, pi):

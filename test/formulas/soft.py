@@ -2,6 +2,7 @@
 
 import math
 
+import cases
 import torch
 from formulas.harness import distance, draw, formula, log_bounds, pick
 from formulas.settings import BESIDES_SMOOTH_L1, ONE_HOT, REPLAY, SEPARATE
@@ -47,13 +48,25 @@ DEFAULT_COUNT = {"without": ("num_qvalue_nets",)}
 SAC = (*SOFT, *CRITICS, *DELAY, *warm({"skip_done_states": True}))
 
 
+def own_values(Q):
+    def of_agent(i, s, a):
+        fixed = a.detach().clone()
+        fixed[..., i, :] = a[..., i, :]
+        return Q(s, fixed)[..., i]
+
+    return lambda s, a: torch.stack([of_agent(i, s, a) for i in range(a.shape[-2])], -1)
+
+
 def soft_value(actor, Q, s, alpha):
     """Return ``min Q(s, a~) - alpha log pi(a~ | s)``, and that log-probability."""
     a, log_pi = draw(actor(s))
     return Q(s, a).amin(0) - alpha * log_pi, log_pi
 
 
-@formula("SACLoss", *SAC, *BESIDES_SMOOTH_L1, {"delay_actor": True}, when=lambda case: len(case.networks) == 2)
+RIVALS = {"climb_own_value": True, "group": "agents", "networks": (toy.gaussian_actor, cases.team_critic)}
+
+
+@formula("SACLoss", *SAC, *BESIDES_SMOOTH_L1, {"delay_actor": True}, RIVALS, when=lambda case: len(case.networks) == 2)
 def sac(
     m,
     b,
@@ -62,13 +75,14 @@ def sac(
     delay_actor=False,
     delay_qvalue=True,
     skip_done_states=False,
+    climb_own_value=False,
     **options,
 ):
     """The next action is the trained actor's, also with ``delay_actor``."""
     actor, Q, T = m.net("actor_network"), m.net("qvalue_network", num_qvalue_nets), Temperature(m, **options)
     target = Q.target(delay_qvalue)
     q, y = Q(b.s, b.a), b.returns(soft_value(actor, target, b.next_s, T.alpha)[0], target(b.s, b.a).amin(0))
-    value, log_pi = soft_value(actor, Q.frozen, b.s, T.alpha)
+    value, log_pi = soft_value(actor, own_values(Q.frozen) if climb_own_value else Q.frozen, b.s, T.alpha)
     return {
         "loss_actor": b.reduce(-value),
         "loss_qvalue": b.reduce(distance(q, y, loss_function).sum(0)),

@@ -342,7 +342,7 @@ def test_the_users_modules_are_the_ones_trained(case):
 
 
 @pytest.mark.parametrize(
-    "case", [case for case in CASES if len(case.networks) > 1 and case.name != "QMixerLoss"], ids=str
+    "case", [case for case in CASES if len(case.networks) > 1 and not case.values_the_team], ids=str
 )
 def test_each_group_reaches_only_its_own_network_and_can_be_stepped_alone(case):
     loss = case.build(**({"with_lagrange": True} if case.name == "CQLLoss" else {}))
@@ -355,6 +355,7 @@ def test_each_group_reaches_only_its_own_network_and_can_be_stepped_alone(case):
     }
     owners.update(alpha="raw_duals" if case.name == "MPOLoss" else "log_alpha", alpha_prime="log_alpha_prime")
     owners.update(value="critic" if case.name == "ReinforceLoss" else "value")
+    owners.update(critic="qvalue" if case.name == "COMALoss" else "critic")
     groups = {}
     for name, value in loss(case.batch()).items():
         if name.startswith("loss_"):

@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 import torchrl.objectives as peer
-from cases import CASES
+from cases import CASES, key
 from peers import PercentileValueNorm, PopArtValueNorm, RunningValueNorm
 from support import FixedNoise, assert_same, evaluate, gradients
 from tensordict import TensorDict
@@ -61,14 +61,14 @@ def test_action_spaces_and_ties(space, q, action, value, best, double):
 def masked_modules(case):
     """The case's networks, with action 3 forbidden by "legal"."""
     modules = case.modules()
-    if "DQN" in case.name or case.name in ("DiscreteCQLLoss", "QMixerLoss"):
-        key = "legal" if case.group is None else (case.group, "legal")
+    logits, legal, action = (key(case.group, name) for name in ("logits", "legal", "action"))
+    if case.networks[0] is not toy.categorical_actor:
         head = modules[0][-1]
-        head.action_mask_key, head.in_keys = key, [head.in_keys[0], key]
-        modules[0].in_keys = [*modules[0].in_keys, key]
+        head.action_mask_key, head.in_keys = legal, [head.in_keys[0], legal]
+        modules[0].in_keys = [*modules[0].in_keys, legal]
         return modules
     modules[0] = rl.ProbabilisticActor(
-        modules[0][0], {"logits": "logits", "mask": "legal"}, distribution_class=rl.MaskedCategorical
+        modules[0][0], {"logits": logits, "mask": legal}, [action], distribution_class=rl.MaskedCategorical
     )
     return modules
 

@@ -28,10 +28,11 @@ SETTINGS = {
 def setup(case):
     modules = case.modules()
     for module in modules:
-        if "action" in module.in_keys:  # A small tanh network cannot fit a peak in so few steps.
-            module.module = rl.MLP(
-                5, module.module[-1].out_features, num_cells=[32, 32], activation_class=torch.nn.ReLU
-            )
+        if key(case.group, "action") in module.in_keys and not case.discrete:
+            # A small tanh network cannot fit a peak in so few steps.
+            owner, name = (module, "module") if isinstance(module.module, rl.MLP) else (module.module, "layers")
+            sizes = getattr(owner, name).in_features, getattr(owner, name).out_features
+            setattr(owner, name, rl.MLP(*sizes, num_cells=[32, 32], activation_class=torch.nn.ReLU))
     loss = getattr(objectives, case.name)(
         *modules, **{**case.options, **case.own_options, **SETTINGS.get(case.name, {})}
     )
@@ -88,8 +89,10 @@ def test_a_constant_reward_under_a_time_limit_is_worth_one_over_one_minus_gamma(
                 loss.actor_network(batch)
         learner.step(batch)
     step = loss.read_batch(batch)
-    if case.name == "QMixerLoss":
-        value = loss.mixer_network(loss.local_value_network(batch))["chosen_action_value"]
+    if case.group and not case.on_policy:  # At an end with no reward, the priority is the square of the value.
+        batch["next", "agents", "reward"].zero_(), batch["next", "terminated"].fill_(True)
+        loss(batch)
+        value = batch[loss.tensor_keys.priority].sqrt()
     elif case.name == "DistributionalDQNLoss":
         value = (loss.critic(step.now).exp() * loss.value_network.support[:, None]).sum(-2)
     else:

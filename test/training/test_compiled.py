@@ -42,7 +42,7 @@ def padded(case, group=None):
 def test_every_loss(case, group):
     twins = Twins(lambda: case.build(group), max_grad_norm=0.5)
     assert twins.run(lambda: padded(case, group)) == []
-    assert twins.counts["compiled"] >= 2 and twins.counts["graphs"] == 1
+    assert twins.counts["compiled"] >= 2 and twins.counts["graphs"] == 1 + (case.name == "HAPPOLoss")  # for its critic
 
 
 @with_traces

@@ -31,7 +31,10 @@ def check(name, loss, batch, count):
 def every_loss():
     for case in CASES:
         # These need a value within the call: the advantage's moments, the critics' subset, or their shares.
-        three = case.name in ("MAPPOLoss", "IPPOLoss", "REDQLoss") or (case.name, len(case.networks)) == ("SACLoss", 3)
+        three = case.name in ("MAPPOLoss", "IPPOLoss", "HAPPOLoss", "REDQLoss") or (case.name, len(case.networks)) == (
+            "SACLoss",
+            3,
+        )
         batch = padded(case.batch((3, 8))).set("priority_weight", torch.rand(3, 8))
         check(case.name, case.build(), batch, 2 + three)
         for options in case.variants:
@@ -91,6 +94,17 @@ def combined():
     check("combined", loss, padded(BY_NAME["DDPGLoss"].batch((3, 8))), 2)
 
 
+def rounds_of_happo():
+    loss = BY_NAME["HAPPOLoss"].build(entropy_bonus=False)  # Its estimate draws noise.
+    alone, shared = rlcore.Learner(copy.deepcopy(loss), lr=0.05), rlcore.Learner(rlcore.distribute(loss), lr=0.05)
+    for seed, batch in enumerate([team_batch() for _ in range(3)]):
+        torch.manual_seed(seed)
+        alone.step(batch)
+        torch.manual_seed(seed + 7 * dist.get_rank())  # The first rank's order holds.
+        shared.step(own_rows(batch))
+    assert_close(loss.state_dict(), alone.loss.state_dict())
+
+
 def one_rank_alone():
     shared = rlcore.distribute(MAPPO.build())
     if dist.get_rank() == 0:
@@ -105,5 +119,12 @@ def test_two_ranks_get_the_whole_batchs_numbers_for_every_loss():
 
 if __name__ == "__main__":
     run_on_this_rank(
-        every_loss, a_rank_with_nothing_to_count, normalisers, estimators, dreamer, combined, one_rank_alone
+        every_loss,
+        a_rank_with_nothing_to_count,
+        normalisers,
+        estimators,
+        dreamer,
+        combined,
+        rounds_of_happo,
+        one_rank_alone,
     )

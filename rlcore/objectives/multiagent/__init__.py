@@ -1,6 +1,24 @@
 """Losses that are about teams. Every other loss reads a group too, after ``set_group``."""
 
+from rlcore.objectives.multiagent.coma import COMALoss
+from rlcore.objectives.multiagent.facmac import FACMACLoss
+from rlcore.objectives.multiagent.happo import HAPPOLoss
+from rlcore.objectives.multiagent.maddpg import MADDPGLoss
 from rlcore.objectives.multiagent.mappo import IPPOLoss, MAPPOLoss
 from rlcore.objectives.multiagent.qmixer import QMixerLoss
+from rlcore.objectives.multiagent.qplex import QPLEXLoss
+from rlcore.objectives.multiagent.qtran import QTRANLoss
+from rlcore.objectives.multiagent.weighted_qmixer import WeightedQMixerLoss
 
-__all__ = ["IPPOLoss", "MAPPOLoss", "QMixerLoss"]
+__all__ = [
+    "COMALoss",
+    "FACMACLoss",
+    "HAPPOLoss",
+    "IPPOLoss",
+    "MADDPGLoss",
+    "MAPPOLoss",
+    "QMixerLoss",
+    "QPLEXLoss",
+    "QTRANLoss",
+    "WeightedQMixerLoss",
+]

@@ -1,0 +1,154 @@
+"""What sets each of the team algorithms apart, on games that can be solved by hand."""
+
+import itertools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from objectives.games import ACTION, OBSERVATION, Table, one_shot, writes
+from tensordict.nn import TensorDictModule
+from torch import nn
+from torch.testing import assert_close
+from torchrl import modules as rl
+
+import rlcore
+from rlcore import modules, objectives, toy
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*no updater")
+UTILITY = ("agents", "chosen_action_value")
+CLIMBING = torch.tensor([[8.0, -12, -12], [-12, 0, 0], [-12, 0, 0]])
+
+
+def every_joint_action(agents, actions):
+    return torch.tensor(list(itertools.product(range(actions), repeat=agents)))
+
+
+def factored(name, local):
+    mixer = writes(rl.QMixer((2, 2), 8, 2, "cpu"), [UTILITY, OBSERVATION], "chosen_action_value")
+    joint = writes(modules.JointCritic((2, 2), 2, 3), [OBSERVATION, ACTION], "joint_value")
+    if name in ("qmix", "vdn"):
+        return objectives.QMixerLoss(local, mixer if name == "qmix" else rl.VDNMixer(2, "cpu"))
+    if name == "qplex":
+        reads = [UTILITY, ("agents", "advantage"), ACTION, OBSERVATION]
+        return objectives.QPLEXLoss(local, writes(modules.QPLEXMixer((2, 2), 2, 3), reads, "chosen_action_value"))
+    if name == "qtran":
+        return objectives.QTRANLoss(local, joint, writes(modules.JointCritic((2, 2)), [OBSERVATION], "state_value"))
+    return objectives.WeightedQMixerLoss(local, mixer, joint, weighting=name, alpha=0.01)
+
+
+def utilities_after_training(name, seed):
+    torch.manual_seed(seed)
+    network = rl.MLP(2, 3, num_cells=[32], activation_class=nn.ReLU)
+    learner = rlcore.Learner(factored(name, writes(network, [OBSERVATION], ("agents", "action_value"))), lr=0.003)
+    batch = one_shot(every_joint_action(2, 3), CLIMBING.flatten())
+    for _ in range(500):
+        learner.step(batch)
+    return network(torch.eye(2)).detach()
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("name", ["qplex", "optimistic", "central", "qtran"])
+def test_the_8_among_the_penalties_is_found(name, seed):
+    assert utilities_after_training(name, seed).argmax(-1).tolist() == [0, 0]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_qmix_misses_the_8(seed):
+    assert utilities_after_training("qmix", seed).argmax(-1).tolist() != [0, 0]
+
+
+def test_vdn_fits_the_least_squares_sum():
+    first, second = utilities_after_training("vdn", 0)
+    expected = torch.tensor([[-56.0, -44, -44], [-44, -32, -32], [-44, -32, -32]]) / 9
+    assert_close(first[:, None] + second, expected, rtol=0, atol=0.01)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_comas_expected_gradient_is_the_exact_policy_gradient(seed):
+    torch.manual_seed(seed)
+    payoff, table, actions = torch.randn(4, 4, 4), Table(torch.randn(3, 4)), every_joint_action(3, 4)
+
+    def exact(other_actions):
+        others = other_actions.unflatten(-1, (3, 4))
+        rows = ["xyz,...y,...z->...x", "xyz,...x,...z->...y", "xyz,...x,...y->...z"]
+        seen = [[others[..., i, j, :] for j in range(3) if j != i] for i in range(3)]
+        return torch.stack([torch.einsum(row, payoff, *pair) for row, pair in zip(rows, seen, strict=True)], -2)
+
+    logits = writes(table, [OBSERVATION], ("agents", "logits"))
+    actor = rl.ProbabilisticActor(
+        logits, [("agents", "logits")], [ACTION], distribution_class=torch.distributions.Categorical
+    )
+    loss = objectives.COMALoss(actor, writes(exact, [("agents", "other_actions")], ("agents", "action_value")))
+    chance = torch.einsum("x,y,z->xyz", *table.rows.softmax(-1))
+    out = loss(one_shot(actions, payoff.flatten()).set("priority_weight", chance.flatten().detach()))
+    (found,), (exact_gradient,) = (
+        torch.autograd.grad(x, table.rows) for x in (out["loss_objective"], (chance * payoff).sum())
+    )
+    assert_close(-3 * found, exact_gradient)  # The loss is a mean over the agents.
+    assert out["loss_critic"] == pytest.approx(0, abs=1e-10)
+
+
+def test_coma_refuses_a_critic_that_could_see_its_own_action():
+    critic = writes(lambda action: F.one_hot(action, 4).float(), [ACTION], ("agents", "action_value"))
+    with pytest.raises(ValueError, match="must not see.*other_actions"):
+        objectives.COMALoss(toy.categorical_actor("agents"), critic)(toy.batch("agents", discrete=True))
+
+
+def rivalry(action):
+    return action - action.flip(-2)
+
+
+@pytest.mark.parametrize(("name", "expected"), [("MADDPGLoss", -0.5), ("DDPGLoss", 0.0)])
+def test_rivals_each_climb_their_own_value(name, expected):
+    table = Table([[0.3], [-0.2]])
+    loss = getattr(objectives, name)(
+        writes(table, [OBSERVATION], ACTION), writes(rivalry, [ACTION], ("agents", "state_action_value"))
+    )
+    loss.set_group("agents")
+    loss(one_shot(torch.randn(5, 2, 1)))["loss_actor"].backward()
+    assert_close(table.rows.grad, torch.full((2, 1), expected))
+
+
+@pytest.mark.parametrize(("climb_own_value", "expected"), [(True, -0.5), (False, 0.0)])
+def test_soft_rivals_do_so_on_request(climb_own_value, expected):
+    table, moments = Table([[0.3, 0.0], [-0.2, 0.0]]), [("agents", "loc"), ("agents", "scale")]
+    trunk = TensorDictModule(nn.Sequential(table, rl.NormalParamExtractor()), [OBSERVATION], moments)
+    actor = rl.ProbabilisticActor(trunk, moments, [ACTION], distribution_class=rl.IndependentNormal)
+    critic = writes(rivalry, [ACTION], ("agents", "state_action_value"))
+    loss = objectives.SACLoss(actor, critic, num_qvalue_nets=1, target_entropy=-1, climb_own_value=climb_own_value)
+    loss.set_group("agents")
+    loss(one_shot(torch.randn(5, 2, 1)))["loss_actor"].backward()
+    assert_close(table.rows.grad[:, 0], torch.full((2,), expected))  # A normal's entropy does not depend on its mean.
+
+
+def test_facmacs_gradient_goes_through_the_mixer_at_the_present_actions():
+    """Q_i = a_i^2 and Q = Q_0 Q_1 + Q_2. At (1, 2, 3) that is 13, and its slopes are 2 a_0 4, 2 a_1 1 and 2 a_2."""
+    table, local = Table([[1.0], [2.0], [3.0]]), ("agents", "state_action_value")
+    mixer = writes(lambda q: q[..., 0, :] * q[..., 1, :] + q[..., 2, :], [local], "state_action_value")
+    loss = objectives.FACMACLoss(writes(table, [OBSERVATION], ACTION), writes(torch.square, [ACTION], local), mixer)
+    out = loss(one_shot(torch.randn(5, 3, 1)))
+    out["loss_actor"].backward()
+    assert out["loss_actor"] == -13 and table.rows.grad.flatten().tolist() == pytest.approx([-8, -4, -6])
+
+
+def test_the_duelling_mixer_keeps_the_agents_best_and_trains_no_utility_through_an_advantage():
+    mixer, state, actions = (
+        modules.QPLEXMixer((5,), 3, 4, 4, 5.0),
+        torch.randn(5).expand(64, 5),
+        every_joint_action(3, 4),
+    )
+    values = torch.randn(3, 4)
+    chosen, best = values[torch.arange(3), actions].unsqueeze(-1), values.amax(-1, keepdim=True)
+    advantage = (chosen - best).requires_grad_()
+    total = mixer(chosen, advantage, F.one_hot(actions).float(), state).squeeze(-1)
+    assert torch.equal(actions[total.argmax()], values.argmax(-1))
+    assert torch.autograd.grad(total.sum(), advantage, allow_unused=True) == (None,)
+
+    # With its two MLPs constant: w = 2, b = 0.5, and lambda = 5 * 4 heads of 1/2 * 1/2 * 3.
+    for network, bias in (
+        (mixer.of_state, [-2.0] * 3 + [0.5] * 3 + [0.0] * 12 + [-3.0] * 4),
+        (mixer.of_actions, [0.0] * 12),
+    ):
+        network[-1].load_state_dict({"weight": 0 * network[-1].weight, "bias": torch.tensor(bias)})
+    expected = (2 * best + 0.5 + 15 * 2 * (chosen - best)).sum(-2)
+    assert_close(mixer(chosen, advantage, F.one_hot(actions).float(), state), expected)
