@@ -1,6 +1,8 @@
 """DDPG for teams, with central critics or independent ones.
 
 python examples/multiagent/maddpg_iddpg.py [model.centralised_critic=false env.scenario_name=simple_tag ...]
+
+Every actor climbs the mean of its group's values, as in TorchRL's script of this name. MADDPG is in maddpg_facmac.py.
 """
 
 from dataclasses import dataclass, field
@@ -8,10 +10,8 @@ from functools import partial
 
 import team
 from team import Group, Run, Task, launch
-from tensordict.nn import TensorDictSequential
 from torch import nn
-from torchrl.data import Composite
-from torchrl.modules import AdditiveGaussianModule, MultiAgentMLP, TanhModule
+from torchrl.modules import MultiAgentMLP
 
 import rlcore
 from rlcore.objectives import DDPGLoss, SoftUpdate
@@ -25,10 +25,7 @@ class Config(team.ExploringConfig):
 def make_loss(config: Config, group: Group) -> DDPGLoss:
     central, shared, layers = config.model.centralised_critic, config.model.shared_parameters, [config.model.width] * 2
     mlp = partial(MultiAgentMLP, n_agents=group.agents, num_cells=layers, device=config.train.device)
-    actor = TensorDictSequential(
-        group.module(mlp(group.observations, group.actions, centralized=False, share_params=shared), "action"),
-        TanhModule([group.action], low=group.spec.space.low, high=group.spec.space.high),
-    )
+    actor = group.deterministic_policy(mlp(group.observations, group.actions, centralized=False, share_params=shared))
     # With shared weights, a central critic would give all agents one value, although their rewards differ.
     inputs = group.observations + group.actions
     critic = mlp(inputs, 1, centralized=central, share_params=shared and not central, activation_class=nn.ReLU)
@@ -42,10 +39,7 @@ def train(config: Config) -> None:
     task = Task(config, continuous=True)
     losses = {group.name: make_loss(config, group) for group in task.groups}
     policies, loss = [one.actor_network for one in losses.values()], team.together(losses)
-    explorers = [
-        AdditiveGaussianModule(Composite({group.action: group.spec}), action_key=group.action, device=group.spec.device)
-        for group in task.groups
-    ]
+    explorers = [group.gaussian_noise() for group in task.groups]
     learner = rlcore.Learner(
         loss,
         lr=config.train.lr,

@@ -20,10 +20,7 @@ from rlcore.objectives import ClipPPOLoss, IPPOLoss, MAPPOLoss
 
 
 @dataclass
-class Loss:
-    gamma: float = option(low=0, high=1)
-    lmbda: float = option(low=0, high=1)
-    entropy_eps: float = option(low=0)
+class Loss(team.PolicyGradient):
     clip_epsilon: float = option(low=0, high=1)
 
 

@@ -19,6 +19,7 @@ from rlcore.objectives import DiscreteSACLoss, SACLoss, SoftUpdate
 class Loss(team.Bootstrapping):
     alpha_init: float = option(low=1e-9)
     target_entropy_weight: float = option(low=0, high=1)
+    climb_own_value: bool = option()
 
 
 @dataclass
@@ -38,7 +39,8 @@ def make_loss(config: Config, group: Group) -> SACLoss | DiscreteSACLoss:
     if group.is_continuous:
         actor = group.gaussian_policy(actor_mlp(group.observations, 2 * group.actions))
         critic = critic_mlp(group.observations + group.actions, 1, activation_class=nn.ReLU)
-        loss = SACLoss(actor, group.module(critic, "state_action_value", ("observation", "action")), **settings)
+        values = group.module(critic, "state_action_value", ("observation", "action"))
+        loss = SACLoss(actor, values, climb_own_value=config.loss.climb_own_value, **settings)
     else:
         loss = DiscreteSACLoss(
             group.categorical_policy(actor_mlp(group.observations, group.actions)),

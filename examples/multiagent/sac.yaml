@@ -14,6 +14,7 @@ loss:
   tau: 0.01
   alpha_init: 0.01
   target_entropy_weight: 0.4  # For discrete actions: a share of the largest entropy.
+  climb_own_value: false  # For continuous actions. With discrete ones each agent always does.
 buffer:
   memory_size: 100000
 train:

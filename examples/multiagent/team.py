@@ -84,6 +84,13 @@ class Bootstrapping:
 
 
 @dataclass
+class PolicyGradient:
+    gamma: float = option(low=0, high=1)
+    lmbda: float = option(low=0, high=1)
+    entropy_eps: float = option(low=0)
+
+
+@dataclass
 class Exploration:
     """Epsilon, or the deviation of the noise, falls from ``start`` to ``end`` over ``frames``."""
 
@@ -146,6 +153,11 @@ class Group:
             return_log_prob=True,
         )
 
+    def deterministic_policy(self, network: nn.Module) -> TensorDictSequential:
+        """The network's output is squashed into the action's bounds."""
+        squash = rl.TanhModule([self.action], low=self.spec.space.low, high=self.spec.space.high)
+        return TensorDictSequential(self.module(network, "action"), squash)
+
     def categorical_policy(self, network: nn.Module) -> rl.ProbabilisticActor:
         """The network gives a logit for each action, and a legal one is sampled."""
         return parts.categorical_actor(self.module(network, "logits"), group=(self.name,), legal=self.legal)
@@ -158,6 +170,10 @@ class Group:
     def epsilon_greedy(self) -> rl.EGreedyModule:
         spec = Composite({self.action: self.spec.clone()})
         return rl.EGreedyModule(spec, action_key=self.action, action_mask_key=self.legal, device=self.spec.device)
+
+    def gaussian_noise(self) -> rl.AdditiveGaussianModule:
+        spec = Composite({self.action: self.spec})
+        return rl.AdditiveGaussianModule(spec, action_key=self.action, device=self.spec.device)
 
 
 def together(losses: Mapping[str, LossModule]) -> LossModule:
@@ -253,6 +269,11 @@ class Task:
         keys = [(group.name, name) for group in self.groups for name in names]
         ahead = [("next", key) for key in (*keys, "done", "terminated") if key[-1] != "memory"]
         return batch.select(*keys, *ahead, strict=False)
+
+    def share_rewards(self, batch: TensorDictBase) -> None:
+        """Give each agent its group's mean reward."""
+        for key in [("next", group.name, "reward") for group in self.groups]:
+            batch[key] = batch[key].mean(-2, keepdim=True).expand_as(batch[key]).contiguous()
 
     def replay(self, steps: int = 1) -> ReplayBuffer:
         """Return a buffer whose rows have this many steps."""

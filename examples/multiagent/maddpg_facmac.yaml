@@ -1,0 +1,30 @@
+env:
+  scenario_name: navigation
+  max_steps: 100
+  scenario: {}  # Its own arguments. n_agents is 3 for those of VMAS's scenarios that take it.
+model:
+  shared_parameters: true
+  width: 64
+collector:
+  frames_per_batch: 3000
+  n_iters: 25
+loss:
+  algorithm: maddpg
+  gamma: 0.9
+  tau: 0.01
+exploration:
+  start: 0.8
+  end: 0.1
+  frames: 30000
+buffer:
+  memory_size: 100000
+train:
+  num_epochs: 16
+  minibatch_size: 256
+  lr: 1e-3
+  max_grad_norm: 10.0
+  device: cpu
+eval:
+  evaluation_interval: 5
+  evaluation_episodes: 100
+  render: false
