@@ -1,0 +1,172 @@
+"""Trains every multi-agent example on two matrix games, and at its defaults on VMAS navigation and balance.
+
+python benchmarks/teams.py [--algorithms HAPPO QPLEX] [--tasks navigation] [--seeds 3] [--jobs 2] [--chart teams.png]
+
+It prints the table in docs/teams.md. A finished run stays in ``--folder`` and is not repeated.
+"""
+
+from __future__ import annotations
+
+import argparse
+import csv
+import itertools
+import multiprocessing
+import os
+import runpy
+import shutil
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from matplotlib.figure import Figure
+from timing import processor
+
+EXAMPLES = Path(__file__).resolve().parents[1] / "examples" / "multiagent"
+INDEPENDENT = "model.centralised_critic=false"
+FAMILIES = {
+    "Policy gradients": {
+        "MAPPO": "mappo_ippo",
+        "IPPO": f"mappo_ippo {INDEPENDENT}",
+        "HAPPO": "happo",
+        "COMA": "coma",
+    },
+    "Q-learning": {
+        "IQL": "iql",
+        "VDN": "qmix_vdn loss.mixer_type=vdn",
+        "QMIX": "qmix_vdn",
+        "QPLEX": "qplex_wqmix_qtran",
+        "OW-QMIX": "qplex_wqmix_qtran loss.algorithm=ow_qmix",
+        "CW-QMIX": "qplex_wqmix_qtran loss.algorithm=cw_qmix",
+        "QTRAN": "qplex_wqmix_qtran loss.algorithm=qtran",
+    },
+    "Actors that climb a critic": {
+        "MADDPG": "maddpg_facmac",
+        "FACMAC": "maddpg_facmac loss.algorithm=facmac",
+        "DDPG": "maddpg_iddpg",
+        "IDDPG": f"maddpg_iddpg {INDEPENDENT}",
+        "MASAC": "sac",
+        "ISAC": f"sac {INDEPENDENT}",
+    },
+}
+COMMANDS = {name: command.split() for family in FAMILIES.values() for name, command in family.items()}
+GAMES, SCENARIOS = ("penalties", "clash"), ("navigation", "balance")
+FOR_A_GAME = [
+    "env.max_steps=1",
+    "collector.frames_per_batch=100",
+    "collector.n_iters=40",
+    "train.minibatch_size=100",
+    "train.num_epochs=10",
+    "train.lr=5e-3",
+    "model.shared_parameters=false",
+    "eval.evaluation_episodes=1",
+    "eval.evaluation_interval=40",
+]
+UNIFORM = ["exploration.start=1", "exploration.end=1"]
+
+
+class Job(NamedTuple):
+    algorithm: str
+    task: str
+    seed: int
+    root: Path
+    options: list[str]
+
+    @property
+    def folder(self) -> Path:
+        return self.root / self.task / self.algorithm / str(self.seed)
+
+    @property
+    def is_done(self) -> bool:
+        return (self.folder / "finished").exists()
+
+    def rows(self) -> list[dict[str, str]]:
+        with open(self.folder / "metrics.csv", encoding="utf-8") as file:
+            return list(csv.DictReader(file))
+
+
+def train(job: Job) -> None:
+    """Run the example in this process, as its command line would."""
+    name, *options = COMMANDS[job.algorithm]
+    if job.task in GAMES:
+        explores = "exploration:" in (EXAMPLES / f"{name}.yaml").read_text()
+        options += [f"env.scenario_name=matrix_games:{job.task}", *FOR_A_GAME, *UNIFORM * explores]
+    else:
+        options += [f"env.scenario_name={job.task}"]
+    shutil.rmtree(job.folder, ignore_errors=True)
+    job.folder.mkdir(parents=True)
+    os.chdir(job.folder)
+    with open("log.txt", "wb") as log:
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(log.fileno(), stream.fileno())
+    sys.path.insert(0, str(EXAMPLES))
+    sys.argv[1:] = [*options, *job.options, f"seed={job.seed}", "hydra.run.dir=."]
+    try:
+        runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
+    except SystemExit as error:  # A pool would wait for ever.
+        raise RuntimeError(f"The run failed: {error}. See {job.folder / 'log.txt'}") from None
+    (job.folder / "checkpoint.pt").unlink()  # With their replay buffers, they would take gigabytes.
+    (job.folder / "finished").touch()
+
+
+def cell(runs: list[Job]) -> str:
+    """Return each seed's payoff in a game, or the mean and the range of the last evaluations."""
+    scores = np.array([float(run.rows()[-1]["eval_return"]) for run in runs])
+    if not runs or runs[0].task in GAMES:
+        return ", ".join(f"{score:.0f}" for score in scores) or "-"
+    digits = 2 if runs[0].task == "navigation" else 0
+    return f"{scores.mean():.{digits}f} ({scores.min():.{digits}f} to {scores.max():.{digits}f})"
+
+
+def draw(runs: dict[tuple[str, str], list[Job]], path: Path) -> None:
+    figure = Figure(figsize=(12, 6.5), layout="constrained")
+    for task, axes in zip(SCENARIOS, figure.subplots(len(SCENARIOS), len(FAMILIES), sharey="row"), strict=True):
+        for (family, algorithms), axis in zip(FAMILIES.items(), axes, strict=True):
+            for algorithm in [name for name in algorithms if runs.get((name, task))]:
+                rows = [run.rows() for run in runs[algorithm, task]]
+                frames = [float(row["frames"]) / 1000 for row in rows[0]]
+                returns = np.array([[float(row["train_return"]) for row in one] for one in rows])
+                (line,) = axis.plot(frames, returns.mean(0), label=algorithm)
+                axis.fill_between(frames, returns.min(0), returns.max(0), color=line.get_color(), alpha=0.15, lw=0)
+                axis.legend(fontsize="small")
+            axis.set(title=f"{family}: {task}", xlabel="thousands of frames")
+        axes[0].set_ylabel("training return")
+    figure.savefig(path, dpi=90)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--algorithms", nargs="+", choices=COMMANDS, default=list(COMMANDS))
+    parser.add_argument("--tasks", nargs="+", choices=GAMES + SCENARIOS, default=GAMES + SCENARIOS)
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--jobs", type=int, default=1, help="how many runs go at once, each on one thread")
+    parser.add_argument("--options", nargs="+", default=[], help="for each new run, such as compile=true")
+    parser.add_argument("--folder", type=Path, default=Path("runs/teams"))
+    parser.add_argument("--chart", type=Path)
+    args = parser.parse_args()
+
+    runs = {
+        (algorithm, task): [
+            Job(algorithm, task, seed, args.folder.resolve(), args.options) for seed in range(args.seeds)
+        ]
+        for task, algorithm in itertools.product(args.tasks, args.algorithms)
+        if task in SCENARIOS or COMMANDS[algorithm][0] != "maddpg_iddpg"  # It has no discrete actions.
+    }
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["rlcore", "torchrl.collectors", "hydra", "matplotlib.figure", "torch._dynamo"])
+    with context.Pool(args.jobs, maxtasksperchild=1) as pool:
+        waiting = [job for jobs in runs.values() for job in jobs if not job.is_done]
+        for count, _ in enumerate(pool.imap_unordered(train, waiting), 1):
+            print(f"{count} of {len(waiting)} runs are done", file=sys.stderr)
+
+    print(f"{processor()}\n\n| Algorithm | {' | '.join(args.tasks)} | Seconds |\n{'|---' * (len(args.tasks) + 2)}|")
+    for algorithm in args.algorithms:
+        seconds = [float(run.rows()[-1]["seconds"]) for run in runs.get((algorithm, "navigation"), [])]
+        cells = [cell(runs.get((algorithm, task), [])) for task in args.tasks]
+        print(f"| {algorithm} | {' | '.join(cells)} | {f'{np.median(seconds):.0f}' if seconds else '-'} |")
+    if args.chart:
+        draw(runs, args.chart)
+
+
+if __name__ == "__main__":
+    main()
