@@ -41,6 +41,7 @@ class History:
         self.happened = dict(self.own)
         for key, own in self.own.items() if continues else ():
             stored = self.step.input(key) if frame.is_next or key in frame.acted else None
+            stored = self.step.taken.get(key, stored) if key in frame.acted else stored
             if stored is not None:
                 self.happened[key] = self.gather(stored).reshape(own.shape).to(own.dtype)
         self.group, respawn = self._respawns([*memory, *inputs], frame.is_next and continues)

@@ -75,6 +75,7 @@ class Transitions(Reducer):
         self._results: dict[str, Tensor] = {}
         self._now: Frame | None = None
         self.joined: dict[int, tuple[Tensor, list[Tensor]]] = {}  # By id, each concatenated entry and its parts.
+        self.taken: dict[Key, Tensor] = {}  # The stored action, in the form in which a loss shows it to its critics.
         self.records = torch.is_grad_enabled()
         self._reducers: dict[str, Reducer] = {}
         super().__init__(masks.counted, None, reduction, distributed, stored.weights)
@@ -352,6 +353,11 @@ class Frame:
         """Return this frame as if ``action`` had been taken. A composite action is a dict of its heads."""
         entries = action if isinstance(action, dict) else {each(self.step.key("action"))[0]: action}
         return self.with_entries(entries, tuple(entries))
+
+    def with_taken(self, key: Key, action: Tensor) -> Frame:
+        """Return this frame with the stored action in another form. Other actions branch off a history of that form."""
+        self.step.taken[key] = action
+        return self.with_entries({key: action})
 
     @staticmethod
     def concatenate(frames: Sequence[Frame]) -> Frame:

@@ -152,3 +152,56 @@ def test_the_duelling_mixer_keeps_the_agents_best_and_trains_no_utility_through_
         network[-1].load_state_dict({"weight": 0 * network[-1].weight, "bias": torch.tensor(bias)})
     expected = (2 * best + 0.5 + 15 * 2 * (chosen - best)).sum(-2)
     assert_close(mixer(chosen, advantage, F.one_hot(actions).float(), state), expected)
+
+
+class Remembering(nn.Module):
+    """A critic whose memory holds the joint actions."""
+
+    def __init__(self, actions, *shape):
+        super().__init__()
+        self.gru, self.head = nn.GRU(6 + actions, 5, batch_first=True), nn.Linear(5, torch.Size(shape).numel())
+        self.shape = shape
+
+    def forward(self, observation, action):
+        states = self.gru(torch.cat([observation.flatten(-2), action.flatten(-2)], -1))[0]
+        return self.head(states).unflatten(-1, self.shape)
+
+
+def decided_actor():
+    """A categorical policy that takes the observation's largest feature."""
+    logits = writes(lambda x: 1e9 * F.pad(x, (0, 1), value=-9), [OBSERVATION], ("agents", "logits"))
+    kind = torch.distributions.Categorical
+    return rl.ProbabilisticActor(logits, [("agents", "logits")], [ACTION], distribution_class=kind)
+
+
+@pytest.mark.parametrize("name", ["COMALoss", "MADDPGLoss", "QTRANLoss"])
+def test_a_recurrent_critic_bootstraps_after_the_actions_that_were_taken(name):
+    batch = toy.batch("agents", discrete=True, size=(3, 5))
+    s, next_s, r = batch[OBSERVATION], batch["next", OBSERVATION], batch["next", "agents", "reward"]
+    a, next_a = F.one_hot(batch[ACTION], 4).float(), F.one_hot(next_s.argmax(-1), 4).float()
+    if name == "COMALoss":
+        module, term = Remembering(16, 2, 4), "loss_critic"
+        critic = writes(module, [OBSERVATION, ("agents", "other_actions")], ("agents", "action_value"))
+        loss = objectives.COMALoss(decided_actor(), critic)
+    elif name == "MADDPGLoss":
+        module, term = Remembering(8, 2, 1), "loss_value"
+        critic = writes(module, [OBSERVATION, ACTION], ("agents", "state_action_value"))
+        loss = objectives.MADDPGLoss(decided_actor(), critic)
+    else:
+        module, term, r = Remembering(8, 1), "loss_td", r.sum(-2)
+        local = writes(lambda x: F.pad(x, (0, 1), value=-9), [OBSERVATION], ("agents", "action_value"))
+        joint = writes(module, [OBSERVATION, ACTION], "joint_value")
+        state = writes(modules.JointCritic((2, 3)), [OBSERVATION], "state_value")
+        loss = objectives.QTRANLoss(local, joint, state, reward_aggregation="sum")
+
+    def Q(s, a):
+        if name != "COMALoss":
+            return module(s, a)
+        others = (a.unsqueeze(-3) * (1 - torch.eye(2))[..., None]).flatten(-2)
+        return (module(s, others) * a).sum(-1, keepdim=True)
+
+    def after(t):
+        return [torch.cat([now[:, : t + 1], ahead[:, t : t + 1]], 1) for now, ahead in ((s, next_s), (a, next_a))]
+
+    target = r + 0.9 * torch.stack([Q(*after(t))[:, -1] for t in range(5)], 1)
+    assert_close(loss.make_value_estimator("td0", gamma=0.9)(batch)[term], (Q(s, a) - target).square().mean())

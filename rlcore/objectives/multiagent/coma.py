@@ -135,7 +135,8 @@ class COMALoss(LossModule):
             )
         is_own = torch.eye(action.shape[-2], dtype=torch.bool, device=action.device).unsqueeze(-1)
         others = torch.where(is_own, 0, action.unsqueeze(-3)).flatten(-2)
-        return frame.with_entries({step.key("other_actions"): others.to(step.inputs.half_precision or others.dtype)})
+        key, others = step.key("other_actions"), others.to(step.inputs.half_precision or others.dtype)
+        return frame.with_entries({key: others}, (key,)) if frame.is_next else frame.with_taken(key, others)
 
     def list_inputs(self) -> list[Key]:
         return team_inputs(self, "other_actions")

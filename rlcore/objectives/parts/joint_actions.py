@@ -56,7 +56,7 @@ def showing(frame: Frame, action: Tensor, is_stored: bool = False) -> Frame:
     """Return the frame with this joint action, in the precision of the networks."""
     half = frame.step.inputs.half_precision
     action = action if half is None else action.to(half)
-    return frame.with_entries({frame.step.key("action"): action}) if is_stored else frame.with_action(action)
+    return frame.with_taken(frame.step.key("action"), action) if is_stored else frame.with_action(action)
 
 
 def act(actor: Network, frame: Frame, temperature: Tensor) -> tuple[Frame, Tensor, bool]:
