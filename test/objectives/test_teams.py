@@ -205,3 +205,18 @@ def test_a_recurrent_critic_bootstraps_after_the_actions_that_were_taken(name):
 
     target = r + 0.9 * torch.stack([Q(*after(t))[:, -1] for t in range(5)], 1)
     assert_close(loss.make_value_estimator("td0", gamma=0.9)(batch)[term], (Q(s, a) - target).square().mean())
+
+
+def test_batch_statistics_carry_no_gradient_from_one_rivals_value_to_another():
+    table, norm = Table([[0.3], [-0.2]]), nn.BatchNorm1d(2, affine=False)
+
+    def values(observation, action):
+        return norm(observation[..., 0] * action.sum(-2)).exp().unsqueeze(-1)
+
+    critic = writes(values, [OBSERVATION, ACTION], ("agents", "state_action_value"))
+    critic.norm = norm
+    batch = one_shot(torch.randn(5, 2, 1)).set(OBSERVATION, torch.randn(5, 2, 2))
+    found = objectives.MADDPGLoss(writes(table, [OBSERVATION], ACTION), critic)(batch)["loss_actor"]
+    each = [torch.where(torch.arange(2)[:, None] == i, table.rows, batch[ACTION]) for i in range(2)]
+    expected = -torch.stack([values(batch[OBSERVATION], each[i])[:, i] for i in range(2)]).mean()
+    assert_close(*[(x, *torch.autograd.grad(x, table.rows)) for x in (found, expected)])

@@ -79,7 +79,7 @@ def act(actor: Network, frame: Frame, temperature: Tensor) -> tuple[Frame, Tenso
 def own_values(critic: Network, frame: Frame, own: Tensor, teammates: Tensor) -> Tensor:
     """Return, for each agent, its value when it takes its ``own`` action and the others take theirs in ``teammates``.
 
-    A critic with one value for the team gives that. It runs once for each agent, as one batch.
+    A critic with one value for the team gives that. It runs once for each agent, as one batch if it can.
     """
     step = frame.step
     if step.keys.group is None or own.ndim <= step.ndim + 1 or own.shape != teammates.shape:
@@ -91,6 +91,10 @@ def own_values(critic: Network, frame: Frame, own: Tensor, teammates: Tensor) ->
     is_own = torch.eye(agents, dtype=torch.bool, device=own.device)
     is_own = is_own.view(agents, *[1] * step.ndim, agents, *[1] * (own.ndim - step.ndim - 1))
     half = step.inputs.half_precision
-    values = critic.values_of(frame, torch.where(is_own, own, teammates.detach()).to(half or own.dtype))
+    actions = torch.where(is_own, own, teammates.detach()).to(half or own.dtype)
+    if critic.behaviour(frame.with_action(actions[0])).batch_statistics:  # They would pass gradients between agents.
+        values = torch.stack([critic.value(frame.with_action(action)) for action in actions])
+    else:
+        values = critic.values_of(frame, actions)
     is_teams = values.ndim - critic.ensemble - 1 == step.ndim
     return values.movedim(0, -1) if is_teams else values.diagonal(0, 0, -1)
