@@ -220,3 +220,11 @@ def test_batch_statistics_carry_no_gradient_from_one_rivals_value_to_another():
     each = [torch.where(torch.arange(2)[:, None] == i, table.rows, batch[ACTION]) for i in range(2)]
     expected = -torch.stack([values(batch[OBSERVATION], each[i])[:, i] for i in range(2)]).mean()
     assert_close(*[(x, *torch.autograd.grad(x, table.rows)) for x in (found, expected)])
+
+
+def test_maddpgs_retrace_is_cut_by_a_teammates_action():
+    batch = toy.batch("agents", discrete=True)
+    batch[ACTION] = (batch[OBSERVATION].argmax(-1) + torch.tensor([0, 1])) % 4  # The policy takes the first's only.
+    critic = writes(lambda action: 0 * action[..., :1], [ACTION], ("agents", "state_action_value"))
+    loss = objectives.MADDPGLoss(decided_actor(), critic).make_value_estimator("retrace")
+    assert_close(loss(batch)["loss_value"], batch["next", "agents", "reward"].square().mean())

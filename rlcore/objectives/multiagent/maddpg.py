@@ -41,8 +41,8 @@ class MADDPGLoss(LossModule):
         loss_actor = -Q_i(s, a_1, ..., mu_i(s), ..., a_n)
 
     Both are averaged over the agents, so they may be rivals. A categorical actor's ``mu`` is a hard Gumbel sample, and
-    the critic then gets every action one-hot. Reads the networks' inputs, ``action``, reward and flags. Writes
-    ``td_error``. Also returns the means ``pred_value`` and ``target_value``.
+    the critic then gets every action one-hot. Retrace weighs the joint action. Reads the networks' inputs, ``action``,
+    reward and flags. Writes ``td_error``. Also returns the means ``pred_value`` and ``target_value``.
 
     >>> from rlcore import toy
     >>> from rlcore.objectives import SoftUpdate
@@ -97,7 +97,12 @@ class MADDPGLoss(LossModule):
             ahead, next_action, _ = act(self.actor.target, step.next, self.gumbel_temperature)
             next_value = self.critic.target.value(showing(ahead, next_action))
         value = self.critic.value(taken)
-        target = self.value_estimator.target(step, next_value, lambda: self.critic.target.value(taken))
+        target = self.value_estimator.target(
+            step,
+            next_value,
+            lambda: self.critic.target.value(taken),
+            lambda: self.actor.frozen.policy(step.now).log_ratio(step.ndim),
+        )
         self.write_priority(step, (value - target).square())
         return {
             "loss_actor": step.reduce(-own_values(self.critic.frozen, acted, own, stored)),
