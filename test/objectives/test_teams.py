@@ -228,3 +228,12 @@ def test_maddpgs_retrace_is_cut_by_a_teammates_action():
     critic = writes(lambda action: 0 * action[..., :1], [ACTION], ("agents", "state_action_value"))
     loss = objectives.MADDPGLoss(decided_actor(), critic).make_value_estimator("retrace")
     assert_close(loss(batch)["loss_value"], batch["next", "agents", "reward"].square().mean())
+
+
+def test_qtran_sums_no_steps_in_a_group_without_a_dimension_of_agents():
+    batch = toy.batch("agents", discrete=True)
+    batch["agents"], batch["next", "agents"] = batch["agents"][:, 0], batch["next", "agents"][:, 0]
+    local = writes(lambda x: F.pad(x, (0, 1)), [OBSERVATION], ("agents", "action_value"))
+    zeros = [writes(lambda x: 0 * x[..., :1], [OBSERVATION], name) for name in ("joint_value", "state_value")]
+    expected = batch[OBSERVATION].amax(-1).clamp_min(0).square().mean()
+    assert_close(objectives.QTRANLoss(local, *zeros)(batch)["loss_opt"], expected)

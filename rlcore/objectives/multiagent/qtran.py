@@ -15,7 +15,7 @@ from rlcore.core.coefficients import Coefficient
 from rlcore.core.reader import Prioritized
 from rlcore.core.terms import Outputs
 from rlcore.functional.reduction import Reduction
-from rlcore.functional.shapes import InputError
+from rlcore.functional.shapes import InputError, sum_to
 from rlcore.functional.value import Distance, distance_loss
 from rlcore.objectives.common import LossModule
 from rlcore.objectives.parts.bellman import checked_distance
@@ -111,8 +111,8 @@ class QTRANLoss(LossModule):
         reward = team_reward(step, joint, self.reward_aggregation)
         target = self.value_estimator.target(step, next_value, lambda: self.joint.target.value(taken), reward=reward)
 
-        gap_at_best = of_action(values, best).sum(-1) - joint_at_best + offset
-        gap = of_action(values, action).sum(-1) - joint.detach() + offset
+        gap_at_best = sum_to(of_action(values, best), step.ndim) - joint_at_best + offset
+        gap = sum_to(of_action(values, action), step.ndim) - joint.detach() + offset
         self.write_priority(step, (joint - target).square().unsqueeze(-1))
         return {
             "loss_td": step.reduce(distance_loss(joint, target, self.loss_function)),
