@@ -237,3 +237,10 @@ def test_qtran_sums_no_steps_in_a_group_without_a_dimension_of_agents():
     zeros = [writes(lambda x: 0 * x[..., :1], [OBSERVATION], name) for name in ("joint_value", "state_value")]
     expected = batch[OBSERVATION].amax(-1).clamp_min(0).square().mean()
     assert_close(objectives.QTRANLoss(local, *zeros)(batch)["loss_opt"], expected)
+
+
+@pytest.mark.parametrize("name", ["HAPPOLoss", "MADDPGLoss"])
+@pytest.mark.parametrize("action", [("blue", "scouts", "move"), ("blue", "scouts", "action", "move")])
+def test_the_group_is_found_whatever_the_action_is_called(name, action):
+    actor = writes(nn.Linear(3, 2), [("blue", "scouts", "observation", "position")], action)
+    assert getattr(objectives, name)(actor, toy.state_critic()).batch_reader.keys.group == ("blue", "scouts")

@@ -7,7 +7,7 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 
 from rlcore.batch.errors import show
-from rlcore.batch.keys import Key, join, parts
+from rlcore.batch.keys import Key, is_under, join, parts
 from rlcore.batch.transitions import Frame, Transitions
 from rlcore.functional.policy import hard_gumbel, one_hot
 from rlcore.functional.reduction import Reducer
@@ -19,8 +19,12 @@ from rlcore.objectives.common import LossModule
 
 
 def enter_group(loss: LossModule, module: TensorDictModuleBase, output: str, otherwise: Key | None = "agents") -> None:
-    """Start a loss that is only for teams in the group where the module writes ``output``."""
-    groups = [parts(key)[:-1] for key in writes(module) if parts(key)[-1] == output and len(parts(key)) > 1]
+    """Start a loss for teams in the group where the module writes ``output``, or else where it reads and writes."""
+    written = [parts(key) for key in writes(module) if parts(key)[0] != "next"]
+    groups = [key[:-1] for key in written if key[-1] == output and len(key) > 1]
+    if output not in writes(module):
+        holders = [key[:depth] for key in reversed(written) for depth in range(len(key) - 1, 0, -1)]
+        groups += [holder for holder in holders if any(is_under(key, holder) for key in reads(module))]
     group = join(groups[0]) if groups else otherwise
     if group is not None:
         loss.set_group(group)
