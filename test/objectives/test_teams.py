@@ -244,3 +244,10 @@ def test_qtran_sums_no_steps_in_a_group_without_a_dimension_of_agents():
 def test_the_group_is_found_whatever_the_action_is_called(name, action):
     actor = writes(nn.Linear(3, 2), [("blue", "scouts", "observation", "position")], action)
     assert getattr(objectives, name)(actor, toy.state_critic()).batch_reader.keys.group == ("blue", "scouts")
+
+
+def test_an_actor_that_could_get_no_gradient_is_refused():
+    logits, kind = writes(nn.Linear(3, 2), [OBSERVATION], ("agents", "logits")), torch.distributions.Bernoulli
+    actor = rl.ProbabilisticActor(logits, [("agents", "logits")], [ACTION], distribution_class=kind)
+    with pytest.raises(ValueError, match="no gradient can pass"):
+        objectives.MADDPGLoss(actor, toy.action_critic("agents"))(toy.batch("agents"))

@@ -114,6 +114,7 @@ class WeightedQMixerLoss(LossModule):
         reward = team_reward(step, joint, self.reward_aggregation)
         target = self.value_estimator.target(step, next_value, lambda: self.joint.target.value(taken), reward=reward)
 
+        error = distance_loss(mixed, target, self.loss_function)
         check_choice("weighting", self.weighting, ("optimistic", "central"))
         if self.weighting == "optimistic":
             matters = mixed < target
@@ -125,7 +126,7 @@ class WeightedQMixerLoss(LossModule):
         weight = torch.where(matters, 1, self.alpha.to(mixed.dtype))
         self.write_priority(step, (mixed - target).square().unsqueeze(-1))
         return {
-            "loss_mixed": step.reduce(weight * distance_loss(mixed, target, self.loss_function)),
+            "loss_mixed": step.reduce(weight * error),
             "loss_joint": step.reduce(distance_loss(joint, target, self.loss_function)),
             "weight": step.mean(weight),
         }

@@ -65,14 +65,16 @@ def showing(frame: Frame, action: Tensor, is_stored: bool = False) -> Frame:
 
 def act(actor: Network, frame: Frame, temperature: Tensor) -> tuple[Frame, Tensor, bool]:
     """Return what the actor wrote, its action with a gradient, and whether that is a hard Gumbel sample."""
+    is_cut_off = False
     if actor.facts.samplers:
         policy = actor.policy(frame)
         head = policy.head.closed_form()
         if isinstance(head, Discrete):
             return policy.frame, hard_gumbel(head.log_probs, temperature), True
+        is_cut_off = torch.is_grad_enabled() and not head.reparameterised
     acted = actor.run(frame, acts=True)
     action: Tensor = actor.written(acted, "action")
-    if not isinstance(action, Tensor) or not action.is_floating_point():
+    if not isinstance(action, Tensor) or not action.is_floating_point() or (is_cut_off and not action.requires_grad):
         raise InputError(
             f"no gradient can pass through the actor's {show(frame.step.key('action'))}. Make it one tensor of real "
             "numbers, or make the actor a ProbabilisticActor with a categorical distribution."

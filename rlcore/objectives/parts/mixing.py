@@ -38,7 +38,8 @@ def mix(mixer: Network, frame: Frame, **by_role: Tensor) -> Tensor:
         if step.key(role) not in reads(mixer.module):
             raise InputError(
                 f"mixer_network reads {show(reads(mixer.module))} and not {show(step.key(role))}. "
-                f"Name the agents' values with set_keys({role}=...), or call set_group."
+                f"Name the agents' values with set_keys({role}=...), or call set_group. A plain module "
+                "keeps its first keys: wrap it in a TensorDictModule that has yours."
             )
         numbers = numbers if step.inputs.half_precision is None else numbers.to(step.inputs.half_precision)
         entries[step.key(role)] = numbers.unsqueeze(-1).contiguous()
