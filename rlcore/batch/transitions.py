@@ -122,9 +122,13 @@ class Transitions(Reducer):
         for key, value in now.written.items():
             if isinstance(value, Tensor) and key not in now.revised:
                 data.set(key, value)
-        for role, value in self._results.items():
-            data.set(self.key(role), value if self.layout.streams else value.unsqueeze(-1))
+        for key, value in self.result_entries().items():
+            data.set(key, value)
         return data
+
+    def result_entries(self) -> dict[Key, Tensor]:
+        """Return the numbers from ``with_results`` as a batch would store them."""
+        return {self.key(role): x if self.layout.streams else x.unsqueeze(-1) for role, x in self._results.items()}
 
     def _covering(self, name: str, mask: Tensor | None) -> Reducer:
         if mask is self.mask:

@@ -197,3 +197,19 @@ def test_a_refused_update_ends_the_round():
 def test_what_would_move_an_agent_out_of_turn_is_refused(make, message):
     with pytest.raises(ValueError, match=message):
         make(one_group()).step(toy.batch("agents"))
+
+
+def test_groups_with_critics_of_their_own_are_estimated_before_the_shuffle():
+    scouts = HAPPOLoss(toy.categorical_actor("scouts"), toy.state_critic("scouts"))
+    learner = rlcore.Learner(rlcore.CombinedLoss({"scouts": scouts, "agents": one_group()}))
+    batch = toy.batch("scouts", discrete=True).update(toy.batch("agents"))
+    assert learner.fit(batch, minibatch_size=4)["minibatches"] == 2 * (4 + 2)
+
+
+def test_a_round_estimates_with_a_critic_that_reads_the_actors_features():
+    actor, head = toy.categorical_actor("agents"), nn.Linear(4, 1)
+    loss = HAPPOLoss(actor, writes(head, [("agents", "logits")], ("agents", "state_value")), loss_critic_type="l2")
+    batch, trunk = toy.batch("agents", discrete=True), actor.module[0].module
+    value, ahead = (head(trunk(x["agents", "observation"])) for x in (batch, batch["next"]))
+    metrics = rlcore.Learner(loss.make_value_estimator("td0", gamma=0.9), lr=0.0).step(batch)
+    assert_close(metrics["loss_critic"], (batch["next", "agents", "reward"] + 0.9 * ahead - value).square().mean())

@@ -24,7 +24,7 @@ from rlcore.networks.normalizers import update_normalizer
 from rlcore.networks.policy import Policy
 from rlcore.objectives.combined import CombinedLoss
 from rlcore.objectives.common import LossModule
-from rlcore.objectives.parts.advantages import AdvantageKeys
+from rlcore.objectives.parts.advantages import AdvantageKeys, with_estimates
 from rlcore.objectives.parts.joint_actions import enter_group
 from rlcore.objectives.parts.options import HAPPOOptions
 from rlcore.objectives.ppo import ClipPPOLoss
@@ -102,19 +102,17 @@ class HAPPOLoss(ClipPPOLoss):
         return {} if self._turn == "agent" else super().critic_terms(step, policy)
 
 
-def _with_estimates(loss: HAPPOLoss, batch: TensorDictBase) -> TensorDictBase:
-    if batch.get(loss.tensor_keys.advantage, None) is not None:
-        return batch
-    with torch.no_grad():
-        estimated: TensorDictBase = loss.value_estimator(batch.copy())
+def _estimates(loss: HAPPOLoss, batch: TensorDictBase) -> dict[Key, Tensor]:
+    """Return the entries that a call of the loss would estimate, which must not change during the round."""
 
-    def update_scale() -> None:
-        step = loss.read_batch(estimated)
+    def work() -> dict[Key, Tensor]:
+        with torch.no_grad():
+            step = with_estimates(loss.read_batch(batch), loss.value_estimator, loss.critic)
         if loss.advantage_norm is not None and loss.is_adapting():
             update_normalizer(loss.advantage_norm, step.scalar("value_target"), step.states)
+        return step.result_entries()
 
-    loss.run_in_loss_modes(update_scale)
-    return estimated
+    return loss.run_in_loss_modes(work) if batch.get(loss.tensor_keys.advantage, None) is None else {}
 
 
 @torch.no_grad()
@@ -182,7 +180,10 @@ def take_turns(loss: nn.Module, batch: TensorDictBase) -> Generator[tuple[str, T
     groups = groups_of(loss)
     if not groups:
         raise TypeError(f"take_turns: {type(loss).__name__} is no HAPPOLoss. Pass one, or a CombinedLoss of them.")
-    data = {name: _with_estimates(one, batch) for name, one in groups.items()}
+    estimates = {name: _estimates(one, batch) for name, one in groups.items()}
+    # A turn's batch shows that every group has its estimates, and so may be shuffled.
+    added = {key: x for own in estimates.values() for key, x in own.items() if batch.get(key, None) is None}
+    data = {name: batch.copy().update({**added, **own}) for name, own in estimates.items()}
     ratios = {name: _log_ratios(one, data[name]) for name, one in groups.items()}
     agents = [(name, i) for name, each in ratios.items() for i in range(each.shape[batch.ndim :].numel())]
     name, first = next(iter(groups.items()))
