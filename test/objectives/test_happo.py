@@ -213,3 +213,9 @@ def test_a_round_estimates_with_a_critic_that_reads_the_actors_features():
     value, ahead = (head(trunk(x["agents", "observation"])) for x in (batch, batch["next"]))
     metrics = rlcore.Learner(loss.make_value_estimator("td0", gamma=0.9), lr=0.0).step(batch)
     assert_close(metrics["loss_critic"], (batch["next", "agents", "reward"] + 0.9 * ahead - value).square().mean())
+
+
+def test_an_unchanged_policy_has_an_effective_share_of_one():
+    loss = one_group()
+    batch = loss.actor_network(toy.batch("agents")).detach()
+    assert rlcore.Learner(loss, lr=0.0).step(batch)["ESS"] == pytest.approx(1)

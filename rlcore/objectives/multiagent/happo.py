@@ -98,6 +98,10 @@ class HAPPOLoss(ClipPPOLoss):
             advantage = advantage * align(step.numbers(key, factor), advantage.shape, "happo_factor")
         return super().surrogate_terms(step, log_ratio, advantage, policy, proximal)
 
+    def ratio_statistics(self, step: Transitions, log_weight: Tensor) -> Outputs:
+        own = log_weight if self._agent is None else sum_to(step.keep(log_weight), step.ndim)
+        return super().ratio_statistics(step, own)
+
     def critic_terms(self, step: Transitions, policy: Policy) -> Outputs:
         return {} if self._turn == "agent" else super().critic_terms(step, policy)
 
