@@ -219,3 +219,10 @@ def test_an_unchanged_policy_has_an_effective_share_of_one():
     loss = one_group()
     batch = loss.actor_network(toy.batch("agents")).detach()
     assert rlcore.Learner(loss, lr=0.0).step(batch)["ESS"] == pytest.approx(1)
+
+
+@pytest.mark.parametrize(("frozen", "turns"), [("actor_network", 1), ("critic_network", 2)])
+def test_a_frozen_network_has_no_turn(frozen, turns):
+    loss = one_group()
+    getattr(loss, frozen).requires_grad_(False)
+    assert rlcore.Learner(loss).fit(toy.batch("agents"))["minibatches"] == turns

@@ -20,6 +20,7 @@ from rlcore.core.arguments import with_all_arguments
 from rlcore.core.terms import Outputs
 from rlcore.functional.policy import ratio_of
 from rlcore.functional.shapes import align, sum_to
+from rlcore.networks.network import Network
 from rlcore.networks.normalizers import update_normalizer
 from rlcore.networks.policy import Policy
 from rlcore.objectives.combined import CombinedLoss
@@ -138,6 +139,13 @@ def _draw_order(loss: HAPPOLoss, batch: TensorDictBase, count: int) -> list[int]
     return loss.run_in_loss_modes(lambda: loss.read_batch(batch).from_first_rank(order.to(device))).tolist()
 
 
+def _learns(network: Network | None) -> bool:
+    """Say whether a term of this network trains anything: itself, or the actor whose features it reads."""
+    if network is None:
+        return False
+    return any(p.requires_grad for p in network.module.parameters()) or _learns(network.facts.supplier)
+
+
 def groups_of(loss: nn.Module) -> dict[str, HAPPOLoss]:
     """Return the ``HAPPOLoss`` of each group, under the prefix of its turns' names."""
     losses = [one for one in loss.modules() if isinstance(one, LossModule)]
@@ -165,6 +173,7 @@ def take_turns(loss: nn.Module, batch: TensorDictBase) -> Generator[tuple[str, T
     """Yield the name and the batch of each turn in a round of HAPPO. Meanwhile the loss gives that turn's terms only.
 
     Give each turn an optimiser of its own, or else momentum moves the agents that wait. A ``Learner`` does all this.
+    A frozen network has no turn.
 
     >>> from collections import defaultdict
     >>> from rlcore import toy
@@ -189,7 +198,8 @@ def take_turns(loss: nn.Module, batch: TensorDictBase) -> Generator[tuple[str, T
     added = {key: x for own in estimates.values() for key, x in own.items() if batch.get(key, None) is None}
     data = {name: batch.copy().update({**added, **own}) for name, own in estimates.items()}
     ratios = {name: _log_ratios(one, data[name]) for name, one in groups.items()}
-    agents = [(name, i) for name, each in ratios.items() for i in range(each.shape[batch.ndim :].numel())]
+    learning = [name for name, one in groups.items() if _learns(one.actor)]
+    agents = [(name, i) for name in learning for i in range(ratios[name].shape[batch.ndim :].numel())]
     name, first = next(iter(groups.items()))
     order = range(len(agents)) if first.fixed_order else _draw_order(first, data[name], len(agents))
 
@@ -201,6 +211,6 @@ def take_turns(loss: nn.Module, batch: TensorDictBase) -> Generator[tuple[str, T
             yield f"{name}{index}", data[name].copy().set(own.tensor_keys.happo_factor, ratio_of(log_factor)[..., None])
         log_factor = log_factor + _log_ratios(own, data[name]).reshape(*batch.batch_size, -1)[..., index]
     for name, own in groups.items():
-        if own.critic_coeff is not None:
+        if own.critic_coeff is not None and _learns(own.critic):
             with _turn_of(groups, own, "critic", None):
                 yield f"{name}critic", data[name].copy()
