@@ -32,7 +32,12 @@ def run_round(update: Update, train: Callable[[TensorDictBase], Outputs], batch:
     _check(update)
     history = []
     with contextlib.closing(take_turns(update.loss, batch)) as turns:
-        for name, data in turns:
+
+        def next_turn() -> tuple[str, TensorDictBase] | None:
+            with update.precision():  # The networks run between the turns too.
+                return next(turns, None)
+
+        for name, data in iter(next_turn, None):
             with update.trained.in_turn(name):
                 history.append(train(data))
     counts = [metrics.pop("minibatches") for metrics in history if "minibatches" in metrics]

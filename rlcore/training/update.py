@@ -80,15 +80,16 @@ class Update:
 
         return restore
 
+    def precision(self) -> contextlib.AbstractContextManager[object]:
+        """Return the context in which the networks run."""
+        if self.autocast is None:
+            return contextlib.nullcontext()
+        return torch.autocast(self.loss.tensor_placement.device.type, self.autocast)
+
     def _forward(
         self, call: nn.Module, batch: TensorDictBase
     ) -> TensorDictBase | tuple[TensorDictBase, TensorDictBase]:
-        precision = (
-            contextlib.nullcontext()
-            if self.autocast is None
-            else torch.autocast(self.loss.tensor_placement.device.type, self.autocast)
-        )
-        with precision:
+        with self.precision():
             returned: TensorDictBase | tuple[TensorDictBase, TensorDictBase] = call(batch)
         return returned
 

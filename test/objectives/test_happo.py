@@ -226,3 +226,8 @@ def test_a_frozen_network_has_no_turn(frozen, turns):
     loss = one_group()
     getattr(loss, frozen).requires_grad_(False)
     assert rlcore.Learner(loss).fit(toy.batch("agents"))["minibatches"] == turns
+
+
+def test_the_whole_round_is_under_the_learners_autocast():
+    batch = toy.batch("agents").apply(lambda x: x.bfloat16() if x.is_floating_point() else x)
+    assert rlcore.Learner(one_group(), autocast=torch.bfloat16).step(batch)["loss_objective"].isfinite()
