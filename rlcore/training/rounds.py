@@ -21,10 +21,12 @@ def _check(update: Update) -> None:
             "over from one agent's turn into the next. Pass 1 for HAPPOLoss."
         )
     groups = [group for optimizer in update.trained.optimizers for group in optimizer.param_groups]
-    decayed = {p for group in groups if group.get("weight_decay") for p in group["params"]}
+    decayed = {p for group in groups if group.get("weight_decay") or group.get("lambd") for p in group["params"]}
     actors = [loss.actor_network for loss in groups_of(update.loss).values()] if decayed else []
     if any(not decayed.isdisjoint(actor.parameters()) for actor in actors):
-        raise ValueError("Learner: weight_decay would move the agents that wait for their turn. Give the actors none.")
+        raise ValueError(
+            "Learner: weight_decay, or ASGD's lambd, would move the agents that wait. Give the actors none."
+        )
 
 
 def run_round(update: Update, train: Callable[[TensorDictBase], Outputs], batch: TensorDictBase) -> Outputs:

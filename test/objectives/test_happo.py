@@ -190,6 +190,7 @@ def test_a_refused_update_ends_the_round():
         (lambda loss: rlcore.Learner(loss, accumulate=2), "accumulate is 2"),
         (lambda loss: rlcore.Learner(loss, actor_delay=2), "actor_delay is 2"),
         (lambda loss: rlcore.Learner(loss, torch.optim.AdamW(loss.parameters())), "weight_decay"),
+        (lambda loss: rlcore.Learner(loss, torch.optim.ASGD(loss.parameters())), "lambd"),
         (lambda loss: rlcore.Learner(rlcore.CombinedLoss({"a": loss, "b": BCLoss(loss.actor_network)})), "BCLoss"),
         (lambda loss: rlcore.Learner(rlcore.CombinedLoss({"a": loss, "b": one_group(fixed_order=True)})), "same"),
     ],
