@@ -25,7 +25,9 @@ MAPPO = BY_NAME["MAPPOLoss"]
 
 
 def check(name, loss, batch, count):
-    assert_ranks_stay_equal(compare(name, loss, batch, count), own_rows(batch), count)
+    # A round has two agents' updates, the critic's, and six collectives for estimates, ratios and order.
+    in_a_step = 2 * count + 2 + 6 if name == "HAPPOLoss" else count
+    assert_ranks_stay_equal(compare(name, loss, batch, count), own_rows(batch), in_a_step)
 
 
 def every_loss():
