@@ -26,14 +26,14 @@ train: install
 	$(BIN)/python examples/multiagent/mappo_ippo.py $(ARGS)
 
 test: install
-	$(BIN)/pytest --quiet --numprocesses 2 $(ARGS)
+	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal $(ARGS)
 
 $(OLDEST_FOLDER)/installed: | install
 	$(BIN)/pip install --quiet --no-deps --upgrade --target $(OLDEST_FOLDER) $(OLDEST)
 	touch $@
 
 test-oldest: $(OLDEST_FOLDER)/installed
-	PYTHONPATH=$(CURDIR)/$(OLDEST_FOLDER) $(BIN)/pytest --quiet --numprocesses 2 $(OLDEST_TESTS) $(ARGS)
+	PYTHONPATH=$(CURDIR)/$(OLDEST_FOLDER) $(BIN)/pytest --quiet --numprocesses 2 --dist worksteal $(OLDEST_TESTS) $(ARGS)
 
 # The examples need the tested versions.
 test-oldest-all:
