@@ -1,4 +1,4 @@
-"""Mixers and central critics that torchrl lacks. Each works on plain tensors: wrap it in a ``TensorDictModule``."""
+"""Mixers, critics and heads that torchrl lacks. Each works on plain tensors: wrap it in a ``TensorDictModule``."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-__all__ = ["COMACritic", "JointCritic", "QPLEXMixer"]
+__all__ = ["COMACritic", "ImplicitQuantiles", "JointCritic", "QPLEXMixer", "QuantileMean"]
 
 Device = torch.device | str | None
 
@@ -157,3 +157,56 @@ class QPLEXMixer(nn.Module):
         w, lmbda = w.abs() + 1e-10, self.scale * (heads * (h.abs() + 1e-10).unsqueeze(-1)).sum(-2)
         each: Tensor = w * (value.squeeze(-1) + (lmbda - 1) * advantage.squeeze(-1).detach()) + b
         return each.sum(-1, keepdim=True)
+
+
+class QuantileMean(nn.Module):
+    """Ends a QR-DQN network: it passes ``[..., N, actions]`` on, and adds the means by which a policy acts.
+
+    >>> quantiles, action_value = QuantileMean()(torch.tensor([[1.0, 0.0], [3.0, 8.0]]))
+    >>> action_value
+    tensor([2., 4.])
+    """
+
+    def forward(self, quantiles: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the quantiles, and their mean for each action."""
+        return quantiles, quantiles.mean(-2)
+
+
+class ImplicitQuantiles(nn.Module):
+    """IQN's head, which draws fractions and gives each action's quantiles at them (Dabney et al., 2018)::
+
+        Z_tau(x) = f(x * relu(W cos(pi i tau) + b)),    tau ~ U(0, 1),    i = 0, ..., embedding - 1
+
+    >>> quantiles, fractions, action_value = ImplicitQuantiles(16, num_actions=4)(torch.zeros(7, 16))
+    >>> quantiles.shape, fractions.shape, action_value.shape
+    (torch.Size([7, 32, 4]), torch.Size([7, 32]), torch.Size([7, 4]))
+
+    Args:
+        features: the size of ``x``, which an encoder makes of the observation.
+        num_actions: how many actions there are.
+        num_samples: how many fractions a call draws for each input.
+        embedding: how many cosines a fraction has.
+        num_cells: the widths of the hidden layers of ``f``.
+        device: where the weights start.
+    """
+
+    def __init__(
+        self,
+        features: int,
+        num_actions: int,
+        num_samples: int = 32,
+        embedding: int = 64,
+        num_cells: Sequence[int] = (64,),
+        device: Device = None,
+    ) -> None:
+        super().__init__()
+        self.num_samples, self.embed = num_samples, nn.Linear(embedding, features, device=device)
+        self.layers = _mlp(features, num_actions, num_cells, device)
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the quantiles, their fractions, and their mean for each action."""
+        wide = torch.promote_types(x.dtype, torch.float32)
+        fractions = torch.rand((*x.shape[:-1], self.num_samples), dtype=wide, device=x.device)
+        angles = fractions.unsqueeze(-1) * math.pi * torch.arange(self.embed.in_features, device=x.device)
+        quantiles = self.layers(x.unsqueeze(-2) * self.embed(angles.cos().to(self.embed.weight.dtype)).relu())
+        return quantiles, fractions, quantiles.mean(-2)

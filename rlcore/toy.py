@@ -19,6 +19,7 @@ from torchrl.data import Bounded, Composite, Unbounded
 from torchrl.envs import DreamerEnv
 
 from rlcore.batch.keys import Key, join
+from rlcore.modules import QuantileMean
 
 __all__ = [
     "action_critic",
@@ -29,6 +30,7 @@ __all__ = [
     "dreamer_batch",
     "gaussian_actor",
     "q_network",
+    "quantile_network",
     "state_critic",
 ]
 
@@ -81,6 +83,15 @@ def q_network(group: str | None = None, support: Tensor | None = None) -> Any:
     observation, *outputs = _keys(group, "observation", "action", "action_value", "chosen_action_value")
     head = rl.QValueModule("categorical", outputs[1], out_keys=outputs)
     return TensorDictSequential(_module(_mlp(3, 4), [observation], [outputs[1]]), head)
+
+
+def quantile_network(group: str | None = None) -> TensorDictSequential:
+    """A greedy policy with five quantiles of each action's return."""
+    observation, quantiles, *outputs = _keys(
+        group, "observation", "quantiles", "action", "action_value", "chosen_action_value"
+    )
+    trunk = _module(nn.Sequential(_mlp(3, (5, 4)), QuantileMean()), [observation], [quantiles, outputs[1]])
+    return TensorDictSequential(trunk, rl.QValueModule("categorical", outputs[1], out_keys=outputs))
 
 
 def batch(group: str | None = None, discrete: bool = False, size: tuple[int, ...] = (8,)) -> TensorDict:

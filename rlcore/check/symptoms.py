@@ -17,6 +17,7 @@ from rlcore.functional.shapes import action_index, all_to, any_to, shift_back
 from rlcore.networks import calling
 from rlcore.networks.calling import find_sampler, state_keys
 from rlcore.networks.distributions import Discrete, Gaussian, Head
+from rlcore.networks.network import Network
 from rlcore.networks.specs import action_bounds, fit_bound
 
 
@@ -71,6 +72,15 @@ def non_finite(loss: Loss, step: Transitions, reads: list[Read]) -> Iterator[Fin
                 yield Finding("non_finite", key, problem, "Fix their source, or mask those steps.")
 
 
+def _action_values(critic: Network, step: Transitions) -> Tensor:
+    """Return a number for each action, also from a network that lists atoms or quantiles."""
+    if critic.output == "quantiles" and step.key("action_value") in calling.writes(critic.module):
+        values: Tensor = critic.written(critic.run(step.now), "action_value")
+        return values
+    values = critic(step.now)
+    return values.amax(-2) if critic.output == "quantiles" or hasattr(critic.module, "support") else values
+
+
 def illegal_actions(loss: Loss, step: Transitions, reads: list[Read]) -> Iterator[Finding]:
     actor, critics = loss.network_set.actor, loss.network_set.with_role("critic")
     heads: Mapping[Key, Head | None] = {}
@@ -83,8 +93,7 @@ def illegal_actions(loss: Loss, step: Transitions, reads: list[Read]) -> Iterato
             if step.lookup(key) is not None and parts(key)[-1] == "action"
         }
     elif "action_value" in step.keys and critics and not critics[0].ensemble:
-        values = critics[0](step.now)
-        values = values.amax(-2) if hasattr(critics[0].module, "support") else values  # It lists atoms.
+        values = _action_values(critics[0], step)
         if getattr(loss, "action_space", "categorical") in ("categorical", "one_hot"):
             heads = {
                 step.key("action"): Discrete(

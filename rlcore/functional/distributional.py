@@ -21,14 +21,18 @@ def project(atoms: Tensor, probs: Tensor, support: Tensor) -> Tensor:
     return torch.zeros_like(probs).scatter_add(-1, lower, probs - upper_mass).scatter_add(-1, upper, upper_mass)
 
 
-def quantile_huber(quantiles: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the mean of ``|tau - 1(u < 0)| huber(u)`` and of ``|u|`` over all pairs (Dabney et al., 2017).
+def quantile_huber(
+    quantiles: Tensor, targets: Tensor, fractions: Tensor | None = None, kappa: float = 1.0
+) -> tuple[Tensor, Tensor]:
+    """Return the mean of ``|tau - 1(u < 0)| huber(u) / kappa`` and of ``|u|`` over all pairs (Dabney et al., 2017).
 
-    ``u`` is a target less a quantile; each tensor lists its own along the last dimension.
+    ``u`` is a target less a quantile; each tensor lists its own along the last dimension. ``tau`` is the
+    ``fractions``, by default evenly spread.
     """
     count = quantiles.shape[-1]
     tau = (torch.arange(count, dtype=quantiles.dtype, device=quantiles.device) + 0.5) / count
+    tau = (tau if fractions is None else fractions.detach().to(tau.dtype)).unsqueeze(-1)
     error = targets.unsqueeze(-2) - quantiles.unsqueeze(-1)
-    weight = torch.where(error < 0, 1 - tau[:, None], tau[:, None])
-    huber = F.smooth_l1_loss(error, error.new_zeros(()).expand_as(error), reduction="none")
+    weight = torch.where(error < 0, 1 - tau, tau)
+    huber = F.smooth_l1_loss(error, error.new_zeros(()).expand_as(error), reduction="none", beta=kappa)
     return (weight * huber).mean((-1, -2)), error.detach().abs().mean((-1, -2))

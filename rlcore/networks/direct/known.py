@@ -44,7 +44,7 @@ _STEP_BY_STEP = frozenset(
         ),
         *(rl.MLP, rl.ConvNet, rl.MultiAgentMLP, rl.MultiAgentConvNet, rl.NoisyLinear, rl.QMixer, rl.VDNMixer),
         *(rl.TanhModule, rl.DistributionalDQNnet, SquashDims, Squeeze2dLayer, td.NormalParamExtractor, biased_softplus),
-        *(modules.COMACritic, modules.JointCritic, modules.QPLEXMixer),
+        *(modules.COMACritic, modules.ImplicitQuantiles, modules.JointCritic, modules.QPLEXMixer, modules.QuantileMean),
     )
 )
 
