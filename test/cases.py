@@ -63,6 +63,12 @@ def team_critic(group, agents=2, actions=2):
     return of_group(CentralQ(agents, actions), group, "observation action", (group, "state_action_value"))
 
 
+def implicit_quantiles(group):
+    network = nn.Sequential(nn.Linear(3, 8), modules.ImplicitQuantiles(8, 4, 6, num_cells=[16]))
+    outputs = [key(group, name) for name in ("quantiles", "fractions", "action_value")]
+    return TensorDictModule(network, [key(group, "observation")], outputs)
+
+
 def distributional(group):
     actor = toy.q_network(support=torch.linspace(-4, 4, 9))
     if group is not None:
@@ -172,6 +178,9 @@ FACTORED = {"discrete": True, "group": "agents", "own_options": {"reward_aggrega
 ONLY_OURS = {
     "MPOLoss",
     "ValueLoss",
+    "AWACLoss",
+    "MunchausenDQNLoss",
+    "QuantileDQNLoss",
     "COMALoss",
     "FACMACLoss",
     "HAPPOLoss",
@@ -278,6 +287,9 @@ CASES = [
         ),
     ),
     Case("DiscreteCQLLoss", (toy.q_network,), INDEX, True, variants=(*SUMS, L1)),
+    Case("MunchausenDQNLoss", (toy.q_network,), INDEX, True),
+    Case("QuantileDQNLoss", (toy.quantile_network,), discrete=True),
+    Case("AWACLoss", SOFT),
     Case("BCLoss", (toy.gaussian_actor,), variants=(*SUMS, L1)),
     Case("BCLoss", (toy.deterministic_actor,), variants=SUMS),
     Case("MPOLoss", SOFT, {"num_samples": 3}),

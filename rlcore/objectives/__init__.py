@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from rlcore.compat.types import explain_failed_imports, missing_name
 from rlcore.objectives.a2c import A2CLoss
+from rlcore.objectives.awac import AWACLoss
 from rlcore.objectives.bc import BCLoss
 from rlcore.objectives.combined import CombinedLoss
 from rlcore.objectives.common import AUTO_LOSS_MASK_KEYS, LossModule
@@ -26,8 +27,10 @@ from rlcore.objectives.multiagent import (
     QTRANLoss,
     WeightedQMixerLoss,
 )
+from rlcore.objectives.munchausen import MunchausenDQNLoss
 from rlcore.objectives.parts.bellman import TransitionKeys
 from rlcore.objectives.ppo import ClipPPOLoss, KLPENPPOLoss, PPOLoss
+from rlcore.objectives.quantile_dqn import QuantileDQNLoss
 from rlcore.objectives.redq import REDQLoss
 from rlcore.objectives.reinforce import ReinforceLoss
 from rlcore.objectives.sac import DiscreteSACLoss, SACLoss
@@ -47,6 +50,7 @@ from rlcore.objectives.value_loss import ValueLoss
 __all__ = [
     "AUTO_LOSS_MASK_KEYS",
     "A2CLoss",
+    "AWACLoss",
     "BCLoss",
     "COMALoss",
     "CQLLoss",
@@ -72,10 +76,12 @@ __all__ = [
     "MADDPGLoss",
     "MAPPOLoss",
     "MPOLoss",
+    "MunchausenDQNLoss",
     "PPOLoss",
     "QMixerLoss",
     "QPLEXLoss",
     "QTRANLoss",
+    "QuantileDQNLoss",
     "REDQLoss",
     "ReinforceLoss",
     "SACLoss",

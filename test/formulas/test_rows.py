@@ -7,14 +7,14 @@ from dataclasses import replace
 import pytest
 import torch
 from cases import CASES
-from formulas import deterministic, mpo, offline, on_policy, q_learning, soft, teams
+from formulas import beyond, deterministic, mpo, offline, on_policy, q_learning, soft, teams
 from formulas.harness import Batch, Formula, Model, RepeatedNoise, assert_agree, assert_follows
 from torch import nn
 from torchrl.modules import MLP
 
 from rlcore import objectives, toy
 
-FAMILIES = (on_policy, q_learning, deterministic, soft, offline, mpo, teams)
+FAMILIES = (on_policy, q_learning, deterministic, soft, offline, mpo, teams, beyond)
 FORMULAS = [x for family in FAMILIES for x in vars(family).values() if isinstance(x, Formula)]
 
 
