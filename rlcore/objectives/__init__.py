@@ -38,12 +38,16 @@ from rlcore.objectives.td3 import TD3BCLoss, TD3Loss
 from rlcore.objectives.tqc import TQCLoss
 from rlcore.objectives.utils import (
     HardUpdate,
+    KLAdaptiveLR,
     SoftUpdate,
     TargetNetUpdater,
     ValueEstimators,
     default_value_kwargs,
     distance_loss,
     group_optimizers,
+    hold_out_net,
+    hold_out_params,
+    next_state_value,
 )
 from rlcore.objectives.value_loss import ValueLoss
 
@@ -71,6 +75,7 @@ __all__ = [
     "HardUpdate",
     "IPPOLoss",
     "IQLLoss",
+    "KLAdaptiveLR",
     "KLPENPPOLoss",
     "LossModule",
     "MADDPGLoss",
@@ -97,6 +102,9 @@ __all__ = [
     "default_value_kwargs",
     "distance_loss",
     "group_optimizers",
+    "hold_out_net",
+    "hold_out_params",
+    "next_state_value",
 ]
 
 

@@ -2,20 +2,35 @@
 
 from __future__ import annotations
 
-import torch
+import contextlib
+import functools
+from collections.abc import Iterable, Iterator
 
+import torch
+from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModuleBase, WrapModule
+from torch import Tensor, nn
+
+from rlcore.batch.keys import Key
+from rlcore.core.kl_schedule import KLAdaptiveLR
 from rlcore.core.updaters import HardUpdate, SoftUpdate, TargetNetUpdater
 from rlcore.functional.value import distance_loss
+from rlcore.networks.direct.slots import standing_in
+from rlcore.objectives.value import TD0Estimator
 from rlcore.objectives.value.registry import ValueEstimators, default_value_kwargs, register_value_estimator
 
 __all__ = [
     "HardUpdate",
+    "KLAdaptiveLR",
     "SoftUpdate",
     "TargetNetUpdater",
     "ValueEstimators",
     "default_value_kwargs",
     "distance_loss",
     "group_optimizers",
+    "hold_out_net",
+    "hold_out_params",
+    "next_state_value",
     "register_value_estimator",
 ]
 
@@ -47,3 +62,74 @@ def group_optimizers(*optimizers: torch.optim.Optimizer | None) -> torch.optim.O
     for optimizer in reversed(given):
         joined.state.update(optimizer.state)
     return joined
+
+
+@contextlib.contextmanager
+def hold_out_net(network: nn.Module) -> Iterator[None]:
+    """Within the block no gradient reaches the network's parameters, while its inputs still get one.
+
+    No parameter's ``requires_grad`` changes, so a frozen one stays frozen.
+
+    >>> critic, action = torch.nn.Linear(2, 1), torch.ones(2, requires_grad=True)
+    >>> with hold_out_net(critic):
+    ...     value = critic(action)
+    >>> value.backward()
+    >>> critic.weight.grad is None, action.grad is None
+    (True, False)
+
+    Args:
+        network: any module.
+    """
+    with standing_in(network, None, Tensor.detach):
+        yield
+
+
+@contextlib.contextmanager
+def hold_out_params(params: TensorDictBase | Iterable[Tensor]) -> Iterator[TensorDictBase | tuple[Tensor, ...]]:
+    """Give the block detached views of the parameters: a TensorDict of a TensorDict, and else a tuple.
+
+    >>> with hold_out_params(torch.nn.Linear(2, 1).parameters()) as (weight, bias):
+    ...     weight.requires_grad
+    False
+
+    Args:
+        params: the parameters, which do not change.
+    """
+    yield params.detach() if isinstance(params, TensorDictBase) else tuple([x.detach() for x in params])
+
+
+@torch.no_grad()
+def next_state_value(
+    tensordict: TensorDictBase,
+    operator: TensorDictModuleBase | None = None,
+    next_val_key: Key = "state_action_value",
+    gamma: float = 0.99,
+    pred_next_val: Tensor | None = None,
+    **kwargs: object,
+) -> Tensor:
+    """Return the one-step target ``r + gamma^n V(s')``, with no gradient and no last dimension of size 1.
+
+    Reads reward and flags under "next", and ``steps_to_next_obs`` as ``n``. A time limit bootstraps.
+
+    >>> from rlcore import toy
+    >>> next_state_value(toy.batch(), toy.state_critic(), "state_value").shape
+    torch.Size([8])
+
+    Args:
+        tensordict: the batch, which does not change.
+        operator: the module that values the next state.
+        next_val_key: where it writes that value.
+        gamma: the discount.
+        pred_next_val: the next values, in place of an operator.
+        kwargs: passed to the operator.
+    """
+    if pred_next_val is None and operator is None:
+        raise TypeError("next_state_value: there is no next value. Pass operator or pred_next_val.")
+    if pred_next_val is None and operator is not None and kwargs:
+        operator = WrapModule(
+            functools.partial(operator, **kwargs), in_keys=operator.in_keys, out_keys=operator.out_keys
+        )
+    estimator = TD0Estimator(gamma=gamma, value_network=operator if pred_next_val is None else None)
+    estimator.set_keys(value=next_val_key)
+    target = estimator.value_estimate(tensordict, next_value=pred_next_val)
+    return target.squeeze(-1) if target.ndim > tensordict.ndim else target

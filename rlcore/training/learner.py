@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from rlcore.core.forwarded import Forwarded
+from rlcore.core.kl_schedule import KLAdaptiveLR
 from rlcore.core.network_set import network_sets, target_networks
 from rlcore.core.terms import Outputs
 from rlcore.core.updaters import SoftUpdate, TargetNetUpdater, UpdaterGroup
@@ -54,7 +55,10 @@ def _schedulers(given: Scheduling, optimizers: Sequence[Optimizer]) -> list[LRSc
     else:
         made = [*given] if isinstance(given, Sequence) else [given]
     for scheduler in made:
-        if isinstance(scheduler, ReduceLROnPlateau) or getattr(scheduler, "optimizer", None) not in optimizers:
+        if (
+            isinstance(scheduler, ReduceLROnPlateau | KLAdaptiveLR)
+            or getattr(scheduler, "optimizer", None) not in optimizers
+        ):
             raise TypeError(
                 f"Learner: it cannot step this {type(scheduler).__name__}. Pass a scheduler of its own optimiser that "
                 "needs no metric, or a function that makes one of an optimiser."
