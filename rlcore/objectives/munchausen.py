@@ -15,7 +15,7 @@ from rlcore.core.coefficients import Coefficient
 from rlcore.core.reader import Prioritized
 from rlcore.core.terms import Outputs
 from rlcore.functional.reduction import Reduction
-from rlcore.functional.shapes import InputError, expand
+from rlcore.functional.shapes import InputError
 from rlcore.functional.value import Distance, distance_loss
 from rlcore.networks.actions import SpaceChoice
 from rlcore.objectives.common import LossModule
@@ -93,10 +93,10 @@ class MunchausenDQNLoss(LossModule):
             now, ahead = self.critic.target(step.now), self.critic.target(step.next)
             step.layout.observe(ahead)
             soft, next_soft = (self.temperature * space.soft_best(x / self.temperature) for x in (now, ahead))
-            taken = space.chosen(now, step, step.acted)
-            bonus = step.acted.keep(step.finite(self.alpha * (taken - soft).clamp_min(self.log_policy_min)))
-        reward = expand(step.reward, value.shape, "the reward") + bonus
-        target = self.value_estimator.target(step, next_soft, lambda: taken, reward=reward)
+            log_pi = step.acted.keep(step.finite(space.chosen(now, step, step.acted) - soft))
+            bonus = self.alpha * log_pi.clamp_min(self.log_policy_min) - log_pi
+        # A return of several steps stands in for V' = Q' - log_pi, so it is estimated as that and then shifted back.
+        target = self.value_estimator.target(step, next_soft, lambda: soft, bonus=bonus) + log_pi
         self.write_priority(step, (value - target).square().unsqueeze(-1))
         return {"loss": step.reduce(distance_loss(value, target, self.loss_function))}
 

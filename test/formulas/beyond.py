@@ -2,6 +2,7 @@
 
 import cases
 import torch
+import torch.nn.functional as F
 from formulas.harness import distance, draw, formula, pick
 from formulas.settings import BESIDES_L2, BESIDES_SMOOTH_L1, ENCODER, ONE_HOT, REDUCTIONS, REPLAY, one_hot
 from tensordict import TensorDict
@@ -15,6 +16,8 @@ from tensordict import TensorDict
     ONE_HOT,
     {"delay_value": False},
     {"alpha": 0.5, "temperature": 0.4, "log_policy_min": -0.55},
+    {"estimator": {"value_type": "tdlambda", "lmbda": 0.7}},
+    {"estimator": {"average_rewards": True}},
 )
 def munchausen(
     m, b, action_space, alpha=0.9, temperature=0.03, log_policy_min=-1.0, loss_function="smooth_l1", delay_value=True
@@ -22,11 +25,12 @@ def munchausen(
     Q, tau = m.net("value_network"), temperature
     now, ahead = (Q.target(delay_value)(s) for s in (b.s, b.next_s))
     log_pi, next_log_pi = (now / tau).log_softmax(-1), (ahead / tau).log_softmax(-1)
-    r = b.r + alpha * (tau * pick(log_pi, b.a)).clamp(log_policy_min, 0)
-    q, y = (
-        pick(Q(b.s), b.a),
-        b.returns((next_log_pi.exp() * (ahead - tau * next_log_pi)).sum(-1), pick(now, b.a), reward=r),
-    )
+    r = (b.r - b.r.mean()) / b.r.std() if b.estimator.get("average_rewards") else b.r
+    r = r + alpha * (tau * pick(log_pi, b.a)).clamp(log_policy_min, 0)
+    q, next_v = pick(Q(b.s), b.a), (next_log_pi.exp() * (ahead - tau * next_log_pi)).sum(-1)
+    if b.estimator.get("value_type") == "tdlambda":  # The sampled continuation earns its entropy, as V' does.
+        r = r - 0.99 * b.estimator["lmbda"] * ~b.done * F.pad(tau * pick(log_pi, b.a)[..., 1:], (0, 1))
+    y = b.returns(next_v, pick(now, b.a), reward=r)
     return {"loss": b.reduce(distance(q, y, loss_function)), "priority": (q - y) ** 2}
 
 

@@ -26,7 +26,7 @@ from rlcore.core.placement import Placement
 from rlcore.core.protocol import Learns, Loss
 from rlcore.core.reader import BatchReader, default_log_prob_key
 from rlcore.functional import ranks
-from rlcore.functional.shapes import InputError, widen
+from rlcore.functional.shapes import InputError, expand, widen
 from rlcore.networks.calling import reads
 from rlcore.networks.declared import NetworkDeclarations
 from rlcore.networks.direct.slots import convert_tensors
@@ -344,10 +344,12 @@ class ValueEstimatorBase(TensorDictModuleBase):
         log_ratio: Supplier = None,
         reward: Tensor | None = None,
         outcomes: bool = False,
+        bonus: Tensor | None = None,
     ) -> Tensor:
         """Return the value target for a loss, which supplies the values. The callables run only if needed.
 
-        ``outcomes`` says that the values' last dimension lists a distribution's atoms or quantiles.
+        ``outcomes`` says that the values' last dimension lists a distribution's atoms or quantiles. ``bonus`` has the
+        values' shape, and is added to the reward after ``average_rewards`` has standardised that.
         """
         if outcomes:
             step.layout.observe(next_value)
@@ -355,11 +357,17 @@ class ValueEstimatorBase(TensorDictModuleBase):
                 raise step.layout.ambiguous(*step.find("reward", ahead=True))
             if next_value.ndim == step.ndim + 1 and step.layout.agent_dims:  # A team's, not one for each agent.
                 lifted = None if value is None else lambda: value().unsqueeze(-2)
-                return self.target(step, next_value.unsqueeze(-2), lifted, log_ratio, reward).squeeze(-2)
+                bonus = None if bonus is None else bonus.unsqueeze(-2)
+                return self.target(step, next_value.unsqueeze(-2), lifted, log_ratio, reward, bonus=bonus).squeeze(-2)
         with torch.set_grad_enabled(self.keeps_graph()):
             if self._has_own_value_estimate():
+                if bonus is not None:
+                    reward = expand(step.reward if reward is None else reward, bonus.shape, "the reward") + bonus
                 return ask_value_estimate(self, step, next_value, value, log_ratio, reward)
-            result = self.estimate(self._trace(step, next_value, value, log_ratio, reward, self.learns != "state"))
+            trace = self._trace(step, next_value, value, log_ratio, reward, self.learns != "state")
+            if bonus is not None:
+                trace.own_reward = trace.reward + bonus
+            result = self.estimate(trace)
         return result[1] if isinstance(result, tuple) else result
 
     def advantage(self, step: Transitions, value: Tensor, next_value: Tensor) -> tuple[Tensor, Tensor]:
