@@ -10,7 +10,7 @@ from torch import Tensor
 from torchrl.modules import QValueModule
 
 from rlcore.batch.errors import show
-from rlcore.batch.keys import Key
+from rlcore.batch.keys import Key, join, parts
 from rlcore.batch.transitions import Frame, Transitions
 from rlcore.core.arguments import with_all_arguments
 from rlcore.core.reader import Prioritized
@@ -18,6 +18,8 @@ from rlcore.core.terms import Outputs
 from rlcore.functional.distributional import quantile_huber
 from rlcore.functional.reduction import Reducer, Reduction
 from rlcore.functional.shapes import InputError, action_index, widen
+from rlcore.modules import ImplicitQuantiles
+from rlcore.networks.actions import ActionSpace
 from rlcore.networks.network import Network
 from rlcore.objectives.common import LossModule
 from rlcore.objectives.parts.bellman import TransitionKeys
@@ -26,8 +28,26 @@ from rlcore.objectives.value.registry import ValueEstimators
 __all__ = ["QuantileDQNLoss"]
 
 
+def _checked(kappa: float) -> float:
+    if not kappa >= 0:
+        raise InputError(f"kappa is {kappa}. Pass 0 or more.")
+    return kappa
+
+
 def _of_action(quantiles: Tensor, index: Tensor) -> Tensor:
     return quantiles.gather(-1, index.unsqueeze(-2).expand(*quantiles.shape[:-1], 1)).squeeze(-1)
+
+
+def _optional(network: Network, result: Frame, role: str, writer: type[object]) -> Tensor | None:
+    """Return an output that may be absent, unless it is there to be named: beside the quantiles, or by ``writer``."""
+    step = result.step
+    is_due = (
+        step.key(role) in result.written
+        or role in step.keys.chosen
+        or join(parts(step.key("quantiles"))[:-1], role) in result.written
+        or any(isinstance(layer, writer) for layer in network.module.modules())
+    )
+    return network.written(result, role) if is_due else None
 
 
 @with_all_arguments
@@ -75,12 +95,14 @@ class QuantileDQNLoss(LossModule):
         use_prioritized_weights: Prioritized = "auto",
     ) -> None:
         super().__init__(reduction=reduction, use_prioritized_weights=use_prioritized_weights)
-        if not kappa >= 0 or (double_dqn and not delay_value):
-            raise InputError(f"kappa is {kappa}. Pass 0 or more; and with double_dqn, delay_value=True.")
+        if double_dqn and not delay_value:
+            raise InputError("double_dqn needs a target network. Pass delay_value=True.")
         self.critic = self.add_network("value_network", value_network, "quantiles", target=delay_value)
+        if (space := ActionSpace(None, value_network).name) not in ("categorical", "one_hot"):
+            raise InputError(f"the network's actions are {space!r}. Use categorical or one-hot ones, or DQNLoss.")
         for head in [layer for layer in value_network.modules() if isinstance(layer, QValueModule)][-1:]:
             self.adopt_keys(action_value=head.out_keys[1])  # These have its action mask in them.
-        self.kappa, self.double_dqn, self.delay_value = kappa, double_dqn, delay_value
+        self.kappa, self.double_dqn, self.delay_value = _checked(kappa), double_dqn, delay_value
         self.refuse_changes("delay_value", *([] if delay_value else ["double_dqn"]))
 
     def compute(self, step: Transitions) -> Outputs:
@@ -91,7 +113,7 @@ class QuantileDQNLoss(LossModule):
             best = _of_action(ahead, ranking.argmax(-1, keepdim=True))
         stored = torch.no_grad()(lambda: self._taken(step, self._run(self.critic.target, step.now)[0], step.acted))
         target = self.value_estimator.target(step, best, stored, outcomes=True)
-        loss, error = quantile_huber(self._taken(step, quantiles, step), target, fractions, self.kappa)
+        loss, error = quantile_huber(self._taken(step, quantiles, step), target, fractions, _checked(self.kappa))
         self.write_priority(step, error.unsqueeze(-1))
         return {"loss": step.reduce(loss * quantiles.shape[-2])}
 
@@ -99,14 +121,18 @@ class QuantileDQNLoss(LossModule):
         """Return the quantiles, their fractions and the action values, all of one call."""
         step, result = frame.step, network.run(frame)
         quantiles = widen(network.written(result, "quantiles"))
-        fractions, values = (
-            network.written(result, role) if step.key(role) in result.written or role in step.keys.chosen else None
-            for role in ("fractions", "action_value")
-        )
-        if quantiles.ndim < step.ndim + 2 or (fractions is not None and fractions.shape != quantiles.shape[:-1]):
+        fractions = _optional(network, result, "fractions", ImplicitQuantiles)
+        values = _optional(network, result, "action_value", QValueModule)
+        if (
+            quantiles.ndim < step.ndim + step.layout.declared_dims(step.key("quantiles")) + 2
+            or (fractions is not None and fractions.shape != quantiles.shape[:-1])
+            or (values is not None and values.shape != quantiles[..., 0, :].shape)
+        ):
+            found = {"quantiles": quantiles, "fractions": fractions, "action_value": values}
+            shapes = [f"{show(step.key(role))} has shape {list(x.shape)}" for role, x in found.items() if x is not None]
             raise InputError(
-                f"{show(step.key('quantiles'))} has shape {list(quantiles.shape)}. Give it the shape [..., N, "
-                f"actions], and {show(step.key('fractions'))}, if there are any, the shape [..., N]."
+                f"{', '.join(shapes)}. For each step and agent, give quantiles the shape [..., N, actions], any "
+                "fractions [..., N] and any action values [..., actions]."
             )
         return quantiles, fractions, quantiles.mean(-2) if values is None else values
 

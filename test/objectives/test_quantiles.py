@@ -53,7 +53,37 @@ def test_the_policys_own_values_choose_the_next_action_under_any_name():
     assert_close(loss(batch)["loss"], torch.tensor((0.25 + 0.75) * (1 + 3) / 2))
 
 
-def test_fractions_of_another_shape_are_refused():
-    network = TensorDictModule(lambda x: (x.new_zeros(8, 5, 4), x[:, :1]), ["observation"], ["quantiles", "fractions"])
-    with pytest.raises(ValueError, match=r"fractions.*\[\.\.\., N\]"):
+@pytest.mark.parametrize(("other", "shape"), [("fractions", (8, 1)), ("action_value", (8, 5))])
+def test_outputs_whose_shapes_disagree_are_refused(other, shape):
+    network = TensorDictModule(
+        lambda x: (x.new_zeros(8, 5, 4), x.new_zeros(shape)), ["observation"], ["quantiles", other]
+    )
+    with pytest.raises(ValueError, match=rf'{other}" has shape.*\[\.\.\., N, actions\]'):
         QuantileDQNLoss(network)(toy.batch(discrete=True))
+
+
+def test_agents_are_not_taken_for_quantiles():
+    loss = QuantileDQNLoss(TensorDictModule(nn.Linear(3, 2), [("agents", "observation")], [("agents", "quantiles")]))
+    loss.set_group("agents")
+    with pytest.raises(ValueError, match="For each step and agent"):
+        loss(toy.batch("agents", discrete=True))
+
+
+@pytest.mark.parametrize(
+    ("head", "outputs"),
+    [
+        (modules.ImplicitQuantiles(3, 4), ["quantiles", "taus", "action_value"]),
+        (lambda x: (x.new_zeros(8, 3, 4), x.sigmoid()), [("z", "quantiles"), ("z", "fractions")]),
+    ],
+)
+def test_fractions_under_another_key_are_not_replaced_by_even_ones(head, outputs):
+    loss = QuantileDQNLoss(TensorDictModule(head, ["observation"], outputs))
+    loss.set_keys(quantiles=outputs[0])
+    with pytest.raises(KeyError, match=r"set_keys\(fractions="):
+        loss(toy.batch(discrete=True))
+
+
+@pytest.mark.parametrize("space", ["mult_one_hot", "binary"])
+def test_actions_of_several_parts_are_refused(space):
+    with pytest.raises(ValueError, match=space):
+        QuantileDQNLoss(TensorDictSequential(toy.quantile_network()[0], QValueModule(space, var_nums=[2, 2])))
