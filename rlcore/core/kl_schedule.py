@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping
 from typing import SupportsFloat
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 _SAVED = ("target_kl", "factor", "min_lr", "max_lr", "last_kl")
@@ -62,8 +63,11 @@ class KLAdaptiveLR:
         if not math.isfinite(kl):
             raise ValueError(f"KLAdaptiveLR: kl is {kl}. Call loss.check(batch) to find the cause.")
         direction = (0 < kl < self.target_kl / 2) - (kl > 2 * self.target_kl)
+        # All are read first, since groups may share one tensor.
         for group, rate in zip(self.optimizer.param_groups, self.get_last_lr(), strict=True):
-            group["lr"] = max(self.min_lr, min(rate * self.factor**direction, self.max_lr))
+            rate = max(self.min_lr, min(rate * self.factor**direction, self.max_lr))
+            # Captured and compiled steps read a tensor rate from where it lies.
+            group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], Tensor) else rate
         self.last_kl = kl
 
     def get_last_lr(self) -> list[float]:
@@ -76,4 +80,5 @@ class KLAdaptiveLR:
 
     def load_state_dict(self, state_dict: Mapping[str, float | None]) -> None:
         """Take what ``state_dict`` returned."""
-        vars(self).update({name: state_dict[name] for name in _SAVED})
+        state = {"last_kl": None, **state_dict}
+        vars(self).update({name: state[name] for name in _SAVED})

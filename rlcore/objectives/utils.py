@@ -5,10 +5,12 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Iterable, Iterator
+from typing import cast
 
 import torch
 from tensordict import TensorDictBase
-from tensordict.nn import TensorDictModuleBase, WrapModule
+from tensordict.nn import InteractionType, TensorDictModuleBase, WrapModule
+from tensordict.nn.probabilistic import interaction_type
 from torch import Tensor, nn
 
 from rlcore.batch.keys import Key
@@ -65,10 +67,21 @@ def group_optimizers(*optimizers: torch.optim.Optimizer | None) -> torch.optim.O
 
 
 @contextlib.contextmanager
-def hold_out_net(network: nn.Module) -> Iterator[None]:
+def _frozen(network: nn.Module) -> Iterator[None]:
+    learning = [x for x in network.parameters() if x.requires_grad]
+    try:
+        for x in learning:
+            x.requires_grad = False
+        yield
+    finally:
+        for x in learning:
+            x.requires_grad = True
+
+
+class hold_out_net(contextlib.ContextDecorator):
     """Within the block no gradient reaches the network's parameters, while its inputs still get one.
 
-    No parameter's ``requires_grad`` changes, so a frozen one stays frozen.
+    Afterwards each parameter's ``requires_grad`` is what it was, so a frozen one stays frozen.
 
     >>> critic, action = torch.nn.Linear(2, 1), torch.ones(2, requires_grad=True)
     >>> with hold_out_net(critic):
@@ -80,12 +93,24 @@ def hold_out_net(network: nn.Module) -> Iterator[None]:
     Args:
         network: any module.
     """
-    with standing_in(network, None, Tensor.detach):
-        yield
+
+    def __init__(self, network: nn.Module) -> None:
+        self.network = network
+        self._blocks: list[contextlib.AbstractContextManager[None]] = []
+
+    def __enter__(self) -> None:
+        # Compiled code cannot change `requires_grad`.
+        block = (
+            standing_in(self.network, None, Tensor.detach) if torch.compiler.is_compiling() else _frozen(self.network)
+        )
+        block.__enter__()
+        self._blocks.append(block)
+
+    def __exit__(self, *_: object) -> None:
+        self._blocks.pop().__exit__(None, None, None)
 
 
-@contextlib.contextmanager
-def hold_out_params(params: TensorDictBase | Iterable[Tensor]) -> Iterator[TensorDictBase | tuple[Tensor, ...]]:
+class hold_out_params(contextlib.ContextDecorator):
     """Give the block detached views of the parameters: a TensorDict of a TensorDict, and else a tuple.
 
     >>> with hold_out_params(torch.nn.Linear(2, 1).parameters()) as (weight, bias):
@@ -95,7 +120,15 @@ def hold_out_params(params: TensorDictBase | Iterable[Tensor]) -> Iterator[Tenso
     Args:
         params: the parameters, which do not change.
     """
-    yield params.detach() if isinstance(params, TensorDictBase) else tuple([x.detach() for x in params])
+
+    def __init__(self, params: TensorDictBase | Iterable[Tensor]) -> None:
+        self.params = params.detach() if isinstance(params, TensorDictBase) else tuple([x.detach() for x in params])
+
+    def __enter__(self) -> TensorDictBase | tuple[Tensor, ...]:
+        return self.params
+
+    def __exit__(self, *_: object) -> None:
+        pass
 
 
 @torch.no_grad()
@@ -109,7 +142,8 @@ def next_state_value(
 ) -> Tensor:
     """Return the one-step target ``r + gamma^n V(s')``, with no gradient and no last dimension of size 1.
 
-    Reads reward and flags under "next", and ``steps_to_next_obs`` as ``n``. A time limit bootstraps.
+    Reads reward and flags under "next", and ``steps_to_next_obs`` as ``n``. A time limit bootstraps. A policy in the
+    operator explores as the caller's mode says.
 
     >>> from rlcore import toy
     >>> next_state_value(toy.batch(), toy.state_critic(), "state_value").shape
@@ -131,5 +165,6 @@ def next_state_value(
         )
     estimator = TD0Estimator(gamma=gamma, value_network=operator if pred_next_val is None else None)
     estimator.set_keys(value=next_val_key)
+    estimator.deterministic_sampling_mode = cast(InteractionType, interaction_type())  # None leaves it to the policy.
     target = estimator.value_estimate(tensordict, next_value=pred_next_val)
     return target.squeeze(-1) if target.ndim > tensordict.ndim else target

@@ -5,7 +5,7 @@ import torch
 import torchrl.objectives as peer
 from peers import needs
 from tensordict import TensorDict
-from tensordict.nn import TensorDictModule
+from tensordict.nn import InteractionType, TensorDictModule, TensorDictSequential, set_interaction_type
 from torch.testing import assert_close
 from torchrl.modules import MultiAgentMLP
 
@@ -67,3 +67,33 @@ def test_the_next_states_value_bootstraps_at_a_time_limit_and_not_at_an_end():
     assert objectives.next_state_value(batch, operator, gamma=0.5).tolist() == [3.5, 12, 3]
     assert objectives.next_state_value(batch, operator, gamma=0.5, by=2).tolist() == [6, 22, 3]
     assert objectives.next_state_value(batch, gamma=0.5, pred_next_val=torch.full((3,), 4.0)).tolist() == [2, 4, 3]
+
+
+def test_a_rate_that_is_a_tensor_stays_that_tensor():
+    rate = torch.tensor(3e-3)
+    shared = torch.optim.Adam([{"params": [torch.zeros(1)]} for _ in range(2)], lr=rate)
+    objectives.KLAdaptiveLR(shared, 0.01).step(1.0)
+    assert all(group["lr"] is rate for group in shared.param_groups) and rate.item() == pytest.approx(2e-3)
+
+
+def test_holding_out_can_be_repeated_covers_tied_weights_and_keeps_what_the_block_assigns():
+    network, tied = (torch.nn.Linear(2, 1, bias=False) for _ in range(2))
+    tied.weight, network.calls = network.weight, torch.zeros(())
+    held, views = objectives.hold_out_net(network), objectives.hold_out_params(network.parameters())
+    for _ in range(2):
+        with held, held, views as (weight,):
+            assert not tied(weight).requires_grad
+            network.calls = network.calls + 1
+    assert network.calls == 2 and network.weight.requires_grad
+
+
+def test_the_next_states_value_explores_as_its_caller_does():
+    policy, batch = toy.gaussian_actor(), toy.batch()[0]
+    operator = TensorDictSequential(policy, toy.action_critic())
+    for mode in (InteractionType.RANDOM, InteractionType.DETERMINISTIC):
+        with set_interaction_type(mode):
+            torch.manual_seed(0)
+            found = objectives.next_state_value(batch, operator)
+            torch.manual_seed(0)
+            ahead = operator(batch["next"].clone())
+        assert_close(found, (ahead["reward"] + 0.99 * ahead["state_action_value"])[0])
