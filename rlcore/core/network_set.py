@@ -92,7 +92,7 @@ class NetworkSet:
     @property
     def with_targets(self) -> list[Network]:
         """The networks that have targets."""
-        return [network for network in self.by_name.values() if network.targets]
+        return [network for network in self.by_name.values() if network.targets or network.members.own_targets]
 
     @property
     def encoder_trained_by(self) -> Trainers:

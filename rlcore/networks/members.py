@@ -15,7 +15,7 @@ from torchrl.modules import MultiAgentNetBase
 
 from rlcore.functional.shapes import InputError
 from rlcore.networks.direct.mirrors import Mirroring, is_mirror, mend_copy
-from rlcore.networks.direct.slots import KINDS, Slot, is_unbuilt, paired
+from rlcore.networks.direct.slots import KINDS, Slot, is_unbuilt, paired, slots
 from rlcore.networks.direct.structure import Structure
 
 # A module to call, and the mirror whose tensors it computes with; ``None`` stands for its own.
@@ -58,7 +58,10 @@ class Members:
         targets: a target for each member, or ``None``.
         trained, followed: each member, and each member with its target's tensors.
         mode: the mode that the loss last gave the targets. One that differs from it was set on its own.
+        own_targets: the names of the module's child that is trained and of the one that follows it, if it has such.
     """
+
+    own_targets: tuple[str, str] | None = None
 
     def __init__(self, given: Sequence[nn.Module], count: int, target: bool, earlier: Sequence[Members] = ()) -> None:
         self.first, self.count, self.earlier = given[0], count, list(earlier)
@@ -136,6 +139,8 @@ class Members:
             del self.targets[:]
             self.targets.extend(made)
             self.followed = [(module, target) for (module, _), target in zip(self.trained, made, strict=True)]
+        elif self.own_targets is not None:
+            self.followed = list(self.trained)
         self.unbuilt = any(map(is_unbuilt, self.modules))
         self._structure = Structure(self._watched())
 
@@ -163,8 +168,17 @@ class Members:
         _shuffle(twin, fresh)
         return twin
 
+    def holds_targets(self, source: str, target: str) -> None:
+        """Name two ``TensorDictParams`` of the module, of which updaters are to move the second towards the first."""
+        self.own_targets = source, target
+        self.renew()
+
     def target_slots(self) -> list[tuple[Slot, Slot]]:
         """Return the slot of each trained tensor and of its target. One that several targets share is there once."""
+        if self.own_targets is not None:
+            trained, following = (getattr(self.first, name) for name in self.own_targets)
+            sources = {slot[2]: slot for slot in slots(trained)}
+            return [(sources[slot[2]], slot) for slot in slots(following)]
         found = {}
         for holder, (_, target) in zip(self.holders, self.followed, strict=True):
             for source, follower in paired(holder, target):
