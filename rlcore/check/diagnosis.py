@@ -56,6 +56,7 @@ def diagnose(loss: Loss, batch: TensorDictBase, verbose: bool) -> list[Finding]:
 
         def examine(name: str, part: Loss, data: TensorDictBase) -> TensorDictBase | None:
             reads: list[Read] = []
+            part.return_all_terms()
             found, handed_on = list(_without_updater(part)), None
             # On a device an index out of range is an assertion, which nothing can catch.
             fatal = part.tensor_placement.device.type != "cpu" and _inspect(
@@ -87,7 +88,8 @@ def diagnose(loss: Loss, batch: TensorDictBase, verbose: bool) -> list[Finding]:
 
 def _without_updater(loss: Loss) -> Iterator[Finding]:
     loss.network_set.awaits_updater = False  # The finding stands in for the warning.
-    if loss.network_set.updater is None and target_networks(as_module(loss)):
+    # A module that holds its own targets may move them itself.
+    if loss.network_set.updater is None and any(network.targets for network in target_networks(as_module(loss))):
         yield Finding(
             "no_updater",
             None,

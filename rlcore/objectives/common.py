@@ -195,6 +195,9 @@ class LossModule(TensorDictModuleBase):
     def reset(self) -> None:
         """Return adaptive state, if the loss has any, to its initial value."""
 
+    def return_all_terms(self) -> None:
+        """Make calls return the terms that a user's loop gets from other methods. ``Learner`` asks for this."""
+
     # What a subclass calls.
 
     def add_network(

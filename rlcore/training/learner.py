@@ -143,6 +143,8 @@ class Learner:
             raise TypeError("Learner: lr is for the default optimiser. Set it in the optimiser that you pass.")
         _check_settings(max_grad_norm, accumulate, autocast)
         inner.sync_networks()
+        for part in [part for part in inner.modules() if isinstance(part, LossModule)]:
+            part.return_all_terms()
         optimizers = optimizer if optimizer is None or isinstance(optimizer, Sequence) else [optimizer]
         trained = TrainedParameters(inner, optimizers, DEFAULT_LR if lr is None else lr)
         trained.divided(max_grad_norm if isinstance(max_grad_norm, Mapping) else (), "max_grad_norm")
