@@ -268,7 +268,8 @@ class Recorder(TorchDispatchMode):
         if op is aten.multinomial.default and args[1] == 1:
             with self:
                 return (args[0] / torch.empty_like(args[0]).exponential_(**kwargs)).argmax(-1, keepdim=True)
-        if given and not (len(given) == 1 and op.overloadpacket in _FILLS + _LIKES):
+        # Under vmap, dropout is bernoulli.p, which reads only its tensor's shape.
+        if given and not (len(given) == 1 and (op.overloadpacket in _FILLS + _LIKES or op is aten.bernoulli.p)):
             return self._emit(op, args, kwargs)
         result = op(*args, **kwargs)
         like = (result.shape, result.stride(), result.dtype, result.device)
