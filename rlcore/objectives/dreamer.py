@@ -8,14 +8,11 @@ from dataclasses import dataclass
 from typing import ClassVar, Self, cast
 
 import torch
-from tensordict import TensorDict, TensorDictBase
-from tensordict.nn import InteractionType, TensorDictModuleBase
+from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 from torchrl.envs import EnvBase, step_mdp
 
-from rlcore.batch.entries import Declarations, Entries
-from rlcore.batch.episodes import PADDING_MASK
-from rlcore.batch.keys import BatchKeys, Key, join
+from rlcore.batch.keys import BatchKeys, Key
 from rlcore.batch.transitions import Transitions
 from rlcore.compat.overrides import overridable
 from rlcore.core.arguments import with_all_arguments
@@ -23,21 +20,13 @@ from rlcore.core.coefficients import Coefficient
 from rlcore.core.terms import Batch, HandedOn, step_of
 from rlcore.functional.policy import normal_kl, normal_log_prob
 from rlcore.functional.reduction import Reducer
-from rlcore.functional.shapes import (
-    any_to,
-    as_flag,
-    expand,
-    per_step,
-    sum_to,
-    widen,
-)
+from rlcore.functional.shapes import any_to, expand, per_step, sum_to, widen
 from rlcore.functional.value import Distance, distance_loss
-from rlcore.networks.call import frozen
 from rlcore.networks.calling import reads
-from rlcore.networks.exploration import interaction
 from rlcore.networks.members import UnlistedModules
 from rlcore.objectives.common import LossModule
 from rlcore.objectives.parts.bellman import checked_distance
+from rlcore.objectives.parts.imagination import discounts, imagine, imagined_returns, prediction, run_world_model
 from rlcore.objectives.value.registry import EstimatorChoice, ValueEstimators
 
 __all__ = ["DreamerActorLoss", "DreamerModelLoss", "DreamerValueLoss"]
@@ -46,8 +35,7 @@ __all__ = ["DreamerActorLoss", "DreamerModelLoss", "DreamerValueLoss"]
 def _over_horizon(step: Transitions, steps: Reducer, x: Tensor, gamma: Tensor | None) -> Tensor:
     """Sum over imagined time, the last batch dimension, with weights ``gamma^t``; then average the starts."""
     if gamma is not None:
-        time = torch.arange(step.batch_size[-1], device=x.device)
-        x = x * (gamma**time).to(x.dtype).view(-1, *[1] * (x.ndim - step.ndim))
+        x = x * discounts(step, gamma, x)
     starts = None if steps.mask is None else any_to(steps.mask, step.ndim - 1)
     total = Reducer(starts, distributed=steps.distributed).mean(sum_to(steps.reduce(x, "none"), step.ndim - 1))
     if steps.loss_weights is None:
@@ -126,10 +114,7 @@ class DreamerModelLoss(LossModule):
         keys, steps = self.tensor_keys, step.states
         reward = step.reward
         observation = steps.keep(step.finite(widen(step.find("pixels", ahead=True)[1]), ahead=True))
-        data = step.blanked()
-        data.rename_key_(join("next", step.find("reward", ahead=True)[0]), join("next", keys.true_reward))
-        data = self.world_model(data)  # It unrolls its own recurrence.
-        modelled = Transitions(data, step.keys, step.keys)
+        modelled = run_world_model(self.world_model, step)
 
         def predicted(role: str) -> Tensor:
             return widen(modelled.find(role, ahead=True)[1])
@@ -146,7 +131,7 @@ class DreamerModelLoss(LossModule):
             "loss_model_reco": reconstruction[None] * self.lambda_reco,
             "loss_model_reward": reward_error[None] * self.lambda_reward,
         }
-        return outputs, data.data
+        return outputs, modelled.batch.data
 
     @overridable
     def kl_loss(
@@ -248,37 +233,12 @@ class DreamerActorLoss(LossModule):
         """The environment that the world model imagines."""
         return cast(EnvBase, self._others[1])
 
-    def _imagine(self, step: Transitions) -> TensorDictBase:
-        env = self.model_based_env
-        starts = {key: step.now[key].detach() for key in self.list_inputs()}
-        with frozen(env), interaction(InteractionType.RANDOM):
-            first = env.reset(TensorDict(starts, batch_size=step.batch_size, device=step.batch.device).reshape(-1))
-            steps: TensorDictBase = env.rollout(
-                self.imagination_horizon,
-                self.actor_model,
-                auto_reset=False,
-                tensordict=first,
-                break_when_any_done=False,
-            )
-        return steps if step.ndim == 1 else steps.reshape(*step.batch_size, -1)
-
     def compute(self, step: Transitions) -> HandedOn:
-        imagined = self._imagine(step)
-        with frozen(self.value_model), interaction(InteractionType.RANDOM):
-            valued = self.value_model(step_mdp(imagined, keep_other=True))
-        if step.loss_weights is not None:  # A start's weight goes to all that is imagined from it.
-            weights = step.reduce(step.loss_weights.new_ones(step.batch_size), "none").unsqueeze(-1)
-            imagined.set(self.tensor_keys.loss_weight, weights.expand(imagined.batch_size))
-        flow = self.value_estimator.batch_reader.keys
-        next_value = Entries(valued, step.keys, flow, Declarations(), None).find("value")[1]
-        ended = any_to(Transitions(imagined, step.keys, flow).flags.flagged, imagined.ndim).long()
-        live = ended.cumsum(-1) == ended
-        if step.mask is not None:
-            live = live & any_to(step.mask, step.ndim).unsqueeze(-1)
-        imagined.set(PADDING_MASK, live)
-        dream = self._read_dream(imagined)
-        reward = dream.find("reward", ahead=True)[1]
-        returns = self.lambda_target(reward, next_value, dream)
+        starts = {key: step.now[key] for key in self.list_inputs()}
+        dream = imagine(self, step, starts, self.actor_model, self.model_based_env, self.imagination_horizon)
+        imagined = dream.batch
+        next_value = prediction(self.value_model, "value", step_mdp(imagined, keep_other=True), dream)
+        returns = self.lambda_target(dream.find("reward", ahead=True)[1], next_value, dream)
         imagined.set("lambda_target", returns)
         target = per_step(returns, dream.ndim)
         loss = -_over_horizon(dream, dream, target, self.value_estimator.gamma if self.discount_loss else None)
@@ -287,20 +247,7 @@ class DreamerActorLoss(LossModule):
     @overridable
     def lambda_target(self, reward: Tensor, value: Tensor, imagined: Batch | None = None) -> Tensor:
         """Return ``G`` for rewards and next values of shape ``[..., steps, 1]``. Only ``imagined`` has endings."""
-        if isinstance(imagined, TensorDictBase):
-            imagined = self._read_dream(imagined)
-        if imagined is not None:
-            own = imagined.numbers(self.value_estimator.tensor_keys.reward, reward)
-            next_value = per_step(widen(value), imagined.ndim)
-            return self.value_estimator.target(imagined, next_value, reward=own).reshape(value.shape)
-        keys = self.value_estimator.tensor_keys
-        flags = {join("next", key): as_flag(torch.zeros_like(reward)) for key in (keys.done, keys.terminated) if key}
-        batch = TensorDict({join("next", keys.reward): reward, **flags}, batch_size=reward.shape[:-1])
-        return self.value_estimator.value_estimate(batch, next_value=value)
-
-    def _read_dream(self, imagined: TensorDictBase) -> Transitions:
-        own, flow = self.batch_reader, self.value_estimator.batch_reader
-        return Transitions(imagined, own.keys, flow.keys, "auto", distributed=own.distributed, time_dim=-1)
+        return imagined_returns(self, reward, value, imagined)
 
     def list_inputs(self) -> list[Key]:
         return ["state", self.tensor_keys.belief]

@@ -1,0 +1,118 @@
+"""What the Dreamers share: running a world model on real steps, imagining with it, and valuing what was imagined."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from tensordict.nn import InteractionType
+from torch import Tensor, nn
+from torchrl.envs import EnvBase
+
+from rlcore.batch.entries import Declarations, Entries
+from rlcore.batch.episodes import PADDING_MASK
+from rlcore.batch.keys import Key, join
+from rlcore.batch.transitions import Transitions
+from rlcore.core.terms import Batch
+from rlcore.functional.shapes import any_to, as_flag, expand, per_step, widen
+from rlcore.networks.call import frozen
+from rlcore.networks.exploration import interaction
+from rlcore.networks.failures import FAILURES
+from rlcore.objectives.common import LossModule
+from rlcore.objectives.value.trace import Trace
+
+LEFT_IN = "shifted_valid"  # The mask that every loss reads as the agents that count.
+
+
+def run_world_model(world_model: nn.Module, step: Transitions) -> Transitions:
+    """Return the steps with all that the model writes. The stored reward is under the key ``true_reward``."""
+    data = step.blanked()
+    data.rename_key_(join("next", step.find("reward", ahead=True)[0]), join("next", step.key("true_reward")))
+    try:
+        data = world_model(data)  # It unrolls its own recurrence.
+    except FAILURES as error:
+        for key in getattr(world_model, "in_keys", ()):
+            if not step.entries.has(key):
+                raise step.missing(key, fix="The world model reads it: store it in the batch.") from error
+        raise
+    return Transitions(data, step.keys, step.keys)
+
+
+def imagine(
+    loss: LossModule, step: Transitions, starts: Mapping[Key, Tensor], actor: nn.Module, env: EnvBase, horizon: int
+) -> Transitions:
+    """Roll the actor out from each step, along a new last batch dimension. The model's parameters get no gradient.
+
+    What follows an imagined end, or a start that does not count, is padding. A start's weight, and its mask of
+    agents, go to all of its steps.
+    """
+    first = TensorDict({key: x.detach() for key, x in starts.items()}, step.batch_size, device=step.batch.device)
+    with frozen(env), interaction(InteractionType.RANDOM):
+        imagined: TensorDictBase = env.rollout(
+            horizon, actor, auto_reset=False, tensordict=env.reset(first.reshape(-1)), break_when_any_done=False
+        )
+    imagined = imagined if step.ndim == 1 else imagined.reshape(*step.batch_size, -1)
+    key, start = next(iter(starts.items()))
+    agents = start.shape[step.ndim : step.ndim + step.layout.declared_dims(key)]
+    ones = torch.ones(step.batch_size + agents, device=start.device)
+
+    def over_time(x: Tensor) -> Tensor:
+        return x.unsqueeze(step.ndim).expand(imagined.batch_size + agents)
+
+    if step.loss_weights is not None:
+        imagined.set(loss.tensor_keys.loss_weight, over_time(step.reduce(ones.to(step.loss_weights), "none")))
+    if agents and step.mask is not None:
+        imagined.set(LEFT_IN, over_time(step.live(ones)))
+    flow = loss.value_estimator.batch_reader.keys
+    ended = any_to(Transitions(imagined, step.keys, flow).flags.flagged, imagined.ndim).long()
+    live = ended.cumsum(-1) == ended
+    imagined.set(PADDING_MASK, live if step.mask is None else live & any_to(step.mask, step.ndim).unsqueeze(-1))
+    return read_dream(loss, imagined)
+
+
+def read_dream(loss: LossModule, imagined: TensorDictBase) -> Transitions:
+    """Read imagined steps with the loss's keys, and with their own masks."""
+    own, flow = loss.batch_reader, loss.value_estimator.batch_reader
+    return Transitions(
+        imagined, own.keys, flow.keys, "auto", reduction=own.reduction, distributed=own.distributed, time_dim=-1
+    )
+
+
+def prediction(module: nn.Module, role: str, states: TensorDictBase, dream: Transitions) -> Tensor:
+    """Return what a module that the loss does not train says of imagined states. The states get a gradient."""
+    with frozen(module), interaction(InteractionType.RANDOM):
+        written = module(states.copy())
+    found: Tensor = Entries(written, dream.keys, dream.flow_keys, Declarations(), None).find(role)[1]
+    return found
+
+
+def imagined_returns(
+    loss: LossModule, reward: Tensor, value: Tensor, imagined: Batch | None, continuation: Tensor | None = None
+) -> Tensor:
+    """Return the estimator's targets, in the shape of the next states' values.
+
+    Only ``imagined`` has endings. ``continuation``, the probability that a step has a successor, multiplies gamma.
+    """
+    estimator = loss.value_estimator
+    keys = estimator.tensor_keys
+    if imagined is None:
+        flags = {join("next", key): as_flag(torch.zeros_like(reward)) for key in (keys.done, keys.terminated) if key}
+        imagined = TensorDict({join("next", keys.reward): reward, **flags}, batch_size=reward.shape[:-1])
+    dream = imagined if isinstance(imagined, Transitions) else read_dream(loss, imagined)
+    reward, next_value = dream.numbers(keys.reward, reward), per_step(widen(value), dream.ndim)
+    if continuation is None:
+        return estimator.target(dream, next_value, reward=reward).reshape(value.shape)
+    with torch.set_grad_enabled(estimator.keeps_graph()):
+        goes_on = expand(per_step(widen(continuation), dream.ndim), next_value.shape, "the continuation")
+        gamma = Trace(dream, estimator.gamma, next_value).gamma * goes_on
+        trace = Trace(dream, gamma, next_value, reward=reward)
+        estimator.prepare(trace)
+        result = estimator.estimate(trace)
+    return (result[1] if isinstance(result, tuple) else result).reshape(value.shape)
+
+
+def discounts(dream: Transitions, gamma: Tensor, like: Tensor) -> Tensor:
+    """Return ``gamma^t`` along imagined time, the last batch dimension, lined up with ``like``."""
+    time = torch.arange(dream.batch_size[-1], device=like.device)
+    return (gamma**time).to(like.dtype).view(-1, *[1] * (like.ndim - dream.ndim))
