@@ -19,6 +19,8 @@ from torchrl.data import Bounded, Composite, Unbounded
 from torchrl.envs import DreamerEnv
 
 from rlcore.batch.keys import Key, join
+from rlcore.functional.policy import hard_gumbel
+from rlcore.functional.two_hot import symexp_bins, two_hot_decode
 from rlcore.modules import QuantileMean
 
 __all__ = [
@@ -28,6 +30,7 @@ __all__ = [
     "deterministic_actor",
     "dreamer",
     "dreamer_batch",
+    "dreamer_v3",
     "gaussian_actor",
     "q_network",
     "quantile_network",
@@ -143,21 +146,105 @@ def dreamer(observations: int = 3, actions: int = 2, width: int = 8, latent: int
         _module(prior, [*now, "action"], ["_", "_", *now]),
         _module(reward.module, now, ["reward"]),
     )
-    env = DreamerEnv(imagination, torch.Size([latent]), torch.Size([width]))
-    env.observation_spec = Composite(state=Unbounded(latent), belief=Unbounded(width))
-    env.state_spec, env.action_spec, env.reward_spec = env.observation_spec.clone(), action_spec, Unbounded(1)
-    trunk = TensorDictSequential(
-        net(features, 2 * actions, now, "moments"),
-        _module(NormalParamExtractor(), ["moments"], ["loc", "scale"]),
-    )
     return SimpleNamespace(
         world_model=rl.WorldModelWrapper(TensorDictSequential(encoder, rollout, decoder), reward),
-        env=env,
-        actor=rl.ProbabilisticActor(trunk, ["loc", "scale"], distribution_class=rl.TanhNormal),
+        env=_imagined_env(imagination, latent, width, actions),
+        actor=_latent_actor(net(features, 2 * actions, now, "moments")),
         critic=net(features, 1, now, "state_value"),
     )
 
 
+def _imagined_env(imagination: nn.Module, latent: int, width: int, actions: int) -> Any:
+    env = DreamerEnv(imagination, torch.Size([latent]), torch.Size([width]))
+    env.observation_spec = Composite(state=Unbounded(latent), belief=Unbounded(width))
+    env.state_spec, env.reward_spec = env.observation_spec.clone(), Unbounded(1)
+    env.action_spec = Bounded(-1.0, 1.0, (actions,))
+    return env
+
+
+def _latent_actor(moments: TensorDictModule) -> Any:
+    trunk = TensorDictSequential(moments, _module(NormalParamExtractor(), ["moments"], ["loc", "scale"]))
+    return rl.ProbabilisticActor(trunk, ["loc", "scale"], distribution_class=rl.TanhNormal)
+
+
+def _draw_state(logits: Tensor) -> Tensor:
+    return hard_gumbel(logits, logits.new_ones(())).flatten(-2)
+
+
+class _Dynamics(nn.Module):
+    """A belief of 8 features, and a state of two variables with two classes each."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.cell, self.prior = _mlp(14, 8), _mlp(8, (2, 2))
+
+    def forward(self, state: Tensor, belief: Tensor, action: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        belief = self.cell(state, belief, action).tanh()
+        logits = self.prior(belief)
+        return logits, _draw_state(logits), belief
+
+
+class _Filter(nn.Module):
+    """Follows the observations of a sequence from its first state."""
+
+    def __init__(self, dynamics: _Dynamics) -> None:
+        super().__init__()
+        self.dynamics, self.posterior = dynamics, _mlp(11, (2, 2))
+
+    def forward(self, state: Tensor, belief: Tensor, actions: Tensor, observations: Tensor) -> tuple[Tensor, ...]:
+        state, belief, steps, time = state[..., 0, :], belief[..., 0, :], [], actions.ndim - 2
+        for action, observation in zip(actions.unbind(time), observations.unbind(time), strict=True):
+            prior, _, belief = self.dynamics(state, belief, action)
+            posterior = self.posterior(belief, observation)
+            state = _draw_state(posterior)
+            steps.append((prior, posterior, state, belief))
+        return tuple([torch.stack(column, time) for column in zip(*steps, strict=True)])
+
+
+class _TwoHotHead(nn.Module):
+    """Gives logits and their mean. Far bins start unlikely, or a random head would predict millions."""
+
+    bins: Tensor
+
+    def __init__(self, inputs: int) -> None:
+        super().__init__()
+        self.net = _mlp(inputs, 255)
+        self.register_buffer("bins", symexp_bins(255))
+        self.register_buffer("tails", -2 * self.bins.abs().log1p())
+
+    def forward(self, *features: Tensor) -> tuple[Tensor, Tensor]:
+        logits = self.net(*features) + self.tails
+        return logits, two_hot_decode(logits, self.bins).unsqueeze(-1)
+
+
+def dreamer_v3() -> SimpleNamespace:
+    """DreamerV3's ``world_model``, ``env``, ``continuation``, ``actor`` and ``critic``, for ``dreamer_batch()``."""
+
+    def ahead(*names: str) -> list[Key]:
+        return [("next", name) for name in names]
+
+    now, dynamics, reward, goes_on = ["state", "belief"], _Dynamics(), _TwoHotHead(12), _mlp(12, 1)
+    filtered = ahead("prior_logits", "posterior_logits", *now)
+    world_model = TensorDictSequential(
+        _module(_Filter(dynamics), [*now, "action", *ahead("observation")], filtered),
+        _module(_mlp(12, 3), ahead(*now), ahead("reco_observation")),
+        _module(reward, ahead(*now), ahead("reward_logits", "reward")),
+        _module(goes_on, ahead(*now), ahead("continue_pred")),
+    )
+    imagination = rl.WorldModelWrapper(
+        _module(dynamics, [*now, "action"], ["_", *now]), _module(reward, now, ["_", "reward"])
+    )
+    return SimpleNamespace(
+        world_model=world_model,
+        env=_imagined_env(imagination, 4, 8, 2),
+        continuation=TensorDictSequential(
+            _module(goes_on, now, ["continue_pred"]), _module(nn.Sigmoid(), ["continue_pred"], ["continuation"])
+        ),
+        actor=_latent_actor(_module(_mlp(12, 4), now, ["moments"])),
+        critic=_module(_TwoHotHead(12), now, ["state_value_logits", "state_value"]),
+    )
+
+
 def dreamer_batch(size: tuple[int, int] = (2, 5)) -> TensorDict:
-    """``batch`` with the latent state that ``dreamer()``'s networks start from."""
+    """``batch`` with the latent state that the networks of ``dreamer()`` and ``dreamer_v3()`` start from."""
     return batch(size=size).update({"state": torch.randn(*size, 4), "belief": torch.randn(*size, 8)})

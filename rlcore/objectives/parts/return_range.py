@@ -1,0 +1,57 @@
+"""DreamerV3's running range of returns, which scales the actor's objective."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from rlcore.functional import ranks
+from rlcore.functional.reduction import Reducer
+from rlcore.functional.shapes import InputError, check_unit_interval
+from rlcore.objectives.parts.precision import sparing
+
+
+class ReturnRange(nn.Module):
+    """Moving averages of a ``low`` and a ``high`` quantile, over the steps that count on all ranks.
+
+    It has the state of torchrl's ``PercentileValueNorm``, which takes no mask.
+    """
+
+    low: Tensor
+    high: Tensor
+
+    def __init__(self, quantiles: tuple[float, float], rate: float, min_scale: float) -> None:
+        super().__init__()
+        check_unit_interval(rate, "return_normalization_rate")
+        if len(quantiles) != 2 or not 0 <= quantiles[0] < quantiles[1] <= 1:
+            raise InputError(f"return_normalization_quantiles is {quantiles}. Pass two in [0, 1], the lower first.")
+        if not min_scale > 0:
+            raise InputError(f"return_normalization_min_scale is {min_scale}. Pass a positive number.")
+        self.quantiles, self.rate, self.min_scale = (float(quantiles[0]), float(quantiles[1])), rate, min_scale
+        self.register_buffer("low", torch.zeros(1))
+        self.register_buffer("high", torch.zeros(1))
+
+    def scale(self) -> Tensor:
+        """Return ``max(min_scale, high - low)``."""
+        return (self.high - self.low).clamp_min(self.min_scale)
+
+    @torch.no_grad()
+    def update(self, returns: Tensor, steps: Reducer | None = None) -> None:
+        """Move towards the quantiles of the returns. With none that count, stay."""
+        steps = steps or Reducer()
+        values, live = steps.keep(returns.detach(), torch.inf).flatten(), steps.live(returns).flatten()
+        if steps.distributed:
+            (values, live), _ = ranks.joined(values, live)
+        ordered, count = values.sort().values.to(self.low.dtype), live.sum()
+        for average, quantile in zip((self.low, self.high), self.quantiles, strict=True):
+            place = (count - 1).clamp_min(0).to(average.dtype).view(1) * quantile
+            found = ordered[place.floor().long()].lerp(ordered[place.ceil().long()], place.frac())
+            average.copy_(torch.where(count > 0, average.lerp(found, self.rate), average))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        # In half precision a small step would round to nothing.
+        super()._apply(sparing(fn, self.low, self.high), recurse)  # type: ignore[no-untyped-call]
+        return self
