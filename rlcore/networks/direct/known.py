@@ -26,6 +26,7 @@ Q_HEADS = (rl.QValueModule, rl.DistributionalQValueModule)
 MEMORIES = (rl.LSTMModule, rl.GRUModule)
 BATCH_NORMS = (_BatchNorm, rl.BatchRenorm1d)
 _LIBRARIES = ("torch", "tensordict", "torchrl", "rlcore")
+_SINCE_0_15 = ("FlowMatchingModel", "FlowMatchingPolicy", "OneStepModel", "OneStepPolicy")
 # In eval mode each of these computes a step from that step alone.
 _STEP_BY_STEP = frozenset(
     (
@@ -45,6 +46,7 @@ _STEP_BY_STEP = frozenset(
         *(rl.MLP, rl.ConvNet, rl.MultiAgentMLP, rl.MultiAgentConvNet, rl.NoisyLinear, rl.QMixer, rl.VDNMixer),
         *(rl.TanhModule, rl.DistributionalDQNnet, SquashDims, Squeeze2dLayer, td.NormalParamExtractor, biased_softplus),
         *(modules.COMACritic, modules.ImplicitQuantiles, modules.JointCritic, modules.QPLEXMixer, modules.QuantileMean),
+        *[getattr(rl, name) for name in _SINCE_0_15 if hasattr(rl, name)],
     )
 )
 
