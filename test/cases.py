@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 import torch
+from flows import flow_policy, one_step_policy
 from tensordict.nn import TensorDictModule
 from torch import nn
 from torchrl.modules import MLP, QMixer
@@ -290,6 +291,11 @@ CASES = [
     Case("MunchausenDQNLoss", (toy.q_network,), INDEX, True),
     Case("QuantileDQNLoss", (toy.quantile_network,), discrete=True),
     Case("AWACLoss", SOFT),
+    Case(
+        "FQLLoss",
+        (flow_policy, one_step_policy, toy.action_critic),
+        variants=(*SUMS, {"alpha": 0.3, "normalize_q_loss": True}, {"q_aggregation": "min", "num_qvalue_nets": 3}),
+    ),
     Case("BCLoss", (toy.gaussian_actor,), variants=(*SUMS, L1)),
     Case("BCLoss", (toy.deterministic_actor,), variants=SUMS),
     Case("MPOLoss", SOFT, {"num_samples": 3}),

@@ -13,6 +13,7 @@ from rlcore.objectives.crossq import CrossQLoss
 from rlcore.objectives.ddpg import DDPGLoss
 from rlcore.objectives.dqn import DistributionalDQNLoss, DQNLoss
 from rlcore.objectives.dreamer import DreamerActorLoss, DreamerModelLoss, DreamerValueLoss
+from rlcore.objectives.fql import FQLLoss
 from rlcore.objectives.iql import DiscreteIQLLoss, IQLLoss
 from rlcore.objectives.mpo import MPOLoss
 from rlcore.objectives.multiagent import (
@@ -71,6 +72,7 @@ __all__ = [
     "DreamerModelLoss",
     "DreamerValueLoss",
     "FACMACLoss",
+    "FQLLoss",
     "HAPPOLoss",
     "HardUpdate",
     "IPPOLoss",

@@ -211,10 +211,11 @@ def test_a_policy_that_reads_the_mask_and_a_graph_has_a_ratio_of_one(name, how):
 @pytest.mark.parametrize("how", ["mask", *LEFT_OUT, "shifted_valid"])
 def test_every_network_sees_the_stored_observations_of_all_agents(case, how):
     modules, batch, seen = case.modules("agents"), case.batch(group="agents"), []
+    width = 3 if case.name == "FQLLoss" else None  # Its policies append noise to the observation.
     for module in modules:
         for layer in module.modules():
             if isinstance(layer, rl.MLP):
-                layer.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].flatten(0, -3)))
+                layer.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].flatten(0, -3)[..., :width]))
     loss = case.build("agents", modules).eval()
     loss(batch.clone()), seen.clear()  # A probe shows made-up steps to a module that is not known.
     if how == "shifted_valid":

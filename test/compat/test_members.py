@@ -26,6 +26,8 @@ def missing(ours, theirs):
 def test_a_loss_has_every_public_member_of_torchrls_class(case):
     if case.name in ("MAPPOLoss", "IPPOLoss", "TQCLoss", "BCLoss"):
         require("torchrl 0.14", f"TorchRL's {case.name}")
+    if case.name == "FQLLoss":
+        require("torchrl 0.15", "TorchRL's FQLLoss")
     assert missing(case.build(), getattr(peer, case.name, None) or getattr(peer_multiagent, case.name)) == []
 
 

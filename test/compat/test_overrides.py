@@ -41,17 +41,20 @@ def recording(kind, names, called):
 
     def override(name):
         twin = getattr(peer, kind.__name__, None) or getattr(peer_multiagent, kind.__name__)
-        parameters = [one for one in inspect.signature(getattr(twin, name)).parameters if one != "self"]
+        parameters = inspect.signature(getattr(twin, name)).parameters
+        keywords = {one.name: one.default for one in parameters.values() if one.kind is one.KEYWORD_ONLY}
         defaults = getattr(twin, name).__defaults__ or ()
-        listed = ", ".join(parameters)
+        positional = [one for one in parameters if one != "self" and one not in keywords]
+        listed = ", ".join([*positional, *(["*", *keywords] if keywords else [])])
+        passed = ", ".join([*positional, *[f"{one}={one}" for one in keywords]])
         scope = {"called": called, "kind": kind, "inspect": inspect}
         is_static = isinstance(inspect.getattr_static(kind, name), staticmethod)
         exec(
             f"def {name}(self, {listed}):\n    called.add({name!r})\n"
-            f"    return kind.{name}({'' if is_static else 'self, '}{listed})",
+            f"    return kind.{name}({'' if is_static else 'self, '}{passed})",
             scope,
         )
-        scope[name].__defaults__ = defaults
+        scope[name].__defaults__, scope[name].__kwdefaults__ = defaults, keywords
         return scope[name]
 
     return type(kind.__name__, (kind,), {name: override(name) for name in names})

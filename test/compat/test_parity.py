@@ -117,6 +117,8 @@ def test_values_and_gradients(case, options):
     ids=str,
 )
 def test_other_estimators_on_sequences(case, estimator):
+    if case.name == "FQLLoss" and estimator != "TD0":
+        pytest.skip("TorchRL's FQLLoss has no other estimator")
     ours, theirs = both(case)
     for loss in (ours, theirs):
         loss.make_value_estimator(getattr(peer.ValueEstimators, estimator), gamma=0.75)

@@ -3,6 +3,7 @@
 import torch
 from cases import CentralQ
 from devices.pretend import never_waiting, put
+from flows import StandIn
 from support import gradients, outputs
 
 from rlcore import objectives
@@ -36,7 +37,7 @@ def update(loss, batch):
 
 def steady(loss, batch):
     """The same, of a call that must not wait for the device."""
-    if any(isinstance(module, CentralQ) for module in loss.modules()):  # A module of the user's is probed once.
+    if any(isinstance(part, CentralQ | StandIn) for part in loss.modules()):  # A module of the user's is probed once.
         update(loss, batch)
     with never_waiting():
         return update(loss, batch)

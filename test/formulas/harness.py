@@ -122,7 +122,7 @@ class Model:
     def module(self, name, home=None, frozen=False):
         module, memo = getattr(self.loss, name), {}
         self.unread.discard(home)
-        trains_shared = self.trainer in ("both", "actor" if name == "actor_network" else "critics")
+        trains_shared = self.trainer in ("both", "actor" if name in ("actor_network", "flow_policy") else "critics")
         for key, own in module.state_dict(keep_vars=True).items():
             tensor = self.state[f"{home or name}.{key}"]
             memo[id(own)] = tensor.detach() if frozen or (own in self.shared and not trains_shared) else tensor

@@ -1,11 +1,12 @@
-"""The offline losses: implicit and conservative Q-learning, and behaviour cloning."""
+"""The offline losses: implicit, conservative and flow Q-learning, and behaviour cloning."""
 
 from functools import partial
 
 import torch
 from cases import values
+from flows import STEPS, flow_policy, one_step_policy
 from formulas.harness import distance, draw, formula, pick
-from formulas.settings import BESIDES_SMOOTH_L1, DISTANCES, ENCODER, ONE_HOT, REPLAY, SEPARATE, SHAPES
+from formulas.settings import BESIDES_SMOOTH_L1, DISTANCES, ENCODER, ONE_HOT, REPLAY, SEPARATE, SHAPES, prioritised
 from formulas.soft import DELAY, SOFT, Temperature, soft_value, warm
 from torchrl.data import Bounded
 from torchrl.modules import OneHotCategorical, ProbabilisticActor
@@ -122,6 +123,58 @@ def cql(
         reduction = "mean" if b.reduction == "sum" else None
         out["loss_alpha_prime"] = b.reduce(-alpha_prime * excess.detach().mean(0), reduction)
     return out
+
+
+LOW, HIGH = torch.tensor([-0.25, 0.0]), torch.tensor([0.125, 0.5])
+
+
+def narrow_flow(group):
+    return flow_policy(group, -0.5, 0.75)
+
+
+def narrow_actor(group):
+    return one_step_policy(group, LOW, HIGH)
+
+
+@formula(
+    "FQLLoss",
+    *REPLAY,
+    *ENCODER,
+    {"num_qvalue_nets": 1},
+    {"networks": (narrow_flow, narrow_actor, toy.action_critic)},
+    {"normalize_q_loss": True, "edit": prioritised, "reduction": "sum"},
+    {"q_aggregation": "min", "estimator": {"value_type": "gae", "gamma": 0.9, "lmbda": 0.7}},
+)
+def fql(m, b, num_qvalue_nets=2, alpha=10.0, q_aggregation="mean", normalize_q_loss=False):
+    flow, actor = m.module("flow_policy").module, m.module("actor_network").module
+    Q, z, t = m.net("qvalue_network", num_qvalue_nets), torch.randn_like(b.a), torch.rand_like(b.a[..., :1])
+
+    def v(x, t):
+        return flow.velocity_network(torch.cat([b.s, x, t], -1))
+
+    def mu(s):
+        return actor.network(torch.cat([s, z], -1))
+
+    def target(s, a):
+        return {"mean": torch.mean, "min": torch.amin}[q_aggregation](Q.target()(s, a), 0)
+
+    x = z
+    for step in range(STEPS):
+        x = x + v(x, torch.full_like(t, step / STEPS)) / STEPS
+    distillation = ((mu(b.s) - x.clamp(flow.low, flow.high).detach()) ** 2).mean(-1)
+    value = Q.frozen(b.s, mu(b.s).clamp(actor.low, actor.high)).mean(0)
+    if normalize_q_loss:
+        value = value / b.reduce(value.abs(), "mean").detach()
+    q, y = Q(b.s, b.a), b.returns(target(b.next_s, mu(b.next_s).clamp(actor.low, actor.high)), target(b.s, b.a))
+    return {
+        "loss_flow": b.reduce(((v((1 - t) * z + t * b.a, t) - (b.a - z)) ** 2).mean(-1)),
+        "loss_actor": b.reduce(alpha * distillation - value),
+        "loss_qvalue": b.reduce(((q - y) ** 2).mean(0)),
+        "distillation_loss": distillation,
+        "q_loss": -value,
+        "target_value": y,
+        "priority": ((q - y) ** 2).amax(0),
+    }
 
 
 def cubed_error(predicted, action):
