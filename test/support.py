@@ -28,9 +28,20 @@ class FixedNoise(TorchFunctionMode):
             return pattern(args[0]) * 0.4 + 0.5
         if name == "uniform_":
             return args[0].copy_(args[1] + (args[2] - args[1]) * (pattern(args[0]) * 0.4 + 0.5))
+        if name == "randint":
+            drawn = func(*args, **(kwargs or {}))
+            return (torch.arange(drawn.shape[-1]) * 3 % args[-2]).expand(drawn.shape).clone()
         if name == "randperm":
             return torch.arange(args[0]).flip(0)
         return func(*args, **(kwargs or {}))
+
+
+def spoil(batch, where):
+    """Fill the chosen steps with what padding might hold."""
+    for name, value in batch.items(True, True):
+        if name != "mask" and value.ndim >= where.ndim and value.shape[: where.ndim] == where.shape:
+            value[where] = torch.nan if value.is_floating_point() else True if value.dtype is torch.bool else 99
+    return batch
 
 
 def outputs(result):
@@ -39,6 +50,8 @@ def outputs(result):
 
 def gradients(loss, total):
     named = {name: p for name, p in loss.named_parameters() if p.requires_grad}
+    if not named:
+        return {}
     grads = torch.autograd.grad(total, list(named.values()), allow_unused=True)
     return {name: torch.zeros_like(p) if g is None else g for (name, p), g in zip(named.items(), grads, strict=True)}
 

@@ -108,12 +108,6 @@ def test_a_row_has_one_formula(case):
     assert len(formulas_of(case)) == 1, f"Write {case.name}'s formula in test/formulas."
 
 
-def test_every_loss_has_a_row():
-    losses = {name for name in objectives.__all__ if name.endswith("Loss")}
-    apart = {"CombinedLoss", "DreamerModelLoss", "DreamerActorLoss", "DreamerValueLoss"}
-    assert losses - apart == {case.name for case in CASES}
-
-
 NO_NUMBER = {"actor", "critic", "functional", "device", "deactivate_vmap", "scalar_output_mode"}
 # These are in test_options.py.
 ELSEWHERE = {

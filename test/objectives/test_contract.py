@@ -7,7 +7,8 @@ import warnings
 import pytest
 import torch
 from cases import CASES, key
-from support import FixedNoise, assert_same, evaluate, outputs
+from rows import ROWS
+from support import FixedNoise, assert_same, evaluate, outputs, spoil
 from tensordict import lazy_stack
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
@@ -30,23 +31,10 @@ def still(case, **options):
     return case.build(**options).eval()
 
 
-def spoil(batch, where):
-    """Fill the chosen steps with what padding might hold."""
-    for name, value in batch.items(True, True):
-        if name != "mask" and value.ndim >= where.ndim and value.shape[: where.ndim] == where.shape:
-            value[where] = torch.nan if value.is_floating_point() else True if value.dtype is torch.bool else 99
-    return batch
-
-
 def test_every_loss_has_a_row():
-    losses = {name for name in objectives.__all__ if name.endswith("Loss")}
-    # Dreamer's three read other batches; test_dreamer.py has their rows.
-    assert losses - {case.name for case in CASES} == {
-        "CombinedLoss",
-        "DreamerActorLoss",
-        "DreamerModelLoss",
-        "DreamerValueLoss",
-    }
+    classes = [one for one in vars(objectives).values() if isinstance(one, type)]
+    losses = {one.__name__ for one in classes if issubclass(one, rlcore.LossModule)}
+    assert losses - {row.name for row in (*CASES, *ROWS)} == {"LossModule", "CombinedLoss"}
 
 
 # Episode boundaries

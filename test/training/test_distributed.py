@@ -5,6 +5,7 @@ import copy
 import torch
 import torch.distributed as dist
 from cases import CASES
+from rows import ROWS
 from torch.testing import assert_close
 from torchrl.modules import PercentileValueNorm, PopArtValueNorm, RunningValueNorm
 from training.two_ranks import (
@@ -80,15 +81,12 @@ def estimators():
         assert_close(mine["agents", "advantage"], own_rows(whole)["agents", "advantage"])
 
 
-def dreamer():
-    parts = toy.dreamer()
-    model = objectives.DreamerModelLoss(parts.world_model, delayed_clamp=True, free_nats=0.01)
-    model.set_keys(pixels="observation", reco_pixels="reco_observation")
-    actor = objectives.DreamerActorLoss(parts.actor, parts.critic, parts.env, imagination_horizon=2)
-    for loss in (model, actor, objectives.DreamerValueLoss(parts.critic)):
-        loss.zero_grad()
-        batch = padded(toy.dreamer_batch((2, 8))).set("lambda_target", torch.randn(2, 8, 1))
-        check(type(loss).__name__, loss, batch, 2)
+def other_rows():
+    for row in [row for row in ROWS if "ranks" not in row.apart]:
+        lengths = (row.steps, 0, row.steps) if row.fixed_steps else (row.steps, 1, 2)
+        options = {"delayed_clamp": True} if row.name == "DreamerModelLoss" else {}
+        count = 2 if row.path.startswith("dreamer.") else None
+        check(row.name, row.build(**options), padded(row.batch(), lengths), count)
 
 
 def combined():
@@ -125,7 +123,7 @@ if __name__ == "__main__":
         a_rank_with_nothing_to_count,
         normalisers,
         estimators,
-        dreamer,
+        other_rows,
         combined,
         rounds_of_happo,
         one_rank_alone,
