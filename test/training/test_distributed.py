@@ -42,7 +42,7 @@ def every_loss():
         check(case.name, case.build(), batch, 2 + three)
         for options in case.variants:
             if options.get("reduction") != "none":
-                count = 2 + (three or "normalize_advantage" in options)
+                count = 2 + (three or "normalize_advantage" in options or "normalize_q_loss" in options)
                 compare(f"{case.name} {options}", case.build(**options), batch, count)
 
 
