@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from rlcore.batch.entries import Entries
-from rlcore.batch.keys import FLAGS, Key, is_under, parts
+from rlcore.batch.keys import FLAGS, Key, is_under, join, parts
 from rlcore.batch.layout import Layout
 from rlcore.batch.once import once
 from rlcore.functional.shapes import all_to, as_flag, both, either, per_step
@@ -58,6 +58,9 @@ class Flags:
                 self.stored("done"), self.stored("truncated")  # A wrong key is an error even where it is not needed.
             return terminated
         done, truncated = self.stored("done"), self.stored("truncated")
+        if "done" not in keys:  # A loss that needs no flags knows a terminal state only by the usual name.
+            found = [self.entries.dense(join(place, "terminated"), ahead=True) for place in (keys.group or (), ())]
+            return next((per_step(as_flag(x), self.ndim) for x in found if x is not None), self.entries.never())
         if keys.is_off("terminated") or (done is None and (truncated is not None or keys.is_off("done"))):
             return self.entries.never()
         if done is None:

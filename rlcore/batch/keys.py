@@ -150,6 +150,10 @@ class KeyMap:
                 own = join(group, leaf)
                 self._shared[role] = (default, own) if team_value else (own, default)
                 setattr(self.names, role, self._shared[role][0])
+            elif not isinstance(default, str) and parts(default)[0] == "next":
+                setattr(self.names, role, join("next", group, default[1:]))
+            elif not isinstance(default, str) and not placed:
+                setattr(self.names, role, join(group, default))
             elif not placed:
                 moved = [self._moved(one, group, written) for one in each(key)]
                 setattr(self.names, role, moved if isinstance(key, list) else moved[0])
