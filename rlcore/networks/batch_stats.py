@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 
 from rlcore.batch.keys import Key
 from rlcore.batch.transitions import Transitions
-from rlcore.networks.direct.known import BATCH_NORMS
+from rlcore.networks.direct.known import BATCH_NORMS, has_batch_norm
 from rlcore.networks.direct.slots import intercepting
 from rlcore.networks.origins import noted
 from rlcore.networks.scope import Scope
@@ -52,6 +52,17 @@ def on_real_rows(
     source = (real.cumsum(0) - 1).clamp_min(0)
     written = {key: x for key, x in scope.written.items() if isinstance(x, Tensor)}
     return {key: x.flatten(0, step.ndim - 1)[source].unflatten(0, size) for key, x in written.items()}
+
+
+def output_of(module: nn.Module, x: Tensor, step: Transitions) -> Tensor:
+    """Call a plain module that treats each step alone. Padding stays out of its batch statistics."""
+    if step.masks.real is None or not (step.ndim and module.training and has_batch_norm(module)):
+        return cast(Tensor, module(x))
+
+    def run(scope: Scope) -> None:
+        scope.call(lambda data: data.set("output", module(data["input"])), ["output"])
+
+    return cast(Tensor, on_real_rows(module, {"input": x}, step.batch_size, run, step)["output"])
 
 
 class _JointNorms:

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from rlcore.compat.types import explain_failed_imports, missing_name
 from rlcore.objectives.a2c import A2CLoss
+from rlcore.objectives.act import ACTLoss
 from rlcore.objectives.awac import AWACLoss
 from rlcore.objectives.bc import BCLoss
 from rlcore.objectives.combined import CombinedLoss
@@ -11,9 +12,12 @@ from rlcore.objectives.common import AUTO_LOSS_MASK_KEYS, LossModule
 from rlcore.objectives.cql import CQLLoss, DiscreteCQLLoss
 from rlcore.objectives.crossq import CrossQLoss
 from rlcore.objectives.ddpg import DDPGLoss
+from rlcore.objectives.decision_transformer import DTLoss, OnlineDTLoss
+from rlcore.objectives.diffusion_bc import DiffusionBCLoss
 from rlcore.objectives.dqn import DistributionalDQNLoss, DQNLoss
 from rlcore.objectives.dreamer import DreamerActorLoss, DreamerModelLoss, DreamerValueLoss
 from rlcore.objectives.fql import FQLLoss
+from rlcore.objectives.gail import GAILLoss
 from rlcore.objectives.iql import DiscreteIQLLoss, IQLLoss
 from rlcore.objectives.mpo import MPOLoss
 from rlcore.objectives.multiagent import (
@@ -34,6 +38,7 @@ from rlcore.objectives.ppo import ClipPPOLoss, KLPENPPOLoss, PPOLoss
 from rlcore.objectives.quantile_dqn import QuantileDQNLoss
 from rlcore.objectives.redq import REDQLoss
 from rlcore.objectives.reinforce import ReinforceLoss
+from rlcore.objectives.rnd import RNDLoss
 from rlcore.objectives.sac import DiscreteSACLoss, SACLoss
 from rlcore.objectives.td3 import TD3BCLoss, TD3Loss
 from rlcore.objectives.tqc import TQCLoss
@@ -55,6 +60,7 @@ from rlcore.objectives.value_loss import ValueLoss
 __all__ = [
     "AUTO_LOSS_MASK_KEYS",
     "A2CLoss",
+    "ACTLoss",
     "AWACLoss",
     "BCLoss",
     "COMALoss",
@@ -64,6 +70,8 @@ __all__ = [
     "CrossQLoss",
     "DDPGLoss",
     "DQNLoss",
+    "DTLoss",
+    "DiffusionBCLoss",
     "DiscreteCQLLoss",
     "DiscreteIQLLoss",
     "DiscreteSACLoss",
@@ -73,6 +81,7 @@ __all__ = [
     "DreamerValueLoss",
     "FACMACLoss",
     "FQLLoss",
+    "GAILLoss",
     "HAPPOLoss",
     "HardUpdate",
     "IPPOLoss",
@@ -84,12 +93,14 @@ __all__ = [
     "MAPPOLoss",
     "MPOLoss",
     "MunchausenDQNLoss",
+    "OnlineDTLoss",
     "PPOLoss",
     "QMixerLoss",
     "QPLEXLoss",
     "QTRANLoss",
     "QuantileDQNLoss",
     "REDQLoss",
+    "RNDLoss",
     "ReinforceLoss",
     "SACLoss",
     "SoftUpdate",
