@@ -243,7 +243,7 @@ def without_gradient(loss: Loss, total: Tensor) -> list[Finding]:
         if not any(grad is not None and grad.any() for grad in map(by_id.get, own)):
             dead.update(own)
     names = [name for name, p in named.items() if id(p) in dead]
-    if named and not names:
+    if not names and (named or not list(as_module(loss).parameters())):
         return []
     listed = ", ".join(names[:6]) + (f" and {len(names) - 6} more" if len(names) > 6 else "")
     problem = f"No gradient reaches {listed}." if named else "Every parameter is frozen."
