@@ -7,6 +7,7 @@ from tensordict.nn import TensorDictModule, TensorDictSequential
 from torchrl.modules import MLP
 
 from rlcore import toy
+from rows import Row
 
 ALL_TERMS = ["reward", "done", "reconstruction", "latent"]
 
@@ -73,3 +74,47 @@ def sequences(size=(8, 3), group=None):
     for flag in ("done", "terminated"):
         batch["next", flag].view(-1, size[-1])[::2, -1] = True
     return batch
+
+
+def with_one_end(size):
+    """One episode ends. Several of one length would look like a time limit."""
+    batch = toy.batch(size=size)
+    for flag in ("done", "terminated"):
+        batch["next", flag][0, -1] = True
+    return batch
+
+
+TDMPC2 = {
+    "path": "tdmpc2.TdMpc2Loss",
+    "networks": tdmpc2_networks,
+    "data": with_one_end,
+    "inputs": ("observation", "action", ("next", "observation"), ("next", "reward")),
+    "steps": 3,
+    "fixed_steps": True,
+}
+ROWS = [
+    Row(
+        "world_model_loss.WorldModelLoss",
+        lambda: (one_step_model(),),
+        with_one_end,
+        {"losses": ALL_TERMS},
+        variants=(
+            {"losses": ["reward"], "reward_loss": "l1", "reward_weight": 2.0},
+            {"done_loss": "smooth_l1", "reconstruction_loss": "l1", "latent_loss": "l1", "latent_weight": 0.3},
+        ),
+        inputs=("observation", "action", ("next", "observation"), ("next", "reward")),
+    ),
+    Row(
+        "pilco.ExponentialQuadraticCost",
+        lambda: (torch.ones(3), torch.tensor([[1.0, 0.3, 0.0], [0.3, 0.5, 0.0], [0.0, 0.0, 0.0]])),
+        beliefs,
+        variants=({"reduction": "none"}, {"reduction": "sum"}),
+        inputs=(("observation", "mean"), ("observation", "var")),
+        apart=dict.fromkeys(("parameters", "compiled", "ranks"), "it has no parameters"),
+    ),
+    Row(
+        variants=({"discount": 0.5, "rho": 0.9, "consistency_coef": 2.0, "reward_coef": 0.7, "value_coef": 1.3},),
+        **TDMPC2,
+    ),
+    Row(options={"with_actor": True, "scale_tau": 0.5}, apart={"peer": "TorchRL's call has no actor"}, **TDMPC2),
+]
