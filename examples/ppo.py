@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from harness import Options, Run, episode_return, launch, option, parts
 from harness.gym_tasks import Copies, GymTrial, Normalizer
-from tensordict.nn import TensorDictModule, TensorDictSequential
+from tensordict.nn import TensorDictModule, TensorDictModuleBase, TensorDictSequential
 from torch import Tensor, nn
 from torchrl.modules import IndependentNormal, ProbabilisticActor
 
@@ -67,18 +67,13 @@ class Gaussian(nn.Module):
         return self.middle + self.radius * x, (self.radius * self.log_std.exp()).expand_as(x)
 
 
-def train(config: Config) -> None:
-    env = Copies(config.env, config.envs, config.seed, config.env_arguments)
-    test_env = Copies(config.env, config.eval_episodes, config.seed + 1000, config.env_arguments)
+def networks(env: Copies, first: nn.Module, width: int) -> tuple[TensorDictModuleBase, ...]:
+    """Return the actor, the policy to deploy and the critic, which all begin with the layer ``first``."""
     inputs, actions = env.observation_spec["observation"].shape[-1], env.action_spec_unbatched
-
-    # The statistics are a layer of the networks, so checkpoints and exported policies have them.
-    observations, returns = Normalizer(inputs), Normalizer(1)
-    first = observations if config.normalize_observations else nn.Identity()
-    critic = TensorDictModule(nn.Sequential(first, mlp(inputs, 1, config.width, 1.0)), ["observation"], ["state_value"])
+    critic = TensorDictModule(nn.Sequential(first, mlp(inputs, 1, width, 1.0)), ["observation"], ["state_value"])
     if actions.dtype.is_floating_point:
         low, high = actions.space.low, actions.space.high
-        trunk = nn.Sequential(first, mlp(inputs, len(low), config.width, 0.01), Gaussian(low, high))
+        trunk = nn.Sequential(first, mlp(inputs, len(low), width, 0.01), Gaussian(low, high))
         actor = ProbabilisticActor(
             TensorDictModule(trunk, ["observation"], ["loc", "scale"]),
             in_keys=["loc", "scale"],
@@ -88,8 +83,19 @@ def train(config: Config) -> None:
         # The loss needs the action as it was drawn. Whoever deploys the policy needs it within its bounds.
         policy = TensorDictSequential(actor, TensorDictModule(lambda x: x.clamp(low, high), ["action"], ["action"]))
     else:
-        trunk = nn.Sequential(first, mlp(inputs, actions.n, config.width, 0.01))
+        trunk = nn.Sequential(first, mlp(inputs, actions.n, width, 0.01))
         policy = actor = parts.categorical_actor(TensorDictModule(trunk, ["observation"], ["logits"]))
+    return actor, policy, critic
+
+
+def train(config: Config) -> None:
+    env = Copies(config.env, config.envs, config.seed, config.env_arguments)
+    test_env = Copies(config.env, config.eval_episodes, config.seed + 1000, config.env_arguments)
+
+    # The statistics are a layer of the networks, so checkpoints and exported policies have them.
+    observations, returns = Normalizer(env.observation_spec["observation"].shape[-1]), Normalizer(1)
+    first = observations if config.normalize_observations else nn.Identity()
+    actor, policy, critic = networks(env, first, config.width)
 
     loss = ClipPPOLoss(
         actor,
