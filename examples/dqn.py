@@ -1,20 +1,24 @@
-"""Double DQN on CartPole.
+"""Double DQN on CartPole, of each action's mean return or of its quantiles (QR-DQN).
 
-python examples/dqn.py [iterations=60 lr=1e-3 ...]
+python examples/dqn.py [algorithm=dqn|qr_dqn iterations=60 lr=1e-3 ...]
 """
 
 from dataclasses import dataclass
 
 from harness import Options, Run, Trial, UsageError, episode_return, launch, option, parts
-from tensordict.nn import TensorDictSequential
+from tensordict.nn import TensorDictModule, TensorDictSequential
+from torch import nn
 from torchrl.modules import EGreedyModule, QValueActor
 
 import rlcore
-from rlcore.objectives import DQNLoss, HardUpdate
+from rlcore.modules import QuantileMean
+from rlcore.objectives import DQNLoss, HardUpdate, QuantileDQNLoss
 
 
 @dataclass
 class Config(Options):
+    algorithm: str = option("dqn", choices=("dqn", "qr_dqn"))
+    quantiles: int = option(10, 1, 1000)  # of each action, for qr_dqn
     env: str = "CartPole-v1"
     iterations: int = option(160, 1)
     frames_per_batch: int = option(250, 1, 100_000)
@@ -26,10 +30,18 @@ def train(config: Config) -> None:
     env, test_env = parts.gym_env(config.env, config.seed), parts.gym_env(config.env, config.seed + 1)
     if env.action_spec.dtype.is_floating_point:
         raise UsageError("DQN needs discrete actions. Valid: CartPole-v1, for one.")
-    network = parts.mlp(env.observation_spec["observation"].shape[-1], env.action_spec.space.n, 128)
-    policy, exploration = QValueActor(network, spec=env.action_spec), EGreedyModule(env.action_spec)
+    inputs, actions = env.observation_spec["observation"].shape[-1], env.action_spec.space.n
+    if config.algorithm == "dqn":
+        policy = QValueActor(parts.mlp(inputs, actions, 128), spec=env.action_spec)
+        loss = DQNLoss(policy, double_dqn=True, loss_function="smooth_l1")
+    else:
+        trunk = parts.mlp(inputs, config.quantiles * actions, 128)
+        network = nn.Sequential(trunk, nn.Unflatten(-1, (config.quantiles, actions)), QuantileMean())
+        values = TensorDictModule(network, ["observation"], ["quantiles", "action_value"])
+        policy = QValueActor(values, spec=env.action_spec)
+        loss = QuantileDQNLoss(policy, double_dqn=True)
+    exploration = EGreedyModule(env.action_spec)
 
-    loss = DQNLoss(policy, double_dqn=True, loss_function="smooth_l1")
     learner = rlcore.Learner(
         loss,
         lr=config.lr,
