@@ -44,10 +44,15 @@ RUNS = [
     ("multiagent/attention_team", "iterations=2 episodes_per_batch=4"),
     ("dqn", SHORT),
     ("dqn", f"{SHORT} compile=true"),
+    ("dqn", f"{SHORT} algorithm=qr_dqn"),
+    ("pqn", "iterations=2 envs=4 steps=20 minibatch_envs=2 epochs=1 eval_episodes=2 eval_steps=5"),
+    ("ppo_rnd", "iterations=2 envs=2 steps=10 epochs=1 eval_episodes=2 eval_steps=5"),
     ("sac_td3", SHORT),
     ("sac_td3", f"{SHORT} algorithm=td3"),
     ("offline", f"{SHORT} episodes=2"),
     ("offline", f"{SHORT} episodes=2 algorithm=cql"),
+    ("gail", "iterations=2 episodes=1 envs=2 steps=10 epochs=1 eval_episodes=2"),
+    ("decision_transformer", f"{SHORT} episodes=2 eval_episodes=2"),
     ("mpo", SHORT),
     ("ppo_lstm", "iterations=2"),
     ("reinforce_rnn", "iterations=2"),
@@ -78,7 +83,7 @@ def test_a_short_run_leaves_its_files(script, options, tmp_path):
     assert ("tensorboard" in options) == bool(list(folder.rglob("events.out.*")))
     if script != "dreamer" and "compile" not in options:
         run("runs", f"export {folder}", tmp_path)
-        has_memory = any(word in script for word in ("recurrent", "mixed", "lstm", "rnn"))
+        has_memory = any(word in script for word in ("recurrent", "mixed", "lstm", "rnn", "transformer"))
         assert bool(rlcore.load_policy(folder / "policy.pt2").initial_state(1)) == has_memory
 
 
