@@ -17,7 +17,7 @@ from rlcore.objectives.value import functional
 __all__ = ["patch_torchrl"]
 
 # TorchRL's versions of these serve the losses of both libraries, and rlcore's would not.
-_KEPT = ("LossModule", "ValueEstimators")
+_KEPT = ("LossModule", "ValueEstimators", "add_random_module")
 _REPLACEMENTS: dict[int, object] = {}  # by the id of TorchRL's class or function
 
 
@@ -35,7 +35,8 @@ def _pairs() -> list[tuple[Any, object]]:
     """Return each of TorchRL's classes and functions that is switched, with rlcore's."""
     ours = {name: getattr(module, name) for module in (objectives, utils, value, functional) for name in module.__all__}
     pairs = [(originals.original(name), one) for name, one in ours.items() if name not in _KEPT]
-    return [(theirs, one) for theirs, one in pairs if theirs is not None]
+    # What TorchRL defines elsewhere, such as `symlog`, also serves its networks.
+    return [(theirs, one) for theirs, one in pairs if originals.is_peer_module(getattr(theirs, "__module__", None))]
 
 
 def _with_nested(definition: Any) -> Iterator[Any]:

@@ -118,7 +118,7 @@ def test_a_library_that_was_imported_before_is_named_and_keeps_torchrls(library,
 
 def test_a_library_that_holds_nothing_that_is_switched_is_not_named(library):
     gc.collect()  # A class of an earlier test's library may linger.
-    early = library("import torchrl.objectives as o\nfrom torchrl.objectives import GAILLoss, ValueEstimators")
+    early = library("import torchrl.objectives as o\nfrom torchrl.objectives import LossModule, ValueEstimators")
     with warnings.catch_warnings(record=True, action="always") as caught, rlcore.patch_torchrl():
         assert early.o.SACLoss is objectives.SACLoss
     assert not any("a_library" in str(one.message) for one in caught)
@@ -215,3 +215,10 @@ def test_a_pickled_subclass_whose_base_has_changed_is_refused(library, monkeypat
     monkeypatch.delitem(sys.modules, "a_library")
     with rlcore.patch_torchrl(), pytest.raises(TypeError, match="Load it without patch_torchrl"):
         pickle.loads(data)
+
+
+def test_what_also_serves_torchrls_own_code_stays():
+    before = {name: getattr(peer, name, None) for name in ("symlog", "two_hot_encode", "add_random_module")}
+    with warnings.catch_warnings(record=True, action="always") as caught, rlcore.patch_torchrl():
+        assert {name: getattr(peer, name, None) for name in before} == before
+    assert not any("torchrl.modules" in str(one.message) for one in caught)
