@@ -30,6 +30,7 @@ reference_modules = [
     "rlcore.objectives.value",
     "rlcore.objectives.value.functional",
     "rlcore.objectives.utils",
+    "rlcore.objectives.functional",
     "rlcore",
     "rlcore.modules",
     "rlcore.toy",

@@ -58,6 +58,21 @@ def actor_and_critic(
     return next(iter(actors)), next(iter(critics), None)
 
 
+def critic_of(loss: nn.Module) -> nn.Module | None:
+    """Return the network that gives an estimator its values, in a loss of either library."""
+    ask: Callable[[], nn.Module | None] | None = getattr(loss, "critic_for_estimator", None)
+    if ask is not None:
+        return ask()
+    critic: nn.Module | None = getattr(loss, "critic_network", None)
+    return getattr(loss, "value_network", None) if critic is None else critic
+
+
+def actor_of(loss: nn.Module) -> nn.Module | None:
+    """Return the policy of a loss of either library."""
+    actor = getattr(getattr(loss, "network_set", None), "actor", None)
+    return getattr(loss, "actor_network", None) if actor is None else cast(nn.Module, actor.module)
+
+
 def convert_to_functional(
     self: _Loss,
     module: TensorDictModuleBase,
@@ -113,6 +128,15 @@ def set_vmap_randomness(self: nn.Module, value: Literal["error", "same", "differ
     """Accept TorchRL's setting. rlcore uses no vmap, so each member of an ensemble draws its own noise."""
     check_choice("vmap_randomness", value, ("error", "same", "different"))
     vars(self)["vmap_randomness"] = value
+
+
+def add_random_module(module: type[nn.Module]) -> None:
+    """Accept TorchRL's declaration that a kind of layer draws random numbers. rlcore needs none.
+
+    Each member of an ensemble draws its own noise in any layer.
+
+    >>> add_random_module(torch.nn.RReLU)
+    """
 
 
 def _chained(loss: nn.Module, *names: str) -> TensorDictSequential:

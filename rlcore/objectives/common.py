@@ -20,6 +20,7 @@ from rlcore.batch.transitions import Transitions
 from rlcore.check.diagnosis import diagnose
 from rlcore.check.findings import Finding
 from rlcore.compat import members, overrides
+from rlcore.compat.members import add_random_module
 from rlcore.compat.originals import restore_original
 from rlcore.compat.types import register_loss
 from rlcore.core import stored
@@ -45,7 +46,7 @@ from rlcore.objectives.value.base import ValueEstimatorBase
 from rlcore.objectives.value.link import EstimatorLink
 from rlcore.objectives.value.registry import EstimatorChoice, SupportedEstimators
 
-__all__ = ["AUTO_LOSS_MASK_KEYS", "LossModule", "term"]
+__all__ = ["AUTO_LOSS_MASK_KEYS", "LossModule", "add_random_module", "term"]
 
 T = TypeVar("T")
 

@@ -19,7 +19,13 @@ from rlcore.core.updaters import HardUpdate, SoftUpdate, TargetNetUpdater
 from rlcore.functional.value import distance_loss
 from rlcore.networks.direct.slots import standing_in
 from rlcore.objectives.value import TD0Estimator
-from rlcore.objectives.value.registry import ValueEstimators, default_value_kwargs, register_value_estimator
+from rlcore.objectives.value.dispatch import build_value_estimator, dispatch_value_estimator
+from rlcore.objectives.value.registry import (
+    ValueEstimators,
+    default_value_kwargs,
+    get_value_estimator_entry,
+    register_value_estimator,
+)
 
 __all__ = [
     "HardUpdate",
@@ -27,8 +33,11 @@ __all__ = [
     "SoftUpdate",
     "TargetNetUpdater",
     "ValueEstimators",
+    "build_value_estimator",
     "default_value_kwargs",
+    "dispatch_value_estimator",
     "distance_loss",
+    "get_value_estimator_entry",
     "group_optimizers",
     "hold_out_net",
     "hold_out_params",

@@ -11,7 +11,7 @@ import torch
 from tensordict import TensorDictBase
 from tensordict.nn import InteractionType, TensorDictModuleBase
 from tensordict.nn import skip_existing as skip_existing_mode
-from torch import Tensor
+from torch import Tensor, nn
 
 from rlcore.batch.keys import BatchKeys, Key, Setting, each, join
 from rlcore.batch.transitions import Transitions
@@ -23,7 +23,7 @@ from rlcore.core.coefficients import CoefficientSet, Factor, FactorCoefficient
 from rlcore.core.forwarded import Forwarded
 from rlcore.core.key_lists import IN_KEYS, OUT_KEYS, KeyLists
 from rlcore.core.placement import Placement
-from rlcore.core.protocol import Learns, Loss
+from rlcore.core.protocol import Learns
 from rlcore.core.reader import BatchReader, default_log_prob_key
 from rlcore.functional import ranks
 from rlcore.functional.shapes import InputError, expand, widen
@@ -252,9 +252,9 @@ class ValueEstimatorBase(TensorDictModuleBase):
     # What a user calls.
 
     @classmethod
-    def for_loss(cls, loss_module: Loss, **hyperparams: Any) -> Self:
-        """Return an estimator on the critic of a loss."""
-        return cls(**{"value_network": loss_module.critic_for_estimator(), **hyperparams})
+    def for_loss(cls, loss_module: nn.Module, **hyperparams: Any) -> Self:
+        """Return an estimator on the critic of a loss, which may be one of TorchRL's."""
+        return cls(**{"value_network": members.critic_of(loss_module), **hyperparams})
 
     def forward(
         self,

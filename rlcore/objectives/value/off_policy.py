@@ -7,13 +7,13 @@ from typing import Any, Required, Self, Unpack
 
 import torch
 from tensordict.nn import TensorDictModuleBase
-from torch import Tensor
+from torch import Tensor, nn
 
 from rlcore.batch.keys import Key
 from rlcore.batch.transitions import Transitions
+from rlcore.compat import members
 from rlcore.core.arguments import with_all_arguments
 from rlcore.core.coefficients import Coefficient, Factor, FactorCoefficient, Number
-from rlcore.core.protocol import Loss
 from rlcore.functional import returns
 from rlcore.functional.shapes import InputError
 from rlcore.networks.calling import reads, writes
@@ -51,10 +51,9 @@ class _ImportanceWeighted(ValueEstimatorBase):
         self.batch_reader.keys.adopt(**policy_keys(actor_network, "sample_log_prob"))
 
     @classmethod
-    def for_loss(cls, loss_module: Loss, **hyperparams: Any) -> Self:
+    def for_loss(cls, loss_module: nn.Module, **hyperparams: Any) -> Self:
         """Return an estimator on the actor and the critic of a loss."""
-        actor = loss_module.network_set.actor
-        return super().for_loss(loss_module, **{"actor_network": actor and actor.module, **hyperparams})
+        return super().for_loss(loss_module, **{"actor_network": members.actor_of(loss_module), **hyperparams})
 
     def list_inputs(self) -> list[Key]:
         observed = [] if self.actor_network is None else reads(self.actor_network)

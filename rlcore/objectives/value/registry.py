@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping
 from enum import Enum
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from rlcore.batch.errors import UnknownNameError, nearest
 from rlcore.compat.types import is_peer_estimator, is_peer_member
@@ -32,21 +32,31 @@ class ValueEstimators(Enum):
     __hash__ = Enum.__hash__
 
 
+class EstimatorEntry(NamedTuple):
+    """A registered estimator."""
+
+    #: Its class.
+    cls: type[ValueEstimatorBase]
+    #: The arguments that a loss gives it unless told otherwise.
+    default_kwargs: dict[str, object]
+
+
 EstimatorChoice: TypeAlias = Enum | str | type[ValueEstimatorBase] | ValueEstimatorBase
-_ONE_FACTOR = {"gamma": 0.99, "differentiable": True}
+_ONE_FACTOR: dict[str, object] = {"gamma": 0.99, "differentiable": True}
 _TWO_FACTORS = {**_ONE_FACTOR, "lmbda": 0.95}
-_REGISTRY: dict[str, tuple[type[ValueEstimatorBase], Mapping[str, object]]] = {
-    "td0": (advantages.TD0Estimator, _ONE_FACTOR),
-    "td1": (advantages.TD1Estimator, _ONE_FACTOR),
-    "tdlambda": (advantages.TDLambdaEstimator, _TWO_FACTORS),
-    "gae": (advantages.GAE, _TWO_FACTORS),
-    "magae": (advantages.MultiAgentGAE, _TWO_FACTORS),
-    "vtrace": (advantages.VTrace, _ONE_FACTOR),
-    "retrace": (advantages.Retrace, _ONE_FACTOR),
+_REGISTRY = {
+    "td0": EstimatorEntry(advantages.TD0Estimator, dict(_ONE_FACTOR)),
+    "td1": EstimatorEntry(advantages.TD1Estimator, dict(_ONE_FACTOR)),
+    "tdlambda": EstimatorEntry(advantages.TDLambdaEstimator, dict(_TWO_FACTORS)),
+    "gae": EstimatorEntry(advantages.GAE, dict(_TWO_FACTORS)),
+    "magae": EstimatorEntry(advantages.MultiAgentGAE, dict(_TWO_FACTORS)),
+    "vtrace": EstimatorEntry(advantages.VTrace, dict(_ONE_FACTOR)),
+    "retrace": EstimatorEntry(advantages.Retrace, dict(_ONE_FACTOR)),
 }
 
 
-def _name(value_type: object) -> str:
+def name_of(value_type: object) -> str:
+    """Return the name that a member or a string is registered under."""
     if not isinstance(value_type, str | Enum):
         raise TypeError(
             f"the estimator is {value_type!r}. Pass a ValueEstimators member, a name, a class or an instance."
@@ -54,8 +64,13 @@ def _name(value_type: object) -> str:
     return (value_type.name if isinstance(value_type, Enum) else value_type).lower()
 
 
-def _entry(value_type: object) -> tuple[type[ValueEstimatorBase], Mapping[str, object]]:
-    name = _name(value_type)
+def get_value_estimator_entry(value_type: object) -> EstimatorEntry:
+    """Return what is registered under a ``ValueEstimators`` member or a name.
+
+    >>> get_value_estimator_entry("gae").cls.__name__
+    'GAE'
+    """
+    name = name_of(value_type)
     if name not in _REGISTRY:
         raise UnknownNameError(f"no estimator is named {name!r}. {nearest(name, _REGISTRY)}")
     return _REGISTRY[name]
@@ -75,7 +90,7 @@ def register_value_estimator(
     """
 
     def register(cls: Kind) -> Kind:
-        _REGISTRY[_name(value_type)] = (cls, dict(default_kwargs or {}))
+        _REGISTRY[name_of(value_type)] = EstimatorEntry(cls, dict(default_kwargs or {}))
         return cls
 
     return register
@@ -87,7 +102,7 @@ def default_value_kwargs(value_type: str | Enum) -> dict[str, Any]:
     >>> default_value_kwargs(ValueEstimators.TD0)
     {'gamma': 0.99, 'differentiable': True}
     """
-    return dict(_entry(value_type)[1])
+    return dict(get_value_estimator_entry(value_type).default_kwargs)
 
 
 def build(value_type: EstimatorChoice | None, options: Mapping[str, object]) -> ValueEstimatorBase:
@@ -102,7 +117,7 @@ def build(value_type: EstimatorChoice | None, options: Mapping[str, object]) -> 
     if isinstance(value_type, type) and issubclass(value_type, ValueEstimatorBase):
         cls, defaults = value_type, {}
     else:
-        cls, defaults = _entry(value_type)
+        cls, defaults = get_value_estimator_entry(value_type)
     fallback = {"gamma": 0.99, "lmbda": 0.95, "value_network": None, "actor_network": None}
     parameters = inspect.signature(inspect.getattr_static(cls, "__init__")).parameters
     needed = {name: fallback[name] for name, p in parameters.items() if name in fallback and p.default is p.empty}
@@ -121,4 +136,5 @@ class SupportedEstimators:
             getattr(kind, "learns", None),
             getattr(kind, "default_value_estimator", None) is not None,
         )
-        return tuple(one for one in self._candidates if has_estimator and _entry(one)[0].learns in (None, learns))
+        suited = [one for one in self._candidates if get_value_estimator_entry(one).cls.learns in (None, learns)]
+        return tuple(suited) if has_estimator else ()
