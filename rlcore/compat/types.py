@@ -1,11 +1,8 @@
-"""TorchRL's own classes: passing the type checks of its trainers, and knowing its names."""
+"""TorchRL's own classes: passing the type checks of its trainers, and telling them from rlcore's."""
 
 from __future__ import annotations
 
 import inspect
-import sys
-from collections.abc import Sequence
-from importlib.abc import MetaPathFinder
 
 import torchrl.objectives as peer
 import torchrl.objectives.value as peer_value
@@ -70,29 +67,3 @@ def private_methods_of_twin(cls: type) -> set[str]:
 
 def _is_code(member: object) -> bool:
     return inspect.isfunction(member) or isinstance(member, property | staticmethod | classmethod)
-
-
-def _advice(name: str) -> str:
-    return f"rlcore has no {name}. Import it from torchrl.objectives: the two libraries can be used side by side."
-
-
-def missing_name(module: str, name: str) -> AttributeError:
-    """Return the error for a name that ``module`` lacks, which says so if TorchRL has it."""
-    return AttributeError(_advice(name) if name in peer.__all__ else f"module {module!r} has no attribute {name!r}")
-
-
-class _LeftOut(MetaPathFinder):
-    """``from package import name`` drops that error's message, and then looks for a module of that name."""
-
-    def __init__(self, package: str) -> None:
-        self.package = package
-
-    def find_spec(self, fullname: str, path: Sequence[str] | None, target: object = None) -> None:
-        package, _, name = fullname.rpartition(".")
-        if package == self.package and name in peer.__all__:
-            raise ImportError(_advice(name))
-
-
-def explain_failed_imports(package: str) -> None:
-    """Make importing one of TorchRL's names that ``package`` lacks say where it is."""
-    sys.meta_path.append(_LeftOut(package))

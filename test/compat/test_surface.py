@@ -60,6 +60,8 @@ def test_arguments_defaults_and_accepted_keys(ours, theirs):
     if hasattr(theirs, "_AcceptedKeys"):
         keys, expected = (dataclasses.asdict(cls._AcceptedKeys()) for cls in (ours, theirs))
         expected.update(loss_weight="loss_weight", truncated="truncated", traj_ids=("collector", "traj_ids"))
+        if ours is objectives.TdMpc2Loss:  # TorchRL's knows no episode boundary but a termination.
+            expected.update(done="done", steps_to_next_obs="steps_to_next_obs")
         assert keys == expected if issubclass(ours, objectives.LossModule) else keys.items() >= expected.items()
         default = getattr(theirs, "default_value_estimator", None)
         assert default is None or ours.default_value_estimator.name == default.name
@@ -108,14 +110,6 @@ def test_default_value_kwargs():
     assert all(
         objectives.default_value_kwargs(member) == peer.default_value_kwargs(member) for member in peer.ValueEstimators
     )
-
-
-def test_a_loss_that_rlcore_lacks_says_so():
-    with pytest.raises(ImportError, match="no GAILLoss.*side by side"):
-        from rlcore.objectives import GAILLoss  # noqa: F401
-    with pytest.raises(AttributeError, match="no DTLoss.*side by side"):
-        objectives.DTLoss  # noqa: B018
-    assert not hasattr(objectives, "nonsense")
 
 
 def test_older_spellings_and_live_tensors():
