@@ -1,17 +1,23 @@
 """TorchRL's own trainers, with rlcore's losses and updaters."""
 
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
-from peers import collector, require
+import torchrl.objectives as peer
+from cases import CASES
+from peers import collector, needs, require
+from rows import ROWS
+from support import FixedNoise
 from tensordict.nn import TensorDictSequential
-from torchrl.data import LazyTensorStorage, SamplerWithoutReplacement, TensorDictReplayBuffer
+from torch.testing import assert_close
+from torchrl.data import LazyTensorStorage, ReplayBuffer, SamplerWithoutReplacement, TensorDictReplayBuffer
 from torchrl.envs import GymEnv
 from torchrl.modules import MLP, EGreedyModule, ProbabilisticActor, QValueActor, TanhNormal, ValueOperator
 from torchrl.trainers import algorithms
 
-from rlcore import objectives
+from rlcore import objectives, toy
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -65,3 +71,59 @@ def test_a_trainer_moves_the_networks_and_their_targets(name):
     ).train()
     weights = [key for key in before if key.endswith("weight")]
     assert weights and not any(torch.equal(before[key], loss.state_dict()[key]) for key in weights)
+
+
+def sgd(*modules):
+    return torch.optim.SGD([p for one in modules for p in one.parameters() if p.requires_grad], lr=0.01)
+
+
+def trained_alike(make, train):
+    """Train TorchRL's loss and rlcore's from one state, on the same noise, and compare where they end."""
+    theirs, ours = make("torchrl"), make("rlcore")
+    ours.load_state_dict(theirs.state_dict())
+    before = copy.deepcopy(dict(ours.named_parameters()))
+    for loss, library in ((theirs, peer), (ours, objectives)):
+        torch.manual_seed(1)
+        with FixedNoise():
+            train(loss, library)
+    expected = make("rlcore")
+    expected.load_state_dict(theirs.state_dict())
+    assert_close(dict(ours.named_parameters()), dict(expected.named_parameters()), rtol=1e-4, atol=1e-6)
+    assert not any(torch.equal(before[name], p) for name, p in ours.named_parameters() if name.endswith("weight"))
+
+
+@needs("torchrl 0.15", "FQLTrainer")
+def test_the_fql_trainer_ends_where_it_does_with_torchrls_loss():
+    (case,), buffer = [case for case in CASES if case.name == "FQLLoss"], ReplayBuffer(storage=LazyTensorStorage(8))
+    buffer.extend(toy.batch())
+
+    def train(loss, library):
+        updater = library.SoftUpdate(loss, tau=0.5)
+        options = {"replay_buffer": buffer, "batch_size": 4, "offline_steps": 3, "target_net_updater": updater}
+        algorithms.FQLTrainer(loss_module=loss, optimizer=sgd(loss), **options).train()
+
+    trained_alike(lambda name: case.peer(peer if name == "torchrl" else objectives, case.modules()), train)
+
+
+@needs("torchrl 0.15", "these steppers")
+@pytest.mark.parametrize("name", ["TdMpc2Loss", "DreamerV3Loss"])
+def test_a_stepper_ends_where_it_does_with_torchrls_loss(name):
+    row = next(row for row in ROWS if row.name == name)
+    batch = row.data((3, row.steps))
+
+    def train(loss, library):
+        if name == "TdMpc2Loss":
+            optimizers = sgd(loss.world_model, loss.q_ensemble), sgd(loss.policy_prior)
+            stepper = algorithms.TdMpc2OptimizationStepper(loss, *optimizers, target_tau=0.5)
+        else:
+            updater = library.SoftUpdate(loss.value_loss, tau=0.5)
+            stepper = algorithms.DreamerV3OptimizationStepper(loss, sgd(loss), updater)
+        for _ in range(3):
+            stepper.step(
+                SimpleNamespace(
+                    loss_module=loss, learner_backend="local", process_group=None, clip_grad_norm=True, clip_norm=20.0
+                ),
+                batch.clone(),
+            )
+
+    trained_alike(lambda library: row.make(library=library), train)
