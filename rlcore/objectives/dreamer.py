@@ -26,7 +26,15 @@ from rlcore.networks.calling import reads
 from rlcore.networks.members import UnlistedModules
 from rlcore.objectives.common import LossModule
 from rlcore.objectives.parts.bellman import checked_distance
-from rlcore.objectives.parts.imagination import discounts, imagine, imagined_returns, prediction, run_world_model
+from rlcore.objectives.parts.imagination import (
+    check_one_value,
+    discounts,
+    imagine,
+    imagined_returns,
+    prediction,
+    run_world_model,
+)
+from rlcore.objectives.parts.predictions import warn_of_padding, with_finite_end
 from rlcore.objectives.value.registry import EstimatorChoice, ValueEstimators
 
 __all__ = ["DreamerActorLoss", "DreamerModelLoss", "DreamerValueLoss"]
@@ -52,7 +60,7 @@ class DreamerModelLoss(LossModule):
         loss_model_reward = lambda_reward d(reward, its prediction)
 
     Reads the model's inputs, and ``pixels`` and ``reward`` under "next". ``pixels`` may be any observation, a
-    vector too. Returns the three losses, and the batch with all that the model wrote; see ``docs/losses.md``.
+    vector too. Returns the three losses, and the batch with all that the model wrote; see ``docs/world_models.md``.
 
     >>> from rlcore import toy
     >>> loss = DreamerModelLoss(toy.dreamer().world_model)
@@ -113,7 +121,8 @@ class DreamerModelLoss(LossModule):
     def compute(self, step: Transitions) -> HandedOn:
         keys, steps = self.tensor_keys, step.states
         reward = step.reward
-        observation = steps.keep(step.finite(widen(step.find("pixels", ahead=True)[1]), ahead=True))
+        key, stored = step.find("pixels", ahead=True)
+        observation = steps.keep(step.inputs.cleaned(key, widen(stored), True))
         modelled = run_world_model(self.world_model, step)
 
         def predicted(role: str) -> Tensor:
@@ -122,7 +131,8 @@ class DreamerModelLoss(LossModule):
         prior, posterior = ((predicted(f"{side}_mean"), predicted(f"{side}_std")) for side in ("prior", "posterior"))
         kl = self.kl_loss(*prior, *posterior, step)
         errors = distance_loss(predicted("reco_pixels"), observation, self.reco_loss)
-        reconstruction = steps.reduce(errors if self.global_average else sum_to(errors, max(step.ndim, reward.ndim)))
+        errors = errors if self.global_average else sum_to(errors, max(step.ndim, reward.ndim))
+        reconstruction = with_finite_end(step, steps, key).reduce(errors)
         reward_error = steps.reduce(
             distance_loss(step.layout.numbers(keys.reward, predicted("reward")), reward, self.reward_loss)
         )
@@ -234,6 +244,7 @@ class DreamerActorLoss(LossModule):
         return cast(EnvBase, self._others[1])
 
     def compute(self, step: Transitions) -> HandedOn:
+        warn_of_padding(step.masks.real, self.actor_model, *self._others)
         starts = {key: step.now[key] for key in self.list_inputs()}
         dream = imagine(self, step, starts, self.actor_model, self.model_based_env, self.imagination_horizon)
         imagined = dream.batch
@@ -295,8 +306,9 @@ class DreamerValueLoss(LossModule):
 
     def compute(self, step: Transitions) -> HandedOn:
         value = self.critic.value(step.now)
-        target = expand(step.numbers("lambda_target", step.now["lambda_target"]), value.shape, '"lambda_target"')
-        error = distance_loss(value, target, self.value_loss)
+        target = step.numbers("lambda_target", step.now["lambda_target"])
+        check_one_value(step, value, target)
+        error = distance_loss(value, expand(target, value.shape, '"lambda_target"'), self.value_loss)
         loss = _over_horizon(step, step.states, error, self.gamma if self.discount_loss else None)
         return {"loss_value": loss}, step.batch
 

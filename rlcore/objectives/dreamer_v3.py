@@ -12,6 +12,7 @@ from torch import Tensor
 
 from rlcore.batch.episodes import PADDING_MASK
 from rlcore.batch.keys import BatchKeys, Key, Setting, join, team_key
+from rlcore.batch.masks import meet
 from rlcore.batch.transitions import Transitions
 from rlcore.core.arguments import with_all_arguments
 from rlcore.core.coefficients import Coefficient
@@ -47,8 +48,11 @@ class DreamerV3Loss(LossModule):
     """All of DreamerV3 (Hafner et al., 2023) on a batch of real sequences.
 
     The world model filters the batch, the actor imagines from each posterior state, and the critic learns the
-    imagined returns. It also learns the returns of the real rewards, which bootstrap from the imagined ones; that
-    term, ``loss_replay_value = replay_value_loss_weight replay_value``, trains the world model's states too.
+    imagined returns. It also learns the returns of the real rewards, which bootstrap from the imagined ones, and
+    that term trains the world model's states too::
+
+        total = the three losses' terms + loss_replay_value
+        loss_replay_value = replay_value_loss_weight replay_value    # of DreamerV3ValueLoss.replay_value_loss
 
     Reads what the model's loss reads, the flags, and ``is_init`` if the batch has it. Returns the outputs of the
     three losses, those two, and under ``replay_context`` the detached ``state`` and ``belief`` after each step.
@@ -130,7 +134,11 @@ class DreamerV3Loss(LossModule):
         states = self._posterior_states(step.batch, posterior)
         actor, imagined = self.actor_loss(states)
         outputs = {name: loss.squeeze(0) for name, loss in without_data(model).items()}
-        outputs |= without_data(actor) | without_data(self.value_loss(self._with_named_mask(imagined)))
+        value = without_data(self.value_loss(self._with_named_mask(imagined)))
+        # Unreduced, they have a row for each start.
+        outputs |= without_data(actor) | {
+            name: x.flatten(0, step.ndim - 1) if x.ndim else x for name, x in value.items()
+        }
         replay = imagined["lambda_target"].new_zeros(())
         if self._replays:
             states.set(self.value_loss.tensor_keys.bootstrap, imagined["lambda_target"].select(step.ndim, 0))
@@ -153,7 +161,7 @@ class DreamerV3Loss(LossModule):
     def _with_named_mask(self, imagined: TensorDictBase) -> TensorDictBase:
         """Put the imagined steps' mask where the critic's loss looks for one."""
         key = self.value_loss.loss_mask_key
-        mask = imagined.get(LEFT_IN if LEFT_IN in imagined.keys() else PADDING_MASK)
+        mask = meet(imagined.get(PADDING_MASK), imagined.get(LEFT_IN, None))
         return imagined if key is None or key == "auto" else imagined.set(key, mask)
 
     def read_batch(self, batch: TensorDictBase) -> Transitions:

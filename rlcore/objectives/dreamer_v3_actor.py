@@ -23,7 +23,9 @@ from rlcore.networks.members import UnlistedModules
 from rlcore.networks.policy import policy_keys
 from rlcore.objectives.common import LossModule
 from rlcore.objectives.parts.imagination import discounts, imagine, imagined_returns, prediction, read_dream
+from rlcore.objectives.parts.predictions import warn_of_padding
 from rlcore.objectives.parts.return_range import ReturnRange
+from rlcore.objectives.parts.rollouts import at_time
 from rlcore.objectives.value.registry import EstimatorChoice, ValueEstimators
 
 __all__ = ["DreamerV3ActorLoss"]
@@ -119,6 +121,7 @@ class DreamerV3ActorLoss(LossModule):
         self.add_coefficients(entropy_bonus=entropy_bonus)
         self.adopt_keys(**policy_keys(actor_model, None))
         self.refuse_changes("value_model", "model_based_env", "continuation_model")
+        self.refuse_changes("retnorm", advice="Pass the return_normalization arguments to the constructor.")
         self.torchrl_unused = ["_value_estimator.lmbda"] if continuation_model is None else []
         self.make_value_estimator()
 
@@ -162,12 +165,13 @@ class DreamerV3ActorLoss(LossModule):
             self.retnorm.update(returns, dream)
         scale = self.retnorm.scale()[0].to(returns.dtype) if self.return_normalization else returns.new_ones(())
 
-        objective, entropy = returns, torch.zeros_like(returns)
-        if self.use_reinforce or self.actor.facts.samplers or hasattr(self.actor_model, "get_dist"):
+        objective, entropy, bonus = returns, torch.zeros_like(returns), self.entropy_bonus
+        has_entropy = torch.compiler.is_compiling() or not bonus.is_cpu or bonus.tolist() != 0
+        if not (self.use_reinforce or self.actor.facts.samplers or hasattr(self.actor_model, "get_dist")):
+            refuse_if(bonus != 0, "actor_model has no distribution. Pass entropy_bonus=0.")
+        elif has_entropy or self.use_reinforce:
             policy = self.actor.policy(read_dream(self, imagined.data).now, like=returns)
-            entropy = expand(policy.entropy(), returns.shape, "the entropy")
-        else:
-            refuse_if(self.entropy_bonus != 0, "actor_model has no distribution. Pass entropy_bonus=0.")
+            entropy = expand(policy.entropy(), returns.shape, "the entropy") if has_entropy else entropy
         if self.use_reinforce:
             with torch.no_grad():
                 baseline = per_step(widen(prediction(self.value_model, "value", imagined, dream)), dream.ndim)
@@ -175,8 +179,8 @@ class DreamerV3ActorLoss(LossModule):
             imagined.set(keys.action_log_prob, log_prob)
             objective = expand(log_prob, returns.shape, "the log-probability") * (returns - baseline)
         outputs = {
-            "loss_actor": -dream.reduce(weight * (objective / scale + self.entropy_bonus * entropy)),
-            "actor_entropy": dream.mean(weight * entropy.detach() * (self.entropy_bonus != 0)),
+            "loss_actor": -dream.reduce(weight * (objective / scale + bonus * entropy)),
+            "actor_entropy": dream.mean(weight * entropy.detach() * (bonus != 0)),
             "return_low": self.return_low.to(returns.dtype, copy=True),
             "return_high": self.return_high.to(returns.dtype, copy=True),
             "return_scale": scale,
@@ -186,6 +190,7 @@ class DreamerV3ActorLoss(LossModule):
 
     def _imagine(self, step: Transitions) -> tuple[Transitions, Tensor]:
         """Return the imagined steps and their returns."""
+        warn_of_padding(step.masks.real, self.actor_model, *self._others)
         starts = {key: step.now[key] for key in self.list_inputs()}
         dream = imagine(self, step, starts, self.actor_model, self.model_based_env, self.imagination_horizon)
         imagined, key = dream.batch, self.tensor_keys.continuation
@@ -193,8 +198,9 @@ class DreamerV3ActorLoss(LossModule):
         next_value = prediction(self.value_model, "value", after, dream)
         if self.continuation_model is not None:
             with torch.no_grad():
-                imagined.set(key, prediction(self.continuation_model, "continuation", imagined, dream))
+                first = prediction(self.continuation_model, "continuation", imagined[..., :1], dream)
             goes_on = prediction(self.continuation_model, "continuation", after, dream)
+            imagined.set(key, torch.cat([first, at_time(goes_on.detach(), step.ndim, slice(-1))], step.ndim))
             imagined.set(join("next", key), goes_on)
         target = self.lambda_target(dream.find("reward", ahead=True)[1], next_value, goes_on, dream)
         imagined.set("lambda_target", target)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, Self
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -23,6 +24,7 @@ from rlcore.functional.value import distance_loss
 from rlcore.objectives.common import LossModule
 from rlcore.objectives.parts.imagination import run_world_model
 from rlcore.objectives.parts.precision import sparing
+from rlcore.objectives.parts.predictions import do_without_flags, leading_dims, with_finite_end
 
 __all__ = ["DreamerV3ModelLoss"]
 
@@ -49,7 +51,8 @@ class DreamerV3ModelLoss(LossModule):
 
     The paper has ``kl_mode="separate", unimix=0.01, lambda_continue=1``. Reads the model's inputs, and ``pixels``,
     ``reward`` and the flags under "next". ``pixels`` may be any observation; it and ``reco_pixels`` may be two lists
-    of keys, whose losses add up. Returns the losses, and the batch with all that the model wrote.
+    of keys, whose losses add up. Returns the losses, and the batch with all that the model wrote. A terminal
+    observation that is not finite reaches the model as zeros, and is left out of the reconstruction.
 
     >>> from rlcore import toy
     >>> loss = DreamerV3ModelLoss(toy.dreamer_v3().world_model, kl_mode="separate", lambda_continue=1.0)
@@ -72,7 +75,7 @@ class DreamerV3ModelLoss(LossModule):
         free_bits: the divergence, in nats, below which there is no gradient.
         reco_loss: the distance ``d``: "l1" or "l2".
         reco_symlog: whether to compare symlogs, or a list with that for each observation. Without them an
-            observation of integers is divided by 255.
+            observation of integers is divided by 255; one of bools is not.
         reward_two_hot: if false the model writes a ``reward``, and the loss is the squared error of its symlog.
         num_reward_bins: how many logits the reward has.
         global_average: average the reconstruction over features instead of summing.
@@ -127,8 +130,6 @@ class DreamerV3ModelLoss(LossModule):
         detach_output: bool = True,
     ) -> None:
         super().__init__()
-        check_choice("kl_mode", kl_mode, ("balanced", "separate"))
-        check_choice("reco_loss", reco_loss, ("l1", "l2"))
         check_unit_interval(kl_alpha, "kl_alpha")
         if not 0 < continue_target_scale <= 1:
             raise InputError(f"continue_target_scale is {continue_target_scale}. Pass a value in (0, 1].")
@@ -145,14 +146,21 @@ class DreamerV3ModelLoss(LossModule):
         self.reco_loss, self.reco_symlog, self.global_average = reco_loss, reco_symlog, global_average
         self.reward_two_hot, self.num_reward_bins, self.detach_output = reward_two_hot, num_reward_bins, detach_output
         self._predicts_ends = bool(lambda_continue)
+        self._check_choices()
         self.refuse_changes("num_reward_bins", *([] if lambda_continue else ["lambda_continue"]))
 
+    def _check_choices(self) -> None:
+        check_choice("kl_mode", self.kl_mode, ("balanced", "separate"))
+        check_choice("reco_loss", self.reco_loss, ("l1", "l2"))
+
     def compute(self, step: Transitions) -> HandedOn:
+        self._check_choices()
+        if not self._predicts_ends:
+            do_without_flags(step)
         steps, modelled = step.states, run_world_model(self.world_model, step)
         posterior, prior = _predicted(modelled, "posterior_logits"), _predicted(modelled, "prior_logits")
-        ndim = max(step.ndim, posterior.ndim - 2)  # of steps and agents
-        outputs = self._divergences(steps, posterior, prior, ndim)
-        outputs["loss_model_reco"] = self.lambda_reco * self._reconstruction(step, modelled, ndim)
+        outputs = self._divergences(steps, posterior, prior, max(step.ndim, posterior.ndim - 2))
+        outputs["loss_model_reco"] = self.lambda_reco * self._reconstruction(step, modelled)
         outputs["loss_model_reward"] = self.lambda_reward * steps.reduce(self._reward_error(step, modelled))
         if self._predicts_ends:
             logit = per_step(_predicted(modelled, "continue_pred"), step.ndim)
@@ -177,7 +185,7 @@ class DreamerV3ModelLoss(LossModule):
         balanced = self.kl_alpha * dynamic + (1 - self.kl_alpha) * representation
         return {"loss_model_kl": self.lambda_kl * steps.reduce(balanced)}
 
-    def _reconstruction(self, step: Transitions, modelled: Transitions, ndim: int) -> Tensor:
+    def _reconstruction(self, step: Transitions, modelled: Transitions) -> Tensor:
         stored, decoded = each(self.tensor_keys.pixels), each(self.tensor_keys.reco_pixels)
         squashed = self.reco_symlog if isinstance(self.reco_symlog, list | tuple) else [self.reco_symlog] * len(stored)
         if not 0 < len(stored) == len(decoded) == len(squashed):
@@ -190,7 +198,7 @@ class DreamerV3ModelLoss(LossModule):
             found: Tensor | None = modelled.lookup(key, ahead=True)
             if found is None:
                 raise modelled.missing(join("next", key), role)
-            return found if found.ndim > ndim else found.unsqueeze(-1)
+            return per_step(found, step.ndim)
 
         losses = []
         for key, reco_key, is_squashed in zip(stored, decoded, squashed, strict=True):
@@ -199,10 +207,11 @@ class DreamerV3ModelLoss(LossModule):
             target = widen(observation) if observation.is_floating_point() else observation.to(reco.dtype)
             if is_squashed:
                 target, reco = symlog(target), symlog(reco)
-            elif not observation.is_floating_point():
+            elif not (observation.is_floating_point() or observation.dtype is torch.bool):
                 target = target / 255
-            errors = distance_loss(reco, target, self.reco_loss).flatten(ndim)
-            losses.append(step.states.reduce(errors.mean(-1) if self.global_average else errors.sum(-1)))
+            steps, errors = with_finite_end(step, step.states, key), distance_loss(reco, target, self.reco_loss)
+            errors = errors.unsqueeze(-1).flatten(min(errors.ndim, leading_dims(step, steps, key, errors)))
+            losses.append(steps.reduce(errors.mean(-1) if self.global_average else errors.sum(-1)))
         return sum(losses[1:], losses[0])
 
     def _reward_error(self, step: Transitions, modelled: Transitions) -> Tensor:

@@ -25,10 +25,12 @@ from rlcore.functional.shapes import InputError, check_unit_interval, either, ex
 from rlcore.functional.two_hot import symexp_bins, symlog, two_hot_cross_entropy, two_hot_decode
 from rlcore.networks.calling import reads
 from rlcore.objectives.common import LossModule
-from rlcore.objectives.parts.imagination import discounts
+from rlcore.objectives.parts.imagination import check_one_value, discounts
 from rlcore.objectives.parts.precision import sparing
 
 __all__ = ["DreamerV3ValueLoss"]
+
+_DISTANCES = ("symlog_mse", "two_hot")
 
 
 @with_all_arguments
@@ -82,7 +84,7 @@ class DreamerV3ValueLoss(LossModule):
         reduction: Reduction | None = None,
     ) -> None:
         super().__init__(reduction=reduction)
-        check_choice("value_loss", value_loss, ("symlog_mse", "two_hot"))
+        check_choice("value_loss", value_loss, _DISTANCES)
         if slow_critic_regularization < 0:
             raise InputError(f"slow_critic_regularization is {slow_critic_regularization}. Pass 0 or more.")
         self.register_buffer("value_bins", symexp_bins(num_value_bins))
@@ -144,14 +146,17 @@ class DreamerV3ValueLoss(LossModule):
 
     def _errors(self, step: Transitions, target: Tensor) -> tuple[Tensor, Tensor]:
         """Return each step's loss, and the detached distance to the slow critic that is a part of it."""
+        check_choice("value_loss", self.value_loss, _DISTANCES)
         predicted = self._prediction(self.critic.run(step.now))
+        if self.value_loss != "two_hot":
+            check_one_value(step, predicted, target)
         error = self._distance(predicted, target.detach())
         if self.critic.targets is None:
             return error, torch.zeros_like(error)
         with torch.no_grad():
             slow = self._value(self.critic.target.run(step.now))
         slow_error = self._distance(predicted, slow)
-        return error + self.slow_critic_regularization * slow_error, slow_error.detach()
+        return error + self.slow_critic_regularization.to(error.dtype) * slow_error, slow_error.detach()
 
     def _prediction(self, frame: Frame) -> Tensor:
         """Return the value, or for "two_hot" its logits."""

@@ -10,7 +10,7 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from rlcore.batch.errors import show
-from rlcore.batch.keys import BatchKeys, Key, join, team_key
+from rlcore.batch.keys import BatchKeys, Key, team_key
 from rlcore.batch.transitions import Transitions
 from rlcore.core.arguments import with_all_arguments
 from rlcore.core.key_lists import Returned
@@ -74,11 +74,10 @@ class ExponentialQuadraticCost(LossModule):
     def compute(self, step: Transitions) -> Outputs:
         (loc, _), (scale, _) = step.find("loc"), step.find("scale")
         mean, covariance = widen(step.now[loc]), widen(step.now[scale])
-        if mean.ndim <= step.ndim or covariance.shape != (*mean.shape, mean.shape[-1]):
+        if not mean.ndim or covariance.shape != (*mean.shape, mean.shape[-1]):
             raise InputError(
-                f"{show(loc)} has shape {list(mean.shape)} and {show(scale)} has shape {list(covariance.shape)}, in a "
-                f"batch of {list(step.batch_size)}. Store a vector and its covariance matrix for each step; "
-                "torch.diag_embed makes one of variances."
+                f"{show(loc)} has shape {list(mean.shape)} and {show(scale)} has shape {list(covariance.shape)}. "
+                "Store a vector and its covariance matrix for each step; torch.diag_embed makes one of variances."
             )
         mean, size = mean.to(torch.promote_types(mean.dtype, covariance.dtype)), mean.shape[-1]
         weights = torch.eye(size, device=mean.device) if self.weights is None else self.weights
@@ -104,20 +103,13 @@ class ExponentialQuadraticCost(LossModule):
             )
         return mean - target.to(mean)
 
-    def set_group(self, group: Key) -> None:
-        """Read the states of one group of agents, such as ``("agents", "observation", "mean")``."""
-        keys = self.batch_reader.keys
-        unplaced = [role for role in ("loc", "scale") if role not in keys.chosen]
-        self.adopt_keys(**{role: join(group, keys.defaults[role]) for role in unplaced})
-        super().set_group(group)
-
     def terms_of(self, out: Returned) -> Outputs:
         """Return the cost as one number, whatever its key is."""
         cost = out if isinstance(out, Tensor) else cast(TensorDict, out)[self.tensor_keys.loss_cost]
         return {"loss_cost": cast(Tensor, cost).mean()}
 
     def pack_outputs(self, outputs: Outputs, size: torch.Size) -> TensorDict:
-        return TensorDict(outputs, size if self.reduction == "none" else ())
+        return TensorDict(outputs, outputs[self.tensor_keys.loss_cost].shape)
 
     def list_inputs(self) -> list[Key]:
         return self.batch_reader.named("loc", "scale")

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 from tensordict import TensorDictBase
-from tensordict.nn import TensorDictModuleBase
-from torch import Tensor
+from torch import Tensor, nn
 
 from rlcore.batch.errors import MissingEntryError, check_choice, show
 from rlcore.batch.keys import BatchKeys, Key, is_under, join, parts
@@ -18,15 +17,22 @@ from rlcore.core.coefficients import Coefficient
 from rlcore.core.terms import Outputs
 from rlcore.functional.shapes import InputError, expand, per_step, widen
 from rlcore.functional.value import Distance, distance_loss
-from rlcore.networks.calling import reads, writes
 from rlcore.networks.failures import FAILURES
 from rlcore.objectives.common import LossModule
 from rlcore.objectives.parts.bellman import checked_distance
-from rlcore.objectives.parts.predictions import predict, sees_padding, with_known_next
+from rlcore.objectives.parts.predictions import (
+    do_without_flags,
+    leading_dims,
+    predict,
+    sees_padding,
+    warn_of_padding,
+    with_known_next,
+)
 
 __all__ = ["WorldModelLoss"]
 
 Part = Literal["reward", "done", "reconstruction", "latent"]
+Call = tuple[TensorDictBase, TensorDictBase]  # What the model was given, and that with all that it wrote.
 _HIDDEN = {"reward": ("reward",), "done": ("done", "terminated")}  # What a term's truth is, and the model must not see.
 _COMPARED = {
     "reconstruction": ("reconstructed_observation", "observation"),
@@ -65,7 +71,7 @@ class WorldModelLoss(LossModule):
     ['loss_reward']
 
     Args:
-        world_model: a TensorDict module that writes the predictions.
+        world_model: a module that takes a TensorDict and writes the predictions.
         losses: the terms, from "reward" (the default), "done", "reconstruction" and "latent".
         reward_loss, done_loss, reconstruction_loss, latent_loss: that term's ``d``: "l1", "l2" or "smooth_l1".
         reward_weight, done_weight, reconstruction_weight, latent_weight: that term's weight.
@@ -84,7 +90,7 @@ class WorldModelLoss(LossModule):
         predicted_latent: Key = "predicted_latent"
         target_latent: Key = "target_latent"
 
-    world_model: TensorDictModuleBase
+    world_model: nn.Module
     reward_weight: Coefficient
     done_weight: Coefficient
     reconstruction_weight: Coefficient
@@ -92,7 +98,7 @@ class WorldModelLoss(LossModule):
 
     def __init__(
         self,
-        world_model: TensorDictModuleBase,
+        world_model: nn.Module,
         *,
         losses: Sequence[Part] | None = None,
         reward_loss: Distance = "l2",
@@ -111,7 +117,10 @@ class WorldModelLoss(LossModule):
         self.done_loss = checked_distance("done_loss", done_loss)
         self.reconstruction_loss = checked_distance("reconstruction_loss", reconstruction_loss)
         self.latent_loss = checked_distance("latent_loss", latent_loss)
-        self.model = self.add_network("world_model", world_model, role="model")
+        if hasattr(world_model, "in_keys"):
+            self.add_network("world_model", world_model, role="model")  # type: ignore[arg-type]
+        else:  # It gets the whole batch, so it need not say what it reads.
+            self.world_model = world_model
         self.add_coefficients(reward_weight=reward_weight, done_weight=done_weight)
         self.add_coefficients(reconstruction_weight=reconstruction_weight, latent_weight=latent_weight)
 
@@ -123,6 +132,8 @@ class WorldModelLoss(LossModule):
         return [name for name in get_args(Part) if name in self.losses]
 
     def compute(self, step: Transitions) -> Outputs:
+        if "done" not in self.losses:
+            do_without_flags(step)
         truths = {name: self._truth(step, name) for name in self._parts() if name in _HIDDEN}
         data, outputs = self._modelled(step), {}
         for name in self._parts():
@@ -141,8 +152,7 @@ class WorldModelLoss(LossModule):
         is_done = parts(step.key("done") or "done")[-1] == "done"
         return widen(step.flags.flagged) if is_done else widen(step.scalar("done", ahead=True) != 0)
 
-    def _modelled(self, step: Transitions) -> TensorDictBase:
-        """Return a copy of the batch with all that the model wrote."""
+    def _modelled(self, step: Transitions) -> Call:
         data, model, real = step.blanked(), self.world_model, step.masks.real
         for key in self._inputs():
             own = (_ahead([key]) or [key])[0]
@@ -155,44 +165,53 @@ class WorldModelLoss(LossModule):
                 is_teams = step.keys.group is not None and not is_under(key, step.keys.group)
                 data.set(join("next", parts(true)[-1] if is_teams else true), data.pop(join("next", key)))
         try:
-            # Real steps can be set side by side only where that joins no two sequences.
-            is_sequence = sees_padding(model, real) and step.ndim > 1 and self.model.behaviour(step.now).time != "none"
-            return predict(model, data, None if is_sequence else real)
+            if sees_padding(model, real) and not self._is_stepwise(step):
+                warn_of_padding(real, model)
+                real = None
+            return data, data.copy().update(predict(model, data.copy(), real))  # type: ignore[arg-type]
         except FAILURES as error:
-            for key in [key for key in reads(model) if key not in data.keys(True)][:1]:
+            for key in [key for key in self._declared("in_keys") if key not in data.keys(True)][:1]:
                 raise step.missing(key) from error
             raise
 
-    def _entry(self, step: Transitions, data: TensorDictBase, role: str, is_target: bool = False) -> Tensor:
+    def _is_stepwise(self, step: Transitions) -> bool:
+        """Say whether the real steps can be set side by side: where that joins no two sequences."""
+        model = self.network_set.by_name.get("world_model")
+        return model is not None and (step.ndim < 2 or model.behaviour(step.now).time == "none")
+
+    def _declared(self, name: str) -> list[Key]:
+        return list(getattr(self.world_model, name, ()))
+
+    def _entry(self, step: Transitions, data: Call, role: str, is_target: bool = False) -> Tensor:
         """Return a prediction, or the target of one."""
         keys = [join("next", key) if role in _HIDDEN else key for key in step.keys.candidates(role)]
         for key in keys:
-            value = data.get(key, None)
-            is_stored = role not in _HIDDEN and key not in writes(self.world_model) and step.entries.has(key)
+            before, value = (one.get(key, None) for one in data)
+            writes = self._declared("out_keys")
+            is_stored = before is not None and key not in writes if writes else value is before
             if isinstance(value, Tensor) and (is_target or not is_stored):
                 return widen(step.entries.result(value) if is_stored else value)
         if is_target:
             raise step.missing(keys[0], role)
+        written = [key for key, x in data[1].items(True, True) if x is not data[0].get(key, None)]
         raise MissingEntryError(
-            f"world_model does not write {show((*keys, role)[0])}. It writes {show(writes(self.world_model))}: "
+            f"world_model does not write {show((*keys, role)[0])}. It writes {show(written)}: "
             f"name the right one with set_keys({role}=...), or leave that term out of losses."
         )
 
-    def _of_number(self, step: Transitions, data: TensorDictBase, name: str, truth: Tensor) -> Tensor:
+    def _of_number(self, step: Transitions, data: Call, name: str, truth: Tensor) -> Tensor:
         predicted = step.layout.numbers(step.key(name), self._entry(step, data, name))
         if truth.ndim < predicted.ndim <= step.ndim + step.layout.agent_dims:
             truth = expand(truth, predicted.shape, f"the team's {name}")
         return step.reduce(self._distance(name, predicted, truth))
 
-    def _of_features(self, step: Transitions, data: TensorDictBase, name: str) -> Tensor:
+    def _of_features(self, step: Transitions, data: Call, name: str) -> Tensor:
         (role, target), is_latent = _COMPARED[name], name == "latent"
         pair = self._entry(step, data, role), self._entry(step, data, target, is_target=True)
         errors, key = self._distance(name, *[per_step(x, step.ndim) for x in pair]), step.key(target)
         ahead = _ahead(self._inputs() if is_latent else [one for one in self._inputs() if one == key])
         steps = with_known_next(step, step if is_latent else step.states, ahead)
-        ndim = step.ndim + step.layout.declared_dims(key)
-        if steps.mask is not None and step.layout.for_agents(steps.mask, step.masks.group, key, errors):
-            ndim = max(ndim, steps.mask.ndim)
+        ndim = leading_dims(step, steps, key, errors)
         return steps.reduce(errors.flatten(ndim).mean(-1) if errors.ndim > ndim else errors)
 
     def _distance(self, name: str, predicted: Tensor, target: Tensor) -> Tensor:
@@ -206,13 +225,13 @@ class WorldModelLoss(LossModule):
     def _inputs(self) -> list[Key]:
         """Return what the model reads, and the targets that it does not write."""
         targets = self.batch_reader.named(*[_COMPARED[name][1] for name in self.losses if name in _COMPARED])
-        return reads(self.world_model) + [key for key in targets if key not in writes(self.world_model)]
+        return self._declared("in_keys") + [key for key in targets if key not in self._declared("out_keys")]
 
     def list_inputs(self) -> list[Key]:
         return self._inputs() + self.batch_reader.named_ahead(*[name for name in self._parts() if name in _HIDDEN])
 
     def list_actions(self) -> list[Key]:
-        return [key for key in reads(self.world_model) if "action" in parts(key)]
+        return [key for key in self._declared("in_keys") if "action" in parts(key)]
 
     def list_outputs(self) -> list[Key]:
         return [f"loss_{name}" for name in self._parts()]

@@ -1,20 +1,18 @@
-"""Dreamer's rows of the contract, and its comparison with TorchRL."""
+"""Dreamer's own edge cases, and the comparisons with TorchRL that its rows cannot make."""
 
 import copy
-import pickle
 
 import pytest
 import torch
 import torchrl.objectives as peer
 from peers import needs, require
-from support import FixedNoise, assert_same, evaluate
+from support import FixedNoise
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch.testing import assert_close
 
 from rlcore import objectives, toy
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-every = pytest.mark.parametrize("kind", ["Model", "Actor", "Value"])
 
 
 def make(kind, library=objectives, parts=None, **options):
@@ -24,7 +22,7 @@ def make(kind, library=objectives, parts=None, **options):
         loss.set_keys(pixels="observation", reco_pixels="reco_observation")
         return loss
     if kind == "Actor":
-        return library.DreamerActorLoss(parts.actor, parts.critic, parts.env, imagination_horizon=4, **options)
+        return library.DreamerActorLoss(parts.actor, parts.critic, parts.env, **{"imagination_horizon": 4, **options})
     return library.DreamerValueLoss(parts.critic, **options)
 
 
@@ -41,8 +39,6 @@ def data(kind):
         ("Model", {"delayed_clamp": True, "free_nats": 3}),
         ("Actor", {}),
         ("Actor", {"discount_loss": False}),
-        ("Value", {"gamma": 0.5}),
-        ("Value", {"discount_loss": False, "value_loss": "l1"}),
     ],
     ids=str,
 )
@@ -68,35 +64,6 @@ def test_equals_torchrl(kind, options):
         key = ("next", "state") if kind == "Model" else "lambda_target"
         results.append((out.to_dict(), passed_on[key], torch.autograd.grad(ours.total(out), list(trained))))
     assert_close(*results, rtol=1e-4, atol=1e-5)
-
-
-@every
-def test_padding_has_no_effect_and_the_batch_is_unchanged(kind):
-    loss, batch = make(kind), data(kind)
-    expected = evaluate(loss, batch[..., :5])
-    batch[..., 5:] = batch[..., 5:].apply(lambda x: torch.full_like(x, torch.nan if x.is_floating_point() else 1))
-    batch["collector", "mask"] = (torch.arange(8) < 5).expand(batch.shape).clone()
-    before = batch.clone()
-    assert_same(evaluate(loss, batch), expected)
-    loss(batch)
-    assert_close(batch.to_dict(), before.to_dict(), equal_nan=True)
-    batch["collector", "mask"].zero_()
-    numbers, grads = evaluate(loss, batch)
-    assert not any(x.any() for x in (*numbers.values(), *grads.values()))
-
-
-@every
-def test_copies_errors_and_check(kind):
-    loss, batch = make(kind), data(kind)
-    loaded, expected = make(kind), evaluate(loss, batch)
-    loaded.load_state_dict(loss.state_dict())
-    for other in (loaded, copy.deepcopy(loss), pickle.loads(pickle.dumps(loss))):
-        assert_same(evaluate(other, batch), expected)
-    assert loss.check(batch, verbose=False) == []
-    with pytest.raises(KeyError, match=f"Dreamer{kind}Loss.*(belief|observation)"):
-        loss(batch.exclude("belief", ("next", "observation")))
-    with pytest.raises(ValueError, match="empty"):
-        loss(batch[:0])
 
 
 def test_the_actors_loss_trains_the_actor_alone():
@@ -138,12 +105,13 @@ def test_a_chosen_lambda_gives_lambda_returns():
 
 
 @needs("torch 2.13", "one graph")
-@every
+@pytest.mark.parametrize("kind", ["Model", "Actor", "Value"])
 def test_compiles_as_one_graph(kind):
     if kind == "Actor":
         require("torchrl 0.15", "compiling a rollout")
     torch._dynamo.reset()
-    loss, batch, results = make(kind), data(kind)[..., :3], []
+    loss = make(kind, imagination_horizon=2) if kind == "Actor" else make(kind)
+    batch, results = data(kind)[..., :2], []
     for call in (loss, torch.compile(loss, fullgraph=True, backend="eager")):
         torch.manual_seed(1)
         total = loss.total(call(batch.clone()))

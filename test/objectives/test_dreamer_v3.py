@@ -8,7 +8,7 @@ import torch
 import torchrl.objectives as peer
 from peers import needs
 from rows.dreamer_v3 import VECTORS, actor_loss, real, whole
-from support import FixedNoise, assert_same, evaluate
+from support import FixedNoise, Opaque, assert_same, evaluate, spoil
 from tensordict import TensorDict
 from tensordict.nn import NormalParamExtractor, TensorDictModule, TensorDictSequential
 from torch import nn
@@ -19,7 +19,7 @@ from torchrl.envs import DreamerEnv
 
 from rlcore import Learner, toy
 from rlcore.functional.reduction import Reducer
-from rlcore.objectives import SoftUpdate, dreamer_v3
+from rlcore.objectives import DreamerModelLoss, DreamerValueLoss, SoftUpdate, dreamer_v3
 from rlcore.objectives.dreamer_v3 import DreamerV3ActorLoss, DreamerV3Loss, DreamerV3ModelLoss, DreamerV3ValueLoss
 from rlcore.objectives.parts.return_range import ReturnRange
 
@@ -40,6 +40,14 @@ def acting(parts=None, **options):
 def everything(parts=None, home=dreamer_v3, **options):
     parts = parts or toy.dreamer_v3()
     return whole(home, parts.world_model, parts.actor, parts.critic, parts.env, parts.continuation, **options)
+
+
+def either_model(kind):
+    if kind == "V3":
+        return model_loss(free_bits=0.0)
+    loss = DreamerModelLoss(toy.dreamer().world_model, free_nats=0.0)
+    loss.set_keys(**VECTORS)
+    return loss
 
 
 def column(*values):
@@ -101,6 +109,49 @@ def test_the_critic_and_its_slow_copy_learn_the_return(kind):
         learner.step(batch)
     assert critic(batch.clone())["state_value"].item() == pytest.approx(5.0, abs=0.1)
     assert loss.critic.target.value(loss.read_batch(batch).now).item() == pytest.approx(5.0, abs=0.1)
+
+
+def test_the_whole_loss_learns_the_value_of_a_steady_reward():
+    """The state stays, every step earns 1, and both discounts are 0.5."""
+
+    def ahead(*names):
+        return [("next", name) for name in names]
+
+    def filtered(state):
+        return state, state, state, state[..., None], state[..., None]
+
+    actor, _, env = bandit()
+    reward, critic = nn.Linear(1, 1), TensorDictModule(nn.Linear(1, 1), ["state"], ["state_value"])
+    env.world_model = TensorDictModule(reward, ["state"], ["reward"])
+    written = ahead("state", "belief", "reco_pixels", "prior_logits", "posterior_logits")
+    model = TensorDictSequential(
+        TensorDictModule(filtered, ["state"], written), TensorDictModule(reward, ["state"], ahead("reward"))
+    )
+    loss = DreamerV3Loss(
+        DreamerV3ModelLoss(model, reward_two_hot=False, detach_output=False),
+        DreamerV3ActorLoss(actor, critic, env, imagination_horizon=1).make_value_estimator(gamma=0.5),
+        DreamerV3ValueLoss(critic),
+        continuation_horizon=2.0,
+    )
+    ones = torch.ones(1, 2, 1)
+    batch = TensorDict(state=ones, next={"pixels": ones, "reward": ones, "done": 0 * ones}, batch_size=[1, 2])
+    learner = Learner(loss, torch.optim.SGD(loss.parameters(), lr=1.0))
+    for _ in range(50):
+        learner.step(batch)
+    assert critic(batch[0, 0])["state_value"].item() == pytest.approx(2.0, abs=0.01)
+
+
+@needs("torchrl 0.15", "this comparison")
+@pytest.mark.parametrize("entropy_bonus", [0.0, 0.5])
+def test_dropout_and_all_other_draws_are_torchrls(entropy_bonus):
+    parts, batch, results = toy.dreamer_v3(), toy.dreamer_batch(), []
+    parts.continuation[0].module.insert(2, nn.Dropout(0.5))
+    for home in (peer, dreamer_v3):
+        own = copy.deepcopy(parts)
+        loss = actor_loss(home, own.actor, own.critic, own.env, own.continuation, entropy_bonus=entropy_bonus)
+        torch.manual_seed(1)
+        results.append((loss(batch[0])[0].to_dict(), torch.get_rng_state()))
+    assert_close(*results)
 
 
 @needs("torchrl 0.15", "this comparison")
@@ -184,7 +235,83 @@ def test_the_range_of_returns_by_hand():
     for expected in ([2.5, 20.0], [3.75, 30.0]):
         norm.update(returns, Reducer(torch.tensor([True, False, True, True, False])))
         assert [norm.low.item(), norm.high.item()] == expected
-    assert norm.scale() == 26.25
+    norm.update(returns)  # A NaN that counts shows in the loss, and must not stay in the state.
+    assert norm.scale() == 26.25 and norm.normalize(torch.tensor(52.5)) == 2 and norm.denormalize(2) == 52.5
+
+
+@pytest.mark.parametrize("kind", ["V1", "V3"])
+def test_leading_padding_is_not_remembered(kind):
+    loss, batch = either_model(kind), toy.dreamer_batch((2, 3))
+    is_real = torch.tensor([[False, True, True], [True, True, False]])
+    short = batch[is_real].reshape(2, 2)
+    padded = spoil(batch, ~is_real).set(("collector", "mask"), is_real)
+    assert_same(evaluate(loss, padded), evaluate(loss, short))
+    with FixedNoise():
+        assert_close(loss(padded)[1]["next", "state"][is_real], loss(short)[1]["next", "state"].flatten(0, 1))
+
+
+@pytest.mark.parametrize("kind", ["V1", "V3"])
+def test_a_terminal_observation_that_is_not_finite_is_blank_and_not_reconstructed(kind):
+    loss, batch = either_model(kind), toy.dreamer_batch((1, 3))
+    batch["next", "terminated"][0, -1], batch["next", "observation"][0, -1] = True, 0
+    expected = evaluate(loss, batch)[0] | {"loss_model_reco": evaluate(loss, batch[:, :2])[0]["loss_model_reco"]}
+    batch["next", "observation"][0, -1] = math.nan
+    found, grads = evaluate(loss, batch)
+    assert_close(found, expected)
+    assert all(grad.isfinite().all() for grad in grads.values())
+
+
+def test_the_model_needs_flags_only_to_predict_them():
+    loss, batch = model_loss(), toy.dreamer_batch((2, 2))
+    expected, bare = evaluate(loss, batch), batch.exclude(("next", "done"), ("next", "terminated"))
+    with Opaque():
+        assert_same(evaluate(loss, bare), expected)
+    with pytest.raises(KeyError, match='"done"'):
+        model_loss(lambda_continue=1.0)(bare)
+
+
+def test_padding_in_a_sequence_models_batch_statistics_is_not_silent():
+    norm = TensorDictModule(nn.BatchNorm1d(5), [("next", "state")], ["normalised"])
+    loss = model_loss(TensorDictSequential(toy.dreamer_v3().world_model, norm))
+    with pytest.warns(UserWarning, match="padding.*LayerNorm"):
+        loss(toy.dreamer_batch().set(("collector", "mask"), torch.arange(5).expand(2, 5) < 4))
+
+
+def test_a_grid_of_latents_does_not_change_the_reconstruction():
+    keys = [("next", "prior_logits"), ("next", "posterior_logits")]
+    grid = TensorDictModule(lambda *both: tuple(x.unsqueeze(-2) for x in both), keys, keys)
+    model, batch = toy.dreamer_v3().world_model, toy.dreamer_batch()
+    assert_same(*[evaluate(model_loss(one), batch) for one in (model, TensorDictSequential(*model, grid))])
+
+
+@pytest.mark.parametrize("key", ["loss_weight", "shifted_valid"])
+def test_a_step_that_is_left_out_still_gives_the_replay_term_its_bootstrap(key):
+    loss, batch, counts = everything().eval(), toy.dreamer_batch((1, 3)), torch.tensor([[1.0, 0.0, 1.0]])
+    expected = evaluate(loss, batch.clone().set("loss_weight", counts + 1e-12))[0]["replay_value"]
+    assert_close(evaluate(loss, batch.set(key, counts))[0]["replay_value"], expected)
+
+
+def test_an_unreduced_critic_has_a_row_for_each_start():
+    loss = everything()
+    loss.value_loss.reduction = "none"
+    out = loss(real((3, 4)))
+    assert out["loss_value"].shape == out["value_slow_loss"].shape == (12, 2) and out["replay_value"].shape == (3, 3)
+
+
+def test_a_critics_logits_are_not_taken_for_values():
+    parts, batch = toy.dreamer_v3(), toy.dreamer_batch().set("lambda_target", torch.ones(2, 5, 1))
+    parts.critic = TensorDictModule(parts.critic.module, ["state", "belief"], ["state_value", "_"])
+    for loss in (acting(parts), DreamerV3ValueLoss(parts.critic), DreamerValueLoss(parts.critic)):
+        with pytest.raises(ValueError, match="state_value.*255.*two_hot_decode"):
+            loss(batch)
+
+
+def test_a_misspelt_option_is_refused_when_it_is_assigned_too():
+    for part, name in (("model_loss", "kl_mode"), ("value_loss", "value_loss")):
+        loss = everything()
+        setattr(getattr(loss, part), name, "twohot")
+        with pytest.raises(ValueError, match=f"{name} is 'twohot'"):
+            loss(real((2, 4)))
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
@@ -204,6 +331,8 @@ def test_several_observations_add_up_and_integer_pictures_are_scaled():
     both.set_keys(pixels=["observation", "picture"], reco_pixels=["reco_observation", "reco_picture"])
     for both.reco_symlog, error in ((True, math.log(52)), ([True, False], 0.2)):
         assert_close(evaluate(both, batch)[0]["loss_model_reco"], alone + 16 * error**2)
+    batch["next", "picture"] = batch["next", "picture"].bool()
+    assert_close(evaluate(both, batch)[0]["loss_model_reco"], alone + 16)
     both.reco_symlog = [True]
     with pytest.raises(ValueError, match="one of each"):
         both(batch)
@@ -273,6 +402,7 @@ def test_coefficients_and_gamma_can_be_changed():
         (model_loss, "num_reward_bins"),
         (acting, "continuation_model"),
         (acting, "return_normalization_rate"),
+        (acting, "retnorm"),
         (lambda: DreamerV3ValueLoss(toy.dreamer_v3().critic), "slow_critic_regularization"),
         (lambda: everything().value_loss, "gamma"),
         (lambda: everything(replay_value_loss_weight=0), "replay_value_loss_weight"),

@@ -114,6 +114,23 @@ def test_a_teams_reward_and_flag_are_each_agents_and_absent_agents_count_in_noth
     assert_same(evaluate(loss, batch), evaluate(alone, first))
 
 
+def test_a_world_model_needs_flags_only_to_predict_them():
+    loss, batch = WorldModelLoss(one_step_model(), losses=["reward", "latent"]), toy.batch()
+    expected = evaluate(loss, batch)
+    with Opaque():
+        assert_same(evaluate(loss, batch.exclude(("next", "done"), ("next", "terminated"))), expected)
+
+
+def test_a_world_model_may_be_a_plain_module_or_return_its_outputs_alone():
+    model, batch = one_step_model(), sequences()
+    expected = WorldModelLoss(model, losses=ALL_TERMS)(batch).to_dict()
+    batch["predicted_latent"] = torch.zeros(8, 3, 4)
+    for other in (nn.Sequential(model), TensorDictSequential(*model, inplace=False)):
+        assert_close(WorldModelLoss(other, losses=ALL_TERMS)(batch).to_dict(), expected)
+    with pytest.raises(KeyError, match='does not write "predicted_latent"'):
+        WorldModelLoss(nn.Sequential(model[1]), losses=["latent"])(batch)
+
+
 def test_a_world_models_errors_name_the_fix():
     with pytest.raises(ValueError, match="WorldModelLoss: an entry of losses is 'rewards'. Did you mean 'reward'"):
         WorldModelLoss(one_step_model(), losses=["rewards"])
@@ -154,6 +171,13 @@ def test_the_cost_follows_its_keys_and_its_group():
     cost.set_group("agents")
     out = cost(TensorDict({"agents": batch}, [3]))
     assert_close((out["costs", "state"], cost.total(out)), (expected["loss_cost"], expected["loss_cost"].mean()))
+
+
+def test_the_cost_goes_by_its_entries_and_not_by_the_batch_size():
+    cost, batch = ExponentialQuadraticCost(reduction="none"), beliefs((3,))
+    expected, state = cost(batch), batch["observation"]
+    assert_close(cost(observation_mean=state["mean"], observation_var=state["var"]), expected["loss_cost"])
+    assert cost(TensorDict(batch.to_dict())).batch_size == (3,)
 
 
 def test_a_small_cost_keeps_its_digits_under_autocast():
@@ -276,6 +300,8 @@ def test_the_scale_moves_only_in_training_and_on_steps_that_count(loss):
     nothing, _ = loss.actor_loss_from_latents(torch.full_like(latents, torch.inf))
     assert loss.pi_scale == 1 and nothing == 0
     assert_close(loss.scale(torch.arange(101.0), update=True)[-1], torch.tensor(100 / 45.5))
+    loss.scale.value = torch.tensor([4.0])
+    assert loss.pi_scale == 4
 
 
 @pytest.mark.parametrize("cut", ["done", "truncated", "traj_ids", "steps_to_next_obs"])

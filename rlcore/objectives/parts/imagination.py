@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import cast
 
 import torch
 from tensordict import TensorDict, TensorDictBase
@@ -12,31 +13,54 @@ from torchrl.envs import EnvBase
 
 from rlcore.batch.entries import Declarations, Entries
 from rlcore.batch.episodes import PADDING_MASK
-from rlcore.batch.keys import Key, join
+from rlcore.batch.errors import show
+from rlcore.batch.keys import Key, each, join, parts
 from rlcore.batch.transitions import Transitions
 from rlcore.core.terms import Batch
-from rlcore.functional.shapes import any_to, as_flag, expand, per_step, widen
+from rlcore.functional.host import is_readable
+from rlcore.functional.shapes import InputError, any_to, as_flag, expand, per_step, widen
 from rlcore.networks.call import frozen
 from rlcore.networks.exploration import interaction
 from rlcore.networks.failures import FAILURES
 from rlcore.objectives.common import LossModule
+from rlcore.objectives.parts.predictions import warn_of_padding
 from rlcore.objectives.value.trace import Trace
 
 LEFT_IN = "shifted_valid"  # The mask that every loss reads as the agents that count.
 
 
 def run_world_model(world_model: nn.Module, step: Transitions) -> Transitions:
-    """Return the steps with all that the model writes. The stored reward is under the key ``true_reward``."""
-    data = step.blanked()
+    """Return the steps with all that the model writes. The stored reward is under the key ``true_reward``.
+
+    In the observation of a terminal state, the model sees zeros in place of numbers that are not finite.
+    """
+    data, inputs = step.blanked(), getattr(world_model, "in_keys", ())
     data.rename_key_(join("next", step.find("reward", ahead=True)[0]), join("next", step.key("true_reward")))
+    ahead = [join(parts(key)[1:]) for key in inputs if parts(key)[0] == "next"]
+    for key in dict.fromkeys([*each(step.key("pixels")), *ahead]):
+        stored = step.entries.dense(key, ahead=True)
+        if stored is not None and stored.is_floating_point() and join("next", key) in data.keys(True):
+            data.set(join("next", key), step.inputs.cleaned(key, stored, True))
+    warn_of_padding(step.masks.real, world_model)
     try:
-        data = world_model(data)  # It unrolls its own recurrence.
+        data = _from_first_real_step(world_model, data, step)
     except FAILURES as error:
-        for key in getattr(world_model, "in_keys", ()):
+        for key in inputs:
             if not step.entries.has(key):
                 raise step.missing(key, fix="The world model reads it: store it in the batch.") from error
         raise
     return Transitions(data, step.keys, step.keys)
+
+
+def _from_first_real_step(world_model: nn.Module, data: TensorDictBase, step: Transitions) -> TensorDictBase:
+    """Call a model that unrolls its own recurrence, with any leading padding moved to the end of its sequence."""
+    real = step.masks.real
+    if real is None or not step.ndim or (is_readable(real) and real.select(step.time_dim, 0).all()):
+        return cast(TensorDictBase, world_model(data))
+    dim, time = step.time_dim, step.timeline.positions(real)
+    length, first = real.shape[dim], real.byte().argmax(dim, keepdim=True)
+    written: TensorDictBase = world_model(data.gather(dim, (time + first) % length))
+    return written.gather(dim, (time - first) % length)
 
 
 def imagine(
@@ -44,8 +68,8 @@ def imagine(
 ) -> Transitions:
     """Roll the actor out from each step, along a new last batch dimension. The model's parameters get no gradient.
 
-    What follows an imagined end, or a start that does not count, is padding. A start's weight, and its mask of
-    agents, go to all of its steps.
+    What follows an imagined end is padding. A start's masks and its weight go to all of its steps, so one that is
+    only left out of the loss still has returns.
     """
     first = TensorDict({key: x.detach() for key, x in starts.items()}, step.batch_size, device=step.batch.device)
     with frozen(env), interaction(InteractionType.RANDOM):
@@ -62,12 +86,13 @@ def imagine(
 
     if step.loss_weights is not None:
         imagined.set(loss.tensor_keys.loss_weight, over_time(step.reduce(ones.to(step.loss_weights), "none")))
-    if agents and step.mask is not None:
+    real = step.masks.real
+    if step.mask is not real:
         imagined.set(LEFT_IN, over_time(step.live(ones)))
     flow = loss.value_estimator.batch_reader.keys
     ended = any_to(Transitions(imagined, step.keys, flow).flags.flagged, imagined.ndim).long()
     live = ended.cumsum(-1) == ended
-    imagined.set(PADDING_MASK, live if step.mask is None else live & any_to(step.mask, step.ndim).unsqueeze(-1))
+    imagined.set(PADDING_MASK, live if real is None else live & real.unsqueeze(-1))
     return read_dream(loss, imagined)
 
 
@@ -87,6 +112,15 @@ def prediction(module: nn.Module, role: str, states: TensorDictBase, dream: Tran
     return found
 
 
+def check_one_value(step: Transitions, value: Tensor, like: Tensor) -> None:
+    """Refuse a critic's further outputs, such as logits, which would each be taken for a value of what ``like`` is."""
+    if value.ndim > like.ndim and step.layout.lists_streams(value):
+        raise InputError(
+            f"the critic's {show(step.key('value'))} has shape {list(value.shape)}, for returns of shape "
+            f"{list(like.shape)}. Make it write one value for each state; decode logits with two_hot_decode."
+        )
+
+
 def imagined_returns(
     loss: LossModule, reward: Tensor, value: Tensor, imagined: Batch | None, continuation: Tensor | None = None
 ) -> Tensor:
@@ -100,7 +134,8 @@ def imagined_returns(
         flags = {join("next", key): as_flag(torch.zeros_like(reward)) for key in (keys.done, keys.terminated) if key}
         imagined = TensorDict({join("next", keys.reward): reward, **flags}, batch_size=reward.shape[:-1])
     dream = imagined if isinstance(imagined, Transitions) else read_dream(loss, imagined)
-    reward, next_value = dream.numbers(keys.reward, reward), per_step(widen(value), dream.ndim)
+    reward, next_value = dream.numbers(keys.reward, reward), dream.layout.numbers(dream.key("value"), widen(value))
+    check_one_value(dream, next_value, reward)
     if continuation is None:
         return estimator.target(dream, next_value, reward=reward).reshape(value.shape)
     with torch.set_grad_enabled(estimator.keeps_graph()):

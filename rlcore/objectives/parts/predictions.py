@@ -2,28 +2,48 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable
 from typing import cast
 
+import torch
 from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
-from torch import Tensor
+from torch import Tensor, nn
 
 from rlcore.batch.entries import leaves, tensors_of
 from rlcore.batch.episodes import PADDING_MASK
-from rlcore.batch.keys import BatchKeys, Key, KeyMap
+from rlcore.batch.keys import FLAGS, BatchKeys, Key, KeyMap
 from rlcore.batch.masks import meet
 from rlcore.batch.transitions import Transitions
-from rlcore.functional.host import is_known_finite
+from rlcore.functional.host import is_known_finite, is_readable
 from rlcore.functional.reduction import Reducer
 from rlcore.functional.shapes import all_to
 from rlcore.networks.batch_stats import on_real_rows
 from rlcore.networks.direct.known import has_batch_norm
 
 
-def sees_padding(module: TensorDictModuleBase, real: Tensor | None) -> bool:
+def sees_padding(module: nn.Module, real: Tensor | None) -> bool:
     """Say whether an ordinary call would take statistics over padding."""
     return real is not None and module.training and has_batch_norm(module)
+
+
+def warn_of_padding(real: Tensor | None, *modules: nn.Module) -> None:
+    """Warn if padding will enter the batch statistics of modules that must be given all steps."""
+    if real is None or torch.compiler.is_compiling() or not any(sees_padding(module, real) for module in modules):
+        return
+    if not (is_readable(real) and real.all()):
+        warnings.warn(
+            "The batch has padding, which enters the batch normalisation of a model that runs over whole sequences. "
+            "Sample sequences of one length, or use LayerNorm.",
+            stacklevel=2,
+        )
+
+
+def do_without_flags(step: Transitions) -> None:
+    """Let a batch with no flags mean that nothing terminated, for a loss in which no term is about them."""
+    if all(step.flags.stored(role) is None for role in FLAGS):
+        step.flags.terminated = step.entries.never()
 
 
 def predict(
@@ -41,21 +61,36 @@ def predict(
     return data
 
 
+def with_finite_end(step: Transitions, steps: Reducer, key: Key) -> Reducer:
+    """Return ``steps`` without those whose next entry is a terminal state that is not finite."""
+    stored = step.entries.dense(key, ahead=True)
+    if stored is None or not stored.is_floating_point() or is_known_finite(stored):
+        return steps
+    usable = stored.isfinite() | ~step.inputs.terminal(key, stored)
+    return _within(steps, all_to(usable, step.ndim + step.layout.declared_dims(key)))
+
+
+def _within(steps: Reducer, mask: Tensor) -> Reducer:
+    return Reducer(meet(steps.mask, mask), steps.weights, steps.reduction, steps.distributed, steps.loss_weights)
+
+
 def with_known_next(step: Transitions, steps: Reducer, keys: Iterable[Key]) -> Reducer:
     """Return ``steps`` without those that have no true next value of these inputs.
 
     The reader puts something in its place at the cut of a compact batch, and where a terminal state is not finite.
     That serves a bootstrap, but is nothing to predict.
     """
-    known = None
     for key in keys:
         seen = step.input(key, ahead=True)
         for leaf, _ in leaves(key, seen) if isinstance(seen, TensorDictBase) else [(key, seen)]:
-            stored, unknown = step.entries.dense(leaf, ahead=True), step.inputs.stand_ins.get(leaf)
-            known = meet(known, None if unknown is None else ~unknown)
-            if stored is not None and stored.is_floating_point() and not is_known_finite(stored):
-                usable = stored.isfinite() | ~step.inputs.terminal(leaf, stored)
-                known = meet(known, all_to(usable, step.ndim + step.layout.declared_dims(leaf)))
-    if known is None:
-        return steps
-    return Reducer(meet(steps.mask, known), steps.weights, steps.reduction, steps.distributed, steps.loss_weights)
+            unknown = step.inputs.stand_ins.get(leaf)
+            steps = with_finite_end(step, steps if unknown is None else _within(steps, ~unknown), leaf)
+    return steps
+
+
+def leading_dims(step: Transitions, steps: Reducer, key: Key, x: Tensor) -> int:
+    """Return how many leading dimensions of an entry are steps and agents. The rest are its features."""
+    ndim = step.ndim + step.layout.declared_dims(key)
+    if steps.mask is not None and step.layout.for_agents(steps.mask, step.masks.group, key, x):
+        return max(ndim, steps.mask.ndim)
+    return ndim

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from rlcore.functional import ranks
+from rlcore.functional.moments import percentiles
 from rlcore.functional.reduction import Reducer
 from rlcore.functional.shapes import InputError, check_unit_interval
 from rlcore.objectives.parts.precision import sparing
@@ -38,18 +39,24 @@ class ReturnRange(nn.Module):
         """Return ``max(min_scale, high - low)``."""
         return (self.high - self.low).clamp_min(self.min_scale)
 
+    def normalize(self, value_target: Tensor) -> Tensor:
+        """Return values divided by the scale."""
+        return value_target / self.scale()
+
+    def denormalize(self, normalised_value: Tensor) -> Tensor:
+        """Undo ``normalize``."""
+        return normalised_value * self.scale()
+
     @torch.no_grad()
     def update(self, returns: Tensor, steps: Reducer | None = None) -> None:
-        """Move towards the quantiles of the returns. With none that count, stay."""
+        """Move towards the quantiles of the returns. Where those are not finite, or none count, stay."""
         steps = steps or Reducer()
-        values, live = steps.keep(returns.detach(), torch.inf).flatten(), steps.live(returns).flatten()
+        values, live = steps.keep(returns.detach()).flatten(), steps.live(returns).flatten()
         if steps.distributed:
             (values, live), _ = ranks.joined(values, live)
-        ordered, count = values.sort().values.to(self.low.dtype), live.sum()
-        for average, quantile in zip((self.low, self.high), self.quantiles, strict=True):
-            place = (count - 1).clamp_min(0).to(average.dtype).view(1) * quantile
-            found = ordered[place.floor().long()].lerp(ordered[place.ceil().long()], place.frac())
-            average.copy_(torch.where(count > 0, average.lerp(found, self.rate), average))
+        low, high = percentiles(values.to(self.low.dtype), live, [100 * quantile for quantile in self.quantiles])
+        for average, found in ((self.low, low), (self.high, high)):
+            average.copy_(torch.where((high - low).isfinite(), average.lerp(found, self.rate), average))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # In half precision a small step would round to nothing.

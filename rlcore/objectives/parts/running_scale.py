@@ -33,6 +33,10 @@ class RunningScale:
         """The scale, with shape ``[1]``."""
         return self._coefficient("pi_scale")[None]
 
+    @value.setter
+    def value(self, value: Tensor) -> None:
+        self._loss.coefficient_set.take("pi_scale", value.reshape(()))
+
     @property
     def tau(self) -> Tensor:
         """The share of a batch in the average."""
