@@ -4,17 +4,18 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import torch
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 
 from rlcore.batch.errors import show
-from rlcore.batch.keys import BatchKeys, Key, parts
+from rlcore.batch.keys import BatchKeys, Key, is_under, join, parts
 from rlcore.batch.transitions import Transitions
 from rlcore.core.arguments import with_all_arguments
 from rlcore.core.coefficients import Coefficient
 from rlcore.core.terms import Outputs
 from rlcore.functional.reduction import Reduction
-from rlcore.functional.shapes import InputError, widen
+from rlcore.functional.shapes import InputError, align, widen
 from rlcore.functional.value import distance_loss
 from rlcore.networks.calling import reads
 from rlcore.objectives.common import LossModule
@@ -30,10 +31,9 @@ class ACTLoss(LossModule):
 
     The mean is over a chunk's steps and action dimensions, and the divergence is summed over the latent's. Reads
     ``observation``, and ``action_chunk`` of shape ``[..., steps, action]``. A ``loss_mask_key`` of shape
-    ``[..., steps]`` leaves out a chunk's padded steps. Also returns ``loss_reconstruction`` and ``loss_kl``, which are
-    detached and no part of ``total``.
+    ``[..., steps]`` leaves out a chunk's padded steps, and such a ``loss_weight`` weighs its steps. Also returns
+    ``loss_reconstruction`` and ``loss_kl``, which are detached and no part of ``total``.
 
-    >>> import torch
     >>> from tensordict import TensorDict
     >>> from tensordict.nn import TensorDictModule
     >>> layer = torch.nn.Linear(3, 10)
@@ -71,11 +71,17 @@ class ACTLoss(LossModule):
 
     def compute(self, step: Transitions) -> Outputs:
         chunk = self._chunk(step)
-        given = {key: step.now[step.find(role)[0]] for key, role in self._renamed().items()}
+        if "observation" in step.keys.chosen:
+            step.find("observation")
+        given = {key: step.now[join(step.find(role)[0], rest)] for key, (role, rest) in self._renamed().items()}
         result = self.actor.run(step.now.with_entries(given))
         predicted, mu, log_var = (widen(self.actor.written(result, role)) for role in ("action_pred", "mu", "log_var"))
         errors = distance_loss(step.keep(predicted), chunk, "l1")
-        reconstruction = errors.sum((-2, -1)) / step.live(errors).sum((-2, -1)).clamp_min(1)
+        shares = step.live(errors).to(errors.dtype)
+        if step.loss_weights is not None and step.loss_weights.ndim > errors.ndim - 2:  # ``reduce`` takes their mean.
+            shares = step.keep(shares * align(step.loss_weights, errors.shape, "loss_weight").to(errors.dtype))
+        total = shares.sum((-2, -1))
+        reconstruction = (shares * errors).sum((-2, -1)) / torch.where(total == 0, 1, total)
         if mu.shape != log_var.shape or mu.shape[:-1] != reconstruction.shape:
             raise InputError(
                 f"mu has shape {list(mu.shape)} and log_var has shape {list(log_var.shape)}. Make the actor give one "
@@ -83,7 +89,7 @@ class ACTLoss(LossModule):
             )
         kl = (mu.square() + log_var.expm1() - log_var).sum(-1) / 2
         return {
-            "loss_act": step.reduce(reconstruction + self.kl_weight * kl),
+            "loss_act": step.reduce(reconstruction + self.kl_weight.to(kl.dtype) * kl),
             "loss_reconstruction": step.reduce(reconstruction.detach()),
             "loss_kl": step.reduce(kl.detach()),
         }
@@ -98,16 +104,19 @@ class ACTLoss(LossModule):
             )
         return chunk
 
-    def _renamed(self) -> dict[Key, str]:
-        """Return the actor's inputs that stand for an accepted key, each with its role."""
-        place = parts(self.batch_reader.keys.group or ())
-        inputs = [key for key in reads(self.actor_network) if parts(key)[:-1] in ((), place)]
-        return {key: parts(key)[-1] for key in inputs if parts(key)[-1] in ("observation", "action_chunk")}
+    def _renamed(self) -> dict[Key, tuple[str, tuple[str, ...]]]:
+        """Return the actor's inputs that stand for an accepted key, each with its role and its place in that entry."""
+        inputs, found = reads(self.actor_network), {}
+        for role in ("observation", "action_chunk"):
+            name, stored = join(self.batch_reader.keys.group or (), role), getattr(self.tensor_keys, role)
+            name = stored if any(is_under(key, stored) for key in inputs) else name
+            found.update({key: (role, parts(key)[len(parts(name)) :]) for key in inputs if is_under(key, name)})
+        return found
 
     def list_inputs(self) -> list[Key]:
         renamed = self._renamed()
         others = [key for key in reads(self.actor_network) if key not in renamed]
-        return [*self.batch_reader.named(*renamed.values(), "action_chunk"), *others]
+        return [*self.batch_reader.named(*[role for role, _ in renamed.values()], "action_chunk"), *others]
 
     def list_outputs(self) -> list[Key]:
         return ["loss_act", "loss_reconstruction", "loss_kl"]

@@ -9,7 +9,9 @@ from tensordict import TensorDict
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 from torch.distributions import Distribution
+from torchrl.data import Composite
 
+from rlcore.batch.errors import show
 from rlcore.batch.keys import BatchKeys, Key
 from rlcore.batch.transitions import Transitions
 from rlcore.compat.outputs import ScalarOutputMode, checked_output_mode, with_summaries
@@ -17,10 +19,11 @@ from rlcore.compat.overrides import overridable
 from rlcore.core.arguments import with_all_arguments
 from rlcore.core.terms import Outputs
 from rlcore.functional.reduction import Reduction
-from rlcore.functional.shapes import any_to, widen
+from rlcore.functional.shapes import InputError, any_to, widen
 from rlcore.functional.value import Distance, distance_loss
-from rlcore.networks.calling import reads
-from rlcore.networks.distributions import Head
+from rlcore.networks.actions import Spec
+from rlcore.networks.calling import reads, writes
+from rlcore.networks.distributions import Discrete, wrap
 from rlcore.networks.policy import Policy
 from rlcore.objectives.common import LossModule
 from rlcore.objectives.parts.bellman import checked_distance
@@ -43,6 +46,11 @@ class _SequenceKeys(BatchKeys):
 def _stored_action(step: Transitions) -> Tensor:
     action: Tensor = step.action_at(step.find("action_target")[0], step)
     return action.detach()
+
+
+def _inputs(keys: _SequenceKeys, actor: TensorDictModuleBase) -> list[Key]:
+    """Return TorchRL's ``in_keys``, whose order is that of positional tensors."""
+    return sorted([keys.action_target, keys.action_pred, *reads(actor)], key=str)
 
 
 @with_all_arguments
@@ -82,12 +90,18 @@ class DTLoss(LossModule):
             self.to(device)
 
     def compute(self, step: Transitions) -> Outputs:
-        action, predicted = widen(_stored_action(step)), self.actor(step.now)
-        action = action.unsqueeze(-1) if (*action.shape, 1) == predicted.shape else action
-        return {"loss": step.reduce(distance_loss(step.keep(predicted), action, self.loss_function))}
+        action, predicted = widen(_stored_action(step)), self.actor.written(self.actor.run(step.now), "action_pred")
+        if not predicted.is_floating_point():
+            raise InputError(
+                f"actor_network writes {show(self.tensor_keys.action_pred)} as {predicted.dtype}, which has no "
+                "gradient. For discrete actions, use BCLoss or OnlineDTLoss."
+            )
+        if action.shape == (*predicted.shape, 1) or predicted.shape == (*action.shape, 1):
+            action = action.reshape(predicted.shape)
+        return {"loss": step.reduce(distance_loss(step.keep(widen(predicted)), action, self.loss_function))}
 
     def list_inputs(self) -> list[Key]:
-        return [self.tensor_keys.action_target, *reads(self.actor_network)]
+        return _inputs(self.tensor_keys, self.actor_network)
 
     def list_outputs(self) -> list[Key]:
         return ["loss"]
@@ -141,6 +155,11 @@ class OnlineDTLoss(LossModule):
         self.samples_mc_entropy, self.scalar_output_mode = samples_mc_entropy, checked_output_mode(scalar_output_mode)
 
     def compute(self, step: Transitions) -> Outputs:
+        if "action_pred" in step.keys.chosen and step.key("action_pred") not in writes(self.actor_network):
+            raise InputError(
+                f"actor_network does not write {show(step.key('action_pred'))}. It writes "
+                f"{show(writes(self.actor_network))}: name the right one with set_keys(action_pred=...)."
+            )
         self.entropy_temperature.keep_within_bounds()
         policy, action = self.actor.policy(step.now), _stored_action(step)
         head, alpha = policy.head, self.alpha
@@ -160,14 +179,23 @@ class OnlineDTLoss(LossModule):
     @overridable
     def get_entropy_bonus(self, dist: Distribution | Policy) -> Tensor:
         """Return the entropy of each action; of a continuous one, from ``samples_mc_entropy`` draws."""
-        head, count = dist.head if isinstance(dist, Policy) else Head(dist), self.samples_mc_entropy
-        return -head.rsample(count)[1].mean(0) if head.reparameterised else head.entropy(count)
+        head, count = dist.head if isinstance(dist, Policy) else wrap(dist), self.samples_mc_entropy
+        if count < 1:
+            raise InputError(f"samples_mc_entropy is {count}. Pass 1 or more.")
+        # The log-probability of a one-hot sample has no gradient on average, although the sample is reparameterised.
+        is_drawn = head.reparameterised and not isinstance(head.closed_form(), Discrete)
+        return -head.rsample(count)[1].mean(0) if is_drawn else head.entropy(count)
+
+    def get_action_spec(self) -> Spec | None:
+        """Return the actor's spec of ``action_pred``, which gives the size of ``action_target`` too."""
+        spec: Spec | None = getattr(self.actor_network, "spec", None)
+        return spec.get(self.tensor_keys.action_pred, None) if isinstance(spec, Composite) else spec
 
     def pack_outputs(self, outputs: Outputs, size: torch.Size) -> TensorDict:
         return with_summaries(outputs, self.reduction, self.scalar_output_mode, size)
 
     def list_inputs(self) -> list[Key]:
-        return [self.tensor_keys.action_target, *reads(self.actor_network)]
+        return _inputs(self.tensor_keys, self.actor_network)
 
     def list_outputs(self) -> list[Key]:
         return ["loss_log_likelihood", "loss_entropy", "loss_alpha", "alpha", "entropy"]

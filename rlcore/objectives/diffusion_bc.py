@@ -36,8 +36,8 @@ class DiffusionBCLoss(LossModule):
 
         loss_diffusion_bc = (score(sqrt(abar_k) a + sqrt(1 - abar_k) eps, s, k) - eps)^2
 
-    Each step draws its own level ``k``, uniformly, and its own normal ``eps``. Reads ``observation`` and ``action``,
-    which start as the actor's input and output. Returns ``loss_diffusion_bc``.
+    Each step draws its own level ``k``, uniformly, and its own normal ``eps``. Reads ``action``, and
+    ``observation``, which starts as the actor's input. Returns ``loss_diffusion_bc``.
 
     >>> import torchrl
     >>> from rlcore import toy
@@ -64,7 +64,7 @@ class DiffusionBCLoss(LossModule):
         for name in ("add_noise", "score_network", "num_steps"):
             if not hasattr(getattr(actor_network, "module", None), name):
                 raise TypeError(f"actor_network.module has no {name}. Pass a torchrl.modules.DiffusionActor.")
-        self.adopt_keys(observation=actor_network.in_keys[0], action=actor_network.out_keys[0])
+        self.adopt_keys(observation=actor_network.in_keys[0])
 
     def compute(self, step: Transitions) -> Outputs:
         diffusion = cast(_Diffusion, self.actor_network.module)

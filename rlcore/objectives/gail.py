@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
+from tensordict import TensorDict
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 
+from rlcore.batch.entries import leaves
 from rlcore.batch.errors import show
-from rlcore.batch.keys import BatchKeys, Key
+from rlcore.batch.keys import BatchKeys, Key, is_under, join, parts
 from rlcore.batch.transitions import Frame, Transitions
 from rlcore.core.arguments import with_all_arguments
 from rlcore.core.coefficients import Coefficient
@@ -26,10 +30,23 @@ _COUNTERPARTS = {"expert_observation": "collector_observation", "expert_action":
 _LOWEST_LOG = -100.0  # As in torch's binary cross-entropy.
 
 
-def _log(probability: Tensor) -> Tensor:
-    """The logarithm, which at 0 is finite and has no gradient."""
-    is_zero = probability == 0
-    return probability.masked_fill(is_zero, 1).log().masked_fill(is_zero, _LOWEST_LOG)
+def _cross_entropy(probability: Tensor, label: Tensor) -> Tensor:
+    """torch's binary cross-entropy, which here also runs under autocast, and passes a NaN on."""
+    message = "discriminator_network gives a number outside [0, 1]. End it with a sigmoid."
+    refuse_if(((probability < 0) | (probability > 1)).any(), message)
+    right = torch.where(label == 1, probability, 1 - probability)
+    return -right.masked_fill(right == 0, 1).log().masked_fill(right == 0, _LOWEST_LOG)
+
+
+def _leaves(key: Key, entry: Tensor | TensorDict) -> list[tuple[Key, Tensor]]:
+    return [(key, entry)] if isinstance(entry, Tensor) else list(leaves(key, entry))
+
+
+def _between(first: Tensor, second: Tensor) -> Tensor:
+    """Draw each number between two others. Integers, such as one-hot actions and pixels, become floats."""
+    share = torch.rand_like(first, dtype=torch.get_default_dtype())
+    dtype = first.dtype if first.is_floating_point() else share.dtype
+    return torch.lerp(first.to(dtype), second.to(dtype), share.to(dtype))
 
 
 @with_all_arguments
@@ -70,6 +87,9 @@ class GAILLoss(LossModule):
 
     discriminator_network: TensorDictModuleBase
     gp_lambda: Coefficient
+    #: The error of each output against its label, which is 1 for the expert. For a discriminator that gives logits,
+    #: assign ``torch.nn.BCEWithLogitsLoss(reduction="none")``.
+    loss_function: Callable[[Tensor, Tensor], Tensor]
 
     def __init__(
         self,
@@ -84,75 +104,84 @@ class GAILLoss(LossModule):
             "discriminator_network", discriminator_network, "discriminator_pred", role="model"
         )
         self.add_coefficients(gp_lambda=gp_lambda)
-        self.use_grad_penalty = use_grad_penalty
+        self.use_grad_penalty, self.loss_function = use_grad_penalty, _cross_entropy
 
     def compute(self, step: Transitions) -> Outputs:
         expert, policy = self._inputs(step)
-        if self.discriminator.behaviour(step.now.with_entries(expert)).time in ("past", "whole episode"):
+        frames = [self._frame(step, side) for side in (expert, policy)]
+        if self.discriminator.behaviour(frames[0]).time in ("past", "whole episode"):
             raise InputError(
                 "discriminator_network remembers earlier steps, and the batch cannot say where the policy's episodes "
                 "end. Make each sequence one entry of a batch that has no time dimension."
             )
         # One pass, so that batch statistics cannot tell the two apart.
-        both = self.discriminator(Frame.concatenate([step.now.with_entries(one) for one in (expert, policy)]))
-        of_expert, of_policy = (self._checked(step, half) for half in both.chunk(2))
-        errors = -_log(of_expert) - _log(1 - of_policy)
+        outputs = (
+            self.discriminator(Frame.concatenate(frames)).chunk(2) if step.ndim else map(self.discriminator, frames)
+        )
+        of_expert, of_policy = outputs
+        errors = self._errors(step, of_expert, 1) + self._errors(step, of_policy, 0)
         if not self.use_grad_penalty:
             return {"loss": step.reduce(errors)}
         penalty = self.gp_lambda.to(errors.dtype) * step.reduce(self._penalties(step, expert, policy), "mean")
         return {"loss": step.reduce(errors + penalty), "gp_loss": penalty.detach()}
 
     def _inputs(self, step: Transitions) -> tuple[dict[Key, Tensor], dict[Key, Tensor]]:
-        """Return what the discriminator reads of the expert's steps, and the policy's under the same keys."""
-        roles = {step.key(role): role for role in _COUNTERPARTS}
-        expert, policy = {}, {}
-        for key in reads(self.discriminator_network):
-            if key not in roles:
+        """Return the tensors that the discriminator reads of the expert's steps, and the policy's under those keys."""
+        read, expert, policy = reads(self.discriminator_network), {}, {}
+        for key in read:
+            if not any(is_under(key, step.key(role)) for role in _COUNTERPARTS):
                 raise InputError(
                     f"discriminator_network reads {show(key)}, of which the batch has no version for the policy. Name "
                     "it with set_keys(expert_observation=...) or set_keys(expert_action=...), or make it part of one."
                 )
-            own = step.find(_COUNTERPARTS[roles[key]])[0]
-            expert[key], policy[key] = step.now[step.find(roles[key])[0]].detach(), step.now[own].detach()
-            if expert[key].shape != policy[key].shape:
-                raise InputError(
-                    f"{show(key)} has shape {list(expert[key].shape)} and {show(own)} has shape "
-                    f"{list(policy[key].shape)}. Store the expert's and the policy's steps in one form."
-                )
+        for roles in _COUNTERPARTS.items():
+            keys = [key for key in read if is_under(key, step.key(roles[0]))]
+            if not keys and step.keys.chosen.keys().isdisjoint(roles):
+                continue
+            root, own_root = (step.find(role)[0] for role in roles)
+            for key, value in [leaf for one in keys for leaf in _leaves(one, step.now[one])]:
+                own = join(own_root, parts(key)[len(parts(root)) :])
+                expert[key], policy[key] = value.detach(), step.now[own].detach()
+                if value.shape != policy[key].shape:
+                    raise InputError(
+                        f"{show(key)} has shape {list(value.shape)} and {show(own)} has shape "
+                        f"{list(policy[key].shape)}. Store the expert's and the policy's steps in one form."
+                    )
         return expert, policy
 
-    def _checked(self, step: Transitions, output: Tensor) -> Tensor:
+    def _frame(self, step: Transitions, side: dict[Key, Tensor]) -> Frame:
+        """Lay one side's tensors over the batch, also within each TensorDict that the discriminator reads whole."""
+        nested = [key for key in reads(self.discriminator_network) if key not in side]
+        return step.now.with_entries({**side, **{key: TensorDict(side, step.batch_size)[key] for key in nested}})
+
+    def _errors(self, step: Transitions, output: Tensor, label: int) -> Tensor:
         step.layout.numbers(self.tensor_keys.discriminator_pred, output)  # It refuses several numbers for a step.
-        probability = step.keep(output, 0.5)
-        message = "discriminator_network gives a number outside [0, 1]. End it with a sigmoid."
-        refuse_if(((probability < 0) | (probability > 1)).any(), message)
-        return probability
+        errors = self.loss_function(step.keep(output, 0.5), torch.full_like(output, label))
+        if errors.shape != output.shape:
+            raise InputError('loss_function does not give one error for each step. Build it with reduction="none".')
+        return errors
 
     def _penalties(self, step: Transitions, expert: dict[Key, Tensor], policy: dict[Key, Tensor]) -> Tensor:
         """Return ``(|grad D| - 1)^2`` for each step."""
-        mixed, is_trained = {}, torch.is_grad_enabled()
-        for key in [key for key in map(step.key, _COUNTERPARTS) if key in expert]:
-            if not expert[key].is_floating_point():
-                raise InputError(
-                    f"{show(key)} is {expert[key].dtype}, and the penalty needs its gradient. Store floats."
-                )
-            share = torch.rand_like(expert[key])
-            mixed[key] = ((1 - share) * expert[key] + share * policy[key]).requires_grad_()
-        with torch.enable_grad():
-            probability = per_step(self.discriminator(step.now.with_entries(mixed)), step.ndim)
+        is_trained, is_inferring = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+        with torch.inference_mode(False) if is_inferring else nullcontext(), torch.enable_grad():
+            mixed = {key: _between(expert[key], policy[key]).requires_grad_() for key in expert}
+            output = per_step(self.discriminator(self._frame(step, mixed)), step.ndim)
+            counted = step.keep(torch.ones_like(output))
             slopes = torch.autograd.grad(
-                step.keep(probability).sum(), list(mixed.values()), create_graph=is_trained, materialize_grads=True
+                output, list(mixed.values()), counted, create_graph=is_trained, materialize_grads=True
             )
         for key, slope in zip(mixed, slopes, strict=True):
-            if slope.shape[: probability.ndim] != probability.shape:
+            if slope.shape[: output.ndim] != output.shape:
                 raise InputError(
                     f"{show(key)} is not one for each agent, so no agent has a gradient penalty of its own."
                 )
-        flat = torch.cat([widen(slope).reshape(*probability.shape, -1) for slope in slopes], -1)
+        flat = torch.cat([widen(slope).reshape(*output.shape, -1) for slope in slopes], -1)
         return torch.square(torch.linalg.vector_norm(flat, dim=-1) - 1)
 
     def list_inputs(self) -> list[Key]:
-        return [*self.batch_reader.named(*_COUNTERPARTS, *_COUNTERPARTS.values()), *reads(self.discriminator_network)]
+        named = self.batch_reader.named(*_COUNTERPARTS, *_COUNTERPARTS.values())
+        return sorted([*named, *reads(self.discriminator_network)], key=str)  # The order of positional tensors.
 
     def list_outputs(self) -> list[Key]:
         return ["loss", "gp_loss"] if self.use_grad_penalty else ["loss"]

@@ -109,6 +109,6 @@ class RNDLoss(LossModule):
 
 
 def _checked(fraction: float) -> float:
-    if not 0 < fraction <= 1:
-        raise InputError(f"update_fraction is {fraction}. Pass a number in (0, 1].")
+    if not 0 <= fraction <= 1:
+        raise InputError(f"update_fraction is {fraction}. Pass a number in [0, 1].")
     return fraction

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal, get_args
 
@@ -22,6 +23,7 @@ from rlcore.functional.host import refuse_if
 from rlcore.functional.reduction import Reduction
 from rlcore.functional.shapes import InputError, expand, pair, widen
 from rlcore.networks.calling import reads
+from rlcore.networks.distributions import Head
 from rlcore.networks.policy import policy_keys
 from rlcore.objectives.common import LossModule
 from rlcore.objectives.parts import triplets
@@ -34,6 +36,14 @@ ActorAction = Literal["mode", "rsample"]
 
 def _cross_entropy(logits: Tensor, target: Tensor) -> Tensor:
     return F.binary_cross_entropy_with_logits(logits, target, reduction="none")
+
+
+def _mode(head: Head) -> Tensor:
+    """The most likely action, which need not be the deterministic one; that one where there is no closed form."""
+    with suppress(AttributeError, RuntimeError):
+        mode: Tensor = head.distribution.mode
+        return mode
+    return head.mode()
 
 
 @with_all_arguments
@@ -123,8 +133,10 @@ class TransitiveQLoss(LossModule):
         is_listed = isinstance(qvalue_network, list | tuple | nn.ModuleList)
         count = len(qvalue_network) if is_listed and num_qvalue_nets == 2 else num_qvalue_nets  # type: ignore[arg-type]
         self.actor = self.add_network("actor_network", actor_network, "action")
-        self.adopt_keys(**policy_keys(actor_network, None))
         self.critic = self.add_network("qvalue_network", qvalue_network, "value", copies=count, target=True)
+        written = policy_keys(actor_network, None)
+        if written.get("action") in reads(self.critic.module):
+            self.adopt_keys(**written)
         if oracle_qvalue_network is None:
             self.oracle = self.add_optional_network("oracle_qvalue_network", None)
         else:
@@ -154,7 +166,8 @@ class TransitiveQLoss(LossModule):
                     f"{network.name} does not read {show(keys.goal)}. Add it to in_keys, or call set_keys(goal=...)."
                 )
         records.find("action")
-        records.find("observation", required=False)  # The networks name their inputs, but a moved key must be there.
+        if "observation" in records.keys.chosen:  # The networks name their inputs, but a named key must be there.
+            records.find("observation")
         return super().read_batch(triplets.towards(records, start, end, role))
 
     def compute(self, step: Transitions) -> Outputs:
@@ -202,7 +215,7 @@ class TransitiveQLoss(LossModule):
             )
         anchor = self._towards(step, ANCHOR, POLICY_GOAL, "policy_goal")
         policy = self.actor.policy(anchor.now)
-        mode = policy.head.mode()
+        mode = _mode(policy.head)
         if not (policy.head.reparameterised and mode.is_floating_point()):
             raise InputError("no gradient passes through the policy's actions. Use a distribution such as TanhNormal.")
         action = mode if self.actor_action == "mode" else policy.head.rsample()[0]

@@ -20,7 +20,7 @@ def gail(loss, batch, use_grad_penalty=True, gp_lambda=10):
     value = -(network(*expert).log() + (1 - network(*own)).log()).mean()
     if not use_grad_penalty:
         return {"loss": value}
-    between = torch.cat([torch.lerp(a, b, torch.rand_like(a)) for a, b in zip(expert, own, strict=True)], -1)
+    between = torch.cat([a + torch.rand(a.shape) * (b - a) for a, b in zip(expert, own, strict=True)], -1)
     slopes = torch.vmap(torch.func.grad(lambda x: network(x).sum()))(between.flatten(0, 1))
     penalty = gp_lambda * (slopes.norm(dim=-1) - 1).square().mean()
     return {"loss": value + penalty, "gp_loss": penalty.detach()}

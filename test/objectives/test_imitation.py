@@ -6,8 +6,9 @@ import pytest
 import torch
 import torch.distributions as D
 import torchrl.modules as rl
+from peers import needs
 from rows import ROWS
-from rows.imitation import CHUNK, both_sides, chunk_actor, chunks, diffusion_actor, discriminator
+from rows.imitation import CHUNK, both_sides, bounded_actor, chunk_actor, chunks, diffusion_actor, discriminator
 from support import FixedNoise, assert_same, evaluate, spoil
 from tensordict import TensorDict
 from tensordict.nn import TensorDictModule, TensorDictSequential
@@ -228,6 +229,135 @@ def test_the_penalty_is_reported_without_gradients_too():
             assert_close(loss(batch).to_dict(), expected.to_dict())
 
 
+def test_the_penalty_is_reported_in_inference_mode_and_for_a_single_step():
+    loss, batch = GAILLoss(discriminator(), use_grad_penalty=True), both_sides((2,)).set(MASK, torch.arange(2) < 1)
+    with FixedNoise():
+        expected = loss(batch).detach().to_dict()
+        assert_close(loss(batch[0]).to_dict(), expected)
+        with torch.inference_mode():
+            assert_close(loss(batch).to_dict(), expected)
+
+
+def test_the_penalty_takes_one_hot_actions_as_numbers():
+    loss, batch = GAILLoss(discriminator(), use_grad_penalty=True), both_sides((4,))
+    batch["action"], batch["collector_action"] = torch.eye(2)[[0, 1, 1, 0]], torch.eye(2)[[1, 1, 0, 0]]
+    stored = batch.clone().update(batch.select("action", "collector_action").to(torch.long))
+    assert_same(evaluate(loss, stored), evaluate(loss, batch))
+
+
+@pytest.mark.parametrize(
+    "reads", [[("observation", "x"), ("observation", "y")], ["observation"]], ids=["leaves", "all"]
+)
+def test_the_discriminator_reads_nested_observations_of_both_sides(reads):
+    flat, batch = discriminator(), both_sides((8,))
+    nested = batch.clone()
+    for key in ("observation", "collector_observation"):
+        nested[key] = TensorDict(x=batch[key][:, :1], y=batch[key][:, 1:], batch_size=[8])
+    joins = TensorDictModule(
+        lambda x, y=None: torch.cat([x["x"], x["y"]] if y is None else [x, y], -1), reads, ["flat"]
+    )
+    network = TensorDictSequential(joins, TensorDictModule(flat.module, ["flat", "action"], ["d_logits"]))
+    assert_close(GAILLoss(network)(nested)["loss"], GAILLoss(flat)(batch)["loss"])
+    for one in (batch, nested):  # The penalty's point is then the same, whatever is drawn.
+        one.update({"collector_observation": one["observation"].clone(), "collector_action": one["action"]})
+    found, expected = (GAILLoss(own, use_grad_penalty=True)(data) for own, data in ((network, nested), (flat, batch)))
+    assert_close(found["gp_loss"], expected["gp_loss"])
+
+
+def test_an_assigned_loss_function_takes_logits():
+    network, batch = discriminator(), both_sides((8,))
+    loss = GAILLoss(network)
+    expected = loss(batch)["loss"]
+    del network.module[-1]
+    loss.loss_function = nn.BCEWithLogitsLoss(reduction="none")
+    assert_close(loss(batch)["loss"], expected)
+    loss.loss_function = nn.BCEWithLogitsLoss()
+    with pytest.raises(ValueError, match='reduction="none"'):
+        loss(batch)
+
+
+@needs("torchrl 0.15", "this comparison")
+@pytest.mark.parametrize("name", ["GAILLoss", "DTLoss"])
+def test_positional_tensors_come_in_torchrls_order(name):
+    losses = [NAMED[name].make(library=library) for library in ("rlcore", "torchrl")]
+    for loss in losses:
+        loss.set_keys(**{"collector_action" if name == "GAILLoss" else "action_target": "stored"})
+    assert losses[0].in_keys == losses[1].in_keys
+
+
+@pytest.mark.parametrize(
+    ("name", "network", "role"),
+    [
+        ("GAILLoss", lambda: discriminator(inputs=3, reads=["observation"]), "collector_action"),
+        ("OnlineDTLoss", bounded_actor, "action_pred"),
+        (
+            "ACTLoss",
+            lambda: TensorDictModule(chunk_actor().module, ["state", CHUNK], chunk_actor().out_keys),
+            "observation",
+        ),
+    ],
+)
+def test_a_named_key_that_is_nowhere_is_refused(name, network, role):
+    loss = NAMED[name].build([network()])
+    loss.set_keys(**{role: "nowhere"})
+    with pytest.raises((KeyError, ValueError), match=f'{name}.*"nowhere"'):
+        loss(NAMED[name].batch().set("state", torch.zeros(3, 6, 3).double()))
+
+
+def test_the_target_entropy_is_known_when_the_target_has_a_key_of_its_own():
+    loss = OnlineDTLoss(bounded_actor())
+    loss.set_keys(action_target="action_cat")
+    assert loss.target_entropy == -2
+    loss.samples_mc_entropy = 0
+    with pytest.raises(ValueError, match="samples_mc_entropy is 0"):
+        loss(toy.batch().rename_key_("action", "action_cat"))
+
+
+def test_the_entropy_of_one_hot_actions_is_exact_with_its_gradient():
+    layer, batch = nn.Linear(3, 4), toy.batch().set("action", torch.eye(4).long().repeat(2, 1))
+    trunk = TensorDictModule(layer, ["observation"], ["logits"])
+    loss = OnlineDTLoss(rl.ProbabilisticActor(trunk, ["logits"], distribution_class=rl.OneHotCategorical))
+    found, expected = -loss(batch)["loss_entropy"], D.Categorical(logits=layer(batch["observation"])).entropy().mean()
+    assert_close(*[(one, torch.autograd.grad(one, layer.weight)) for one in (found, expected)])
+
+
+def test_the_transformer_takes_one_number_in_either_shape_and_refuses_an_index():
+    layer, batch = nn.Sequential(nn.Linear(3, 1), nn.Flatten(0)), toy.batch().set("action", torch.ones(8, 1))
+    found = DTLoss(TensorDictModule(layer, ["observation"], ["action"]))(batch)["loss"]
+    assert_close(found, (layer(batch["observation"]) - 1).square().mean())
+    with pytest.raises(ValueError, match="DTLoss.*int64, which has no gradient"):
+        DTLoss(toy.categorical_actor())(toy.batch(discrete=True))
+
+
+def test_a_diffusion_policy_clones_the_action_and_not_its_own_stored_output():
+    actor, batch = diffusion_actor(out_keys=["own"]), toy.batch()
+    expected = evaluate(DiffusionBCLoss(diffusion_actor(score_network=actor.module.score_network)), batch)
+    assert_same(evaluate(DiffusionBCLoss(actor), batch.set("own", torch.zeros(8, 2))), expected)
+
+
+def test_weights_for_a_chunks_steps_weigh_those_steps():
+    actor, batch, weights = chunk_actor(), chunks((4,)), torch.rand(4, 5)
+    with FixedNoise():
+        errors = (actor.module(batch["observation"], batch[CHUNK])[0] - batch[CHUNK]).abs().mean(-1)
+        found = ACTLoss(actor)(batch.set("loss_weight", weights))["loss_reconstruction"]
+    assert_close(found, (weights * errors).sum() / weights.sum())
+    assert ACTLoss(actor)(chunks((1,))[0])["loss_act"].dtype is torch.float32
+
+
+def test_the_chunk_actor_gets_a_nested_observation_and_one_that_is_the_teams():
+    plain, batch = chunk_actor(), chunks((4, 2))
+    batch["observation"] = batch["observation"][:, :1].expand(4, 2, 3)
+    expected = evaluate(ACTLoss(plain), batch)
+    loss = ACTLoss(TensorDictModule(plain.module, [("observation", "state"), "action_chunk"], plain.out_keys))
+    loss.set_keys(observation="seen")
+    assert_same(evaluate(loss, batch.clone().rename_key_("observation", ("seen", "state"))), expected)
+    keys = chunk_actor(("agents",))
+    loss = ACTLoss(TensorDictModule(plain.module, ["observation", keys.in_keys[1]], keys.out_keys))
+    loss.set_group("agents")
+    team = TensorDict(observation=batch["observation"], agents=batch.clone(), batch_size=[4])
+    assert_same(evaluate(loss, team.set(("agents", "observation"), torch.zeros(4, 2, 3))), expected)
+
+
 def test_the_padded_end_of_a_chunk_does_not_count():
     actor, batch = chunk_actor(), chunks((4,))
     loss, real = ACTLoss(actor, reduction="none"), torch.arange(5) < torch.tensor([[5], [3], [1], [0]])
@@ -260,4 +390,5 @@ def test_rnd_takes_pixels_and_leaves_out_a_next_observation_that_is_unknown():
     with pytest.raises(ValueError, match="shares parameters"):
         RNDLoss(predictor, predictor)
     with pytest.raises(ValueError, match="update_fraction"):
-        RNDLoss(predictor, target, update_fraction=0)
+        RNDLoss(predictor, target, update_fraction=25)
+    assert RNDLoss(predictor, target, update_fraction=0)(toy.batch())["loss_predictor"] == 0

@@ -214,3 +214,20 @@ def test_a_discrete_policy_and_options_out_of_range_are_refused():
     for options in ({"discount": 1.0}, {"expectile": 0.0}):
         with pytest.raises(ValueError, match=r"Pass values in \(0, 1\)"):
             build(**options)
+
+
+def test_the_mode_is_the_most_likely_action_and_not_the_mean():
+    actor, batch = goal_actor(kind=rl.TruncatedNormal), triplets((6, 4))
+    anchors = batch[:, 0].set("goal", batch["observation"][:, 3])
+    expected = (actor.get_dist(anchors).mode - anchors["action"]).square().mean()
+    assert_close(TransitiveQLoss(actor, goal_critic())(batch)["bc_mse"], expected)
+
+
+def test_the_action_is_the_one_that_the_critic_reads():
+    actor, critic, batch = goal_actor(), goal_critic(), triplets((6, 4))
+    expected = evaluate(TransitiveQLoss(actor, critic, num_qvalue_nets=1), batch)[0]
+    other = rl.ProbabilisticActor(actor[0], ["loc", "scale"], ["own"], distribution_class=rl.IndependentNormal)
+    batch["own"] = torch.zeros(6, 4, 2)
+    assert_close(evaluate(TransitiveQLoss(other, critic, num_qvalue_nets=1), batch)[0], expected)
+    critic.in_keys, batch["own"] = ["observation", "goal", "own"], batch.pop("action")
+    assert_close(evaluate(TransitiveQLoss(other, critic, num_qvalue_nets=1), batch)[0], expected)
