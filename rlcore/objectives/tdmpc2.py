@@ -342,10 +342,6 @@ class TdMpc2Loss(LossModule):
         """Turn on ``with_actor``."""
         self.with_actor = True
 
-    def reset(self) -> None:
-        """Return ``pi_scale`` to 1."""
-        self.pi_scale = 1.0
-
     def list_inputs(self) -> list[Key]:
         ahead = [join("next", key) for key in self._observations()]
         return [

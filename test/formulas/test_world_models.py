@@ -192,7 +192,7 @@ def test_tdmpc2(options, change):
         expected = tdmpc2(networks, batch, **options)
         assert expected["pi_scale"] > 1 or "scale_tau" not in options  # At its floor it would show nothing.
         assert_agree(loss, loss(batch), expected)
-        loss.reset()
+        loss.pi_scale = 1.0
         total, parts = loss.model_loss(batch)
         actor, _ = loss.actor_loss_from_latents(parts["actor_latents"])
     assert_close(total, expected["loss_consistency"] + expected["loss_reward"] + expected["loss_value"], **EXACT)

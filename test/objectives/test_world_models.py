@@ -301,6 +301,7 @@ def test_the_scale_moves_only_in_training_and_on_steps_that_count(loss):
     assert loss.pi_scale == 1 and nothing == 0
     assert_close(loss.scale(torch.arange(101.0), update=True)[-1], torch.tensor(100 / 45.5))
     loss.scale.value = torch.tensor([4.0])
+    loss.reset()  # As in TorchRL, a loop may call this between batches.
     assert loss.pi_scale == 4
 
 
@@ -319,7 +320,7 @@ def test_padding_on_either_side_gives_the_shorter_sequences_result(loss):
     short.horizon = 2
     expected = evaluate(short, batch)
     for places, real in (([0, 1, 1], [True, True, False]), ([0, 0, 1], [False, True, True])):
-        loss.reset()
+        loss.pi_scale = 1.0
         assert_same(evaluate(loss, padded(batch[:, places], torch.tensor(real).expand(6, 3))), expected)
 
 
