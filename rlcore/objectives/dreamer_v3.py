@@ -12,14 +12,13 @@ from torch import Tensor
 
 from rlcore.batch.episodes import PADDING_MASK
 from rlcore.batch.keys import BatchKeys, Key, Setting, join, team_key
-from rlcore.batch.masks import meet
 from rlcore.batch.transitions import Transitions
 from rlcore.core.arguments import with_all_arguments
 from rlcore.core.coefficients import Coefficient
 from rlcore.core.protocol import Visit
 from rlcore.core.terms import Outputs, without_data
 from rlcore.functional.categorical import categorical_kl_balanced, categorical_kl_terms
-from rlcore.functional.shapes import InputError
+from rlcore.functional.shapes import InputError, both
 from rlcore.functional.two_hot import symexp, symlog, two_hot_cross_entropy, two_hot_decode, two_hot_encode
 from rlcore.objectives.common import LossModule
 from rlcore.objectives.dreamer_v3_actor import DreamerV3ActorLoss
@@ -160,9 +159,10 @@ class DreamerV3Loss(LossModule):
 
     def _with_named_mask(self, imagined: TensorDictBase) -> TensorDictBase:
         """Put the imagined steps' mask where the critic's loss looks for one."""
-        key = self.value_loss.loss_mask_key
-        mask = meet(imagined.get(PADDING_MASK), imagined.get(LEFT_IN, None))
-        return imagined if key is None or key == "auto" else imagined.set(key, mask)
+        key, real = self.value_loss.loss_mask_key, imagined.get(PADDING_MASK)
+        if key is None or key == "auto":
+            return imagined
+        return imagined.set(key, both(real, imagined.get(LEFT_IN, real), "a mask"))
 
     def read_batch(self, batch: TensorDictBase) -> Transitions:
         """Return the batch with no mask: each loss reads its own."""

@@ -166,7 +166,7 @@ class DreamerV3ActorLoss(LossModule):
         scale = self.retnorm.scale()[0].to(returns.dtype) if self.return_normalization else returns.new_ones(())
 
         objective, entropy, bonus = returns, torch.zeros_like(returns), self.entropy_bonus
-        has_entropy = torch.compiler.is_compiling() or not bonus.is_cpu or bonus.tolist() != 0
+        has_entropy = torch.compiler.is_compiling() or not bonus.is_cpu or bool(bonus.tolist())
         if not (self.use_reinforce or self.actor.facts.samplers or hasattr(self.actor_model, "get_dist")):
             refuse_if(bonus != 0, "actor_model has no distribution. Pass entropy_bonus=0.")
         elif has_entropy or self.use_reinforce:
