@@ -147,10 +147,10 @@ class FQLLoss(LossModule):
         noise = noise_like(self._stored_action(step))
         with torch.no_grad():
             action = self._output("actor_sample", step.next, noise)
-        next_value = self._target_value(step.next.with_action(action))
-        target = self.value_estimator.target(step, next_value, lambda: self._target_value(step.now))
+            next_value = self._target_value(step.next.with_action(action))
+            target = self.value_estimator.target(step, next_value, lambda: self._target_value(step.now))
         errors = ensemble_distance(self.critic.value(step.now), target, "l2")
-        statistics = {"td_error": step.keep(errors.detach().amax(0)), "target_value": step.keep(target.detach())}
+        statistics = {"td_error": step.keep(errors.detach().amax(0)), "target_value": step.keep(target)}
         return self.reduce_loss(errors.mean(0), step), statistics
 
     @overridable
@@ -208,7 +208,6 @@ class FQLLoss(LossModule):
         detached: Tensor = action.detach()
         return detached
 
-    @torch.no_grad()
     def _target_value(self, frame: Frame) -> Tensor:
         check_choice("q_aggregation", self.q_aggregation, get_args(Aggregation))
         values = self.critic.target.value(frame)

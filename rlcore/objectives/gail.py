@@ -72,7 +72,7 @@ class GAILLoss(LossModule):
 
     Args:
         discriminator_network: reads the expert's keys, and writes ``discriminator_pred``. That is a probability,
-            although its default key is "d_logits".
+            although its default key is "d_logits". For logits, assign another ``loss_function``.
         use_grad_penalty: add ``gp_loss``.
         gp_lambda: its weight.
     """
@@ -141,7 +141,9 @@ class GAILLoss(LossModule):
             root, own_root = (step.find(role)[0] for role in roles)
             for key, value in [leaf for one in keys for leaf in _leaves(one, step.now[one])]:
                 own = join(own_root, parts(key)[len(parts(root)) :])
-                expert[key], policy[key] = value.detach(), step.now[own].detach()
+                expert[key], policy[key] = value, step.now[own]
+                if roles[0] == "expert_action":  # Its graph would lead into the policy.
+                    expert[key], policy[key] = value.detach(), policy[key].detach()
                 if value.shape != policy[key].shape:
                     raise InputError(
                         f"{show(key)} has shape {list(value.shape)} and {show(own)} has shape "

@@ -98,8 +98,8 @@ class RNDLoss(LossModule):
         """Return the observation, and the steps that truly have it."""
         first, *rest = parts(self.tensor_keys.observation)
         if first != "next" or not rest:
-            return step.now[step.find("observation")[0]].detach(), step.states
-        return step.next[join(*rest)].detach(), with_known_next(step, step.states, [join(*rest)])
+            return step.now[step.find("observation")[0]], step.states
+        return step.next[join(*rest)], with_known_next(step, step.states, [join(*rest)])
 
     def list_inputs(self) -> list[Key]:
         return self.batch_reader.named("observation")

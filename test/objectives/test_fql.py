@@ -77,6 +77,12 @@ def test_one_seed_gives_torchrls_draws_and_numbers(group):
     assert_close(*results)
 
 
+def test_no_gradient_reaches_a_learnt_reward():
+    batch = toy.batch()
+    reward = batch["next", "reward"].requires_grad_()
+    assert torch.autograd.grad(plain()(batch)["loss_qvalue"], reward, allow_unused=True) == (None,)
+
+
 def test_noise_in_the_batch_is_not_the_losss():
     loss, batch = plain(), toy.batch()
     assert_same(evaluate(loss, batch.clone().set("noise", torch.full((8, 2), torch.nan))), evaluate(loss, batch))

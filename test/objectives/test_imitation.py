@@ -264,6 +264,18 @@ def test_the_discriminator_reads_nested_observations_of_both_sides(reads):
     assert_close(found["gp_loss"], expected["gp_loss"])
 
 
+@needs("torchrl 0.15", "this comparison")
+@pytest.mark.parametrize(("name", "key"), [("GAILLoss", "observation"), ("RNDLoss", ("next", "observation"))])
+def test_an_encoder_outside_the_loss_gets_torchrls_gradient(name, key):
+    row, grads = NAMED[name], []
+    networks, batch = row.networks(), row.data((3, 6))
+    for library in ("rlcore", "torchrl"):
+        loss, features = row.make(copy.deepcopy(networks), library), batch[key].clone().requires_grad_()
+        torch.manual_seed(1)
+        grads += torch.autograd.grad(loss(batch.clone().set(key, features))[loss.out_keys[0]], features)
+    assert_close(*grads)
+
+
 def test_an_assigned_loss_function_takes_logits():
     network, batch = discriminator(), both_sides((8,))
     loss = GAILLoss(network)
