@@ -82,7 +82,7 @@ def compare(name, loss, batch, count, **options):
     found = {key: torch.zeros_like(p) if p.grad is None else p.grad for key, p in loss.named_parameters()}
     close({key: found[key] for key in grads}, grads, rtol=1e-5, atol=1e-6)
     assert list(out.keys()) == list(expected.keys())
-    assert all(type(x) is torch.Tensor for x in (*out.values(), *loss.buffers()))
+    assert all(type(x) is torch.Tensor for x in (*out.values(True, True), *loss.buffers()))
     for key, value in expected.items():
         if out[key].shape == value.shape:  # The others have a number for each step.
             close({key: out[key]}, {key: value})
