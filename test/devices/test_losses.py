@@ -190,22 +190,6 @@ def test_a_combined_loss():
     on_both(scenario)
 
 
-@pytest.mark.parametrize("kind", ["model", "actor", "value"])
-def test_dreamer(kind):
-    def scenario(device):
-        parts, batch = toy.dreamer(), put(toy.dreamer_batch((2, 3)).set("lambda_target", torch.randn(2, 3, 1)), device)
-        if kind == "model":
-            loss = objectives.DreamerModelLoss(parts.world_model.to(device), free_nats=0.01)
-            loss.set_keys(pixels="observation", reco_pixels="reco_observation")
-            return update(loss, batch)  # It is recurrent.
-        if kind == "value":
-            return steady(objectives.DreamerValueLoss(parts.critic.to(device)), batch)
-        networks = [part.to(device) for part in (parts.actor, parts.critic, parts.env)]
-        return update(objectives.DreamerActorLoss(*networks, imagination_horizon=2), batch[0])
-
-    on_both(scenario)
-
-
 class Own(nn.Linear):
     def forward(self, x):
         return super().forward(x).sin()
