@@ -11,7 +11,7 @@ from tensordict.nn import TensorDictModule
 from torch.testing import assert_close
 
 import rlcore
-from rlcore import objectives, toy
+from rlcore import Transitions, objectives, toy
 from rlcore.objectives import value
 
 pytestmark = needs("torch 2.13", "one graph")
@@ -109,3 +109,13 @@ def test_a_module_of_the_users_own(name, direct):
     rlcore.Learner(loss)
     with rlcore.set_direct_calls(direct):
         assert_compiles(loss, toy.batch())
+
+
+def test_a_gamma_for_each_step_at_sizes_that_vary():
+    def discount(batch):
+        return value.Trace(Transitions(batch, keys, keys), gamma, torch.zeros(5, 4)).gamma
+
+    keys, gamma = value.TD0Estimator(gamma=0.5, value_network=None).batch_reader.keys, torch.rand(5, 4)
+    compiled = torch.compile(discount, backend="eager", fullgraph=True, dynamic=True)
+    torch._dynamo.mark_static(gamma)  # Only the batch's sizes are symbols.
+    assert_close(compiled(toy.batch(size=(5, 4))), gamma)

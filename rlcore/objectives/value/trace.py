@@ -136,7 +136,8 @@ class Trace:
         if not x.ndim:  # Beside a single step's value, which has no dimension either, its dtype would win.
             return x if self.next_value.ndim else x.to(self.next_value.dtype)
         step, size, streams = self.step, self.step.batch_size, self.step.layout.streams
-        fits = x.ndim >= step.ndim and all(a in (1, b) for a, b in zip(x.shape, size, strict=False))
+        # Not `in`, which torch.compile cannot trace on sizes that vary.
+        fits = x.ndim >= step.ndim and all(a == 1 or a == b for a, b in zip(x.shape, size, strict=False))
         if any(x is one for one in self.for_each_stream) or (x.ndim == 1 and streams and not fits):
             if len(x) != streams:
                 raise InputError(
