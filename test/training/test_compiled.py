@@ -135,6 +135,12 @@ def replacing_data(m, x):
     return m.layer(x) / m.total
 
 
+def after_a_long_list():
+    module = nn.Identity()
+    module.table = list(range(60_000))
+    return nn.Sequential(module, nn.Linear(2, 2))
+
+
 class ClippedByNumPy(torch.autograd.Function):
     forward = staticmethod(lambda _, x: x.clone())
     backward = staticmethod(lambda _, grad: grad.clamp_max(float(np.median(grad.numpy()))))
@@ -151,6 +157,7 @@ UNTRACEABLE = {
         lambda m, x: m.layer(x) * torch.rand(2, generator=torch.Generator().manual_seed(3))
     ),
     "too large to watch": lambda: cloning(lambda m, x: m.layer(x), table=np.zeros(10**6)),
+    "too many Python objects": lambda: cloning(lambda m, x: m.last(m.layer(x)), last=after_a_long_list()),
     "loss.actor_network.module.calls changes": lambda: cloning(counting, calls=0),
     "Tensor.numpy": lambda: cloning(lambda m, x: m.layer(torch.from_numpy(np.sin(x.numpy())))),
     "Python or NumPy": lambda: cloning(lambda m, x: m.layer(x) * m.dice.random(), dice=np.random.default_rng(0)),

@@ -183,10 +183,10 @@ class Snapshot:
                 self.places[id(value)] = None
             return self._note(path, ("again", self._numbered[id(value)][0]))
         self._numbered[id(value)] = (len(self._numbered), value)
-        if len(self._items) > _MOST_ITEMS:
-            self.problem = self.problem or f"{path} leads to too many Python objects to watch"
-        elif isinstance(value, Tensor):
+        if isinstance(value, Tensor):  # Even past the limit, as the optimiser's parameters must be known.
             self._visit_tensor(value, path)
+        elif len(self._items) > _MOST_ITEMS:
+            self.problem = self.problem or f"{path} leads to too many Python objects to watch"
         elif isinstance(value, nn.Module):
             self._visit_object(value, path, _DEPTH)
         elif not depth or isinstance(value, _CLOSED) or getattr(type(value), "is_opaque_to_snapshots", False):
