@@ -224,6 +224,8 @@ class CombinedLoss(LossModule):
             own = own.copy() if keys else own
             out, weight = loss(own), getattr(self, f"weight_{name}")
             handed_on[name], outputs = out[1] if isinstance(out, tuple) else None, without_data(out).items()
+            if not any(is_term_name(key) for key, _ in outputs) and loss.terms_of(out):
+                raise InputError(f"{name!r} returns its term under another key. Give it one that starts with 'loss_'.")
             results.append((name, {key: x * weight.to(x.dtype) if is_term_name(key) else x for key, x in outputs}))
             for key in [] if name in self.inputs else keys:
                 written = own.get(key, None)

@@ -3,6 +3,7 @@ import copy
 import pytest
 import torch
 from support import FixedNoise
+from tensordict import TensorDict
 from torch.testing import assert_close
 
 import rlcore
@@ -68,3 +69,11 @@ def test_mistakes():
         rlcore.CombinedLoss({"clone": bc}, {"clonee": 2.0})
     with pytest.raises(ValueError, match="loss_a_b_bc"):
         rlcore.CombinedLoss({"a": rlcore.CombinedLoss({"b": bc}), "a_b": bc})
+
+
+def test_a_term_that_would_not_be_minimised_is_refused():
+    cost = objectives.ExponentialQuadraticCost()
+    cost.set_keys(loss_cost="cost")
+    batch = TensorDict(observation={"mean": torch.ones(4, 2), "var": torch.eye(2).expand(4, 2, 2)}, batch_size=[4])
+    with pytest.raises(ValueError, match="'far' returns its term under another key"):
+        rlcore.CombinedLoss({"far": cost})(batch)
