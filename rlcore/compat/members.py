@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterable, Sequence
-from typing import Literal, Protocol, Self, cast, overload
+from collections.abc import Callable, Iterable, MutableMapping, Sequence
+from typing import Literal, Protocol, Self, TypeVar, cast, overload
 
 import torch
-from tensordict import TensorDict
+from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModuleBase, TensorDictSequential
 from torch import Tensor, nn
 
@@ -16,6 +16,7 @@ from rlcore.batch.keys import Key, Setting
 from rlcore.networks.calling import reads, writes
 from rlcore.networks.direct.slots import buffers_of, children, parameters_of
 
+T = TypeVar("T")
 OLDER_SPELLINGS = {
     "entropy_coef": "entropy_coeff",
     "critic_coef": "critic_coeff",
@@ -25,6 +26,15 @@ NO_UPDATER = (
     "has target networks and no updater, so they never move. Create SoftUpdate(loss, tau=...) or HardUpdate(loss) "
     "and step it, or train with rlcore.Learner."
 )
+
+
+_BATCH_NAMES = ("tensordict", "input_tensordict", "sample", "fake_data")
+
+
+def pop_batch(keywords: MutableMapping[str, T]) -> TensorDictBase | None:
+    """Take out a batch that was passed by the name that it has in one of TorchRL's methods."""
+    name = next((name for name in _BATCH_NAMES if isinstance(keywords.get(name), TensorDictBase)), None)
+    return None if name is None else cast(TensorDictBase, keywords.pop(name))
 
 
 class _Loss(Protocol):
@@ -162,6 +172,7 @@ _COMPUTED: dict[str, Callable[[nn.Module], object]] = {
     "SEP": lambda _: ".",
     "TARGET_NET_WARNING": lambda _: NO_UPDATER,
     "device": _device,
+    "out_keys_source": lambda module: module.list_outputs(),  # type: ignore[operator]
     "vmap_randomness": lambda _: "different",
     "deactivate_vmap": lambda _: False,
     "vectorized": lambda _: True,

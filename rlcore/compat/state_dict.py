@@ -16,6 +16,7 @@ _RENAMED = {
     "gamma": "_value_estimator.gamma",
 }
 _DERIVED = ("_target_entropy", "alpha_init", "_value_estimator.")
+_NO_BOUND = 20.0  # Beside a min_alpha, TorchRL saves log(1e9) where no max_alpha was given.
 _UNSAVED = ("_value_estimator.", "_others.0.")
 
 
@@ -56,6 +57,9 @@ def translate(
     for name in getattr(loss, "torchrl_unused", ()):
         state.pop(prefix + name, None)
     theirs = {key[len(prefix) :]: state.pop(key) for key in list(state) if key.startswith(prefix)}
+    if "max_log_alpha" not in own and theirs.get("max_log_alpha", 0) > _NO_BOUND:
+        del theirs["max_log_alpha"]
+    unsaved = dict(loss.named_buffers(remove_duplicate=False))  # TorchRL saves those that are not persistent too.
     mine: dict[str, Tensor] = {}
     for key, value in theirs.items():
         holder, _, rest = key.partition(".")
@@ -70,7 +74,8 @@ def translate(
             continue
         names = [f"{home}.{rest}" for home in homes[holder]]
         if names[0] not in own:
-            mine[key] = value  # Reported as unexpected, under the name that the user's file has.
+            if names[0] not in unsaved:
+                mine[key] = value  # Reported as unexpected, under the name that the user's file has.
             continue
         expected = None if torch.nn.parameter.is_lazy(own[names[0]]) else own[names[0]].shape
         members: Sequence[Tensor] = (

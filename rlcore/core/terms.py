@@ -10,6 +10,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from rlcore.batch.transitions import Transitions
+from rlcore.compat.members import pop_batch
 from rlcore.compat.overrides import overridable
 from rlcore.core.protocol import Loss
 from rlcore.functional.reduction import Reducer
@@ -55,9 +56,12 @@ def term(method: Callable[Concatenate[Owner, Transitions, P], T]) -> Callable[Co
     """
 
     @functools.wraps(method)
-    def on_any_batch(self: Owner, batch: Batch, /, *args: P.args, **kwargs: P.kwargs) -> T:
+    def on_any_batch(self: Owner, batch: Batch | None = None, /, *args: P.args, **kwargs: P.kwargs) -> T:
         if isinstance(batch, Transitions):
             return method(self, batch, *args, **kwargs)
-        return self.run_in_loss_modes(lambda: method(self, self.read_batch(batch), *args, **kwargs))
+        given = pop_batch(kwargs) if batch is None else batch
+        if given is None:
+            raise TypeError(f"{type(self).__name__}.{method.__name__}: there is no batch. Pass a TensorDict first.")
+        return self.run_in_loss_modes(lambda: method(self, self.read_batch(given), *args, **kwargs))
 
     return overridable(on_any_batch, takes_step=True)

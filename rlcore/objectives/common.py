@@ -274,6 +274,8 @@ class LossModule(TensorDictModuleBase):
 
     def forward(self, tensordict: TensorDictBase | Tensor | None = None, *args: Tensor, **tensors: Tensor) -> Any:
         """Return the outputs as a TensorDict; given tensors as keywords, as a tuple in ``out_keys`` order."""
+        if tensordict is None and len(tensors) == 1 and next(iter(tensors)) not in self.in_keys:
+            tensordict = members.pop_batch(tensors)
         if tensordict is None or isinstance(tensordict, Tensor):
             given, also = () if tensordict is None else (tensordict, *args), reads(*self.network_modules())
             batch = self.batch_reader.from_keywords(given, tensors, self.in_keys, also)

@@ -159,3 +159,31 @@ def test_a_coefficient_that_was_turned_on_later_is_restored(tmp_path):
     Learner(used).save(tmp_path / "run.pt")
     Learner(fresh).load(tmp_path / "run.pt")
     assert fresh.target_entropy == -7
+
+
+def test_a_term_takes_its_batch_as_a_keyword():
+    loss, batch = objectives.DDPGLoss(toy.deterministic_actor(), toy.action_critic(), delay_value=False), toy.batch()
+    assert_close(loss.loss_value(tensordict=batch), loss.loss_value(batch))
+    with pytest.raises(TypeError, match="loss_value: there is no batch"):
+        loss.loss_value()
+
+
+def test_out_keys_source_outlasts_a_selection():
+    loss = objectives.DDPGLoss(toy.deterministic_actor(), toy.action_critic())
+    every = list(loss.out_keys)
+    loss.select_out_keys("loss_actor")
+    assert loss.out_keys_source == every != loss.out_keys
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_torchrls_state_loads_with_what_it_saves_needlessly():
+    def make(library, **options):
+        actor = toy.gaussian_actor()
+        actor[0].module.register_buffer("unsaved", torch.ones(2), persistent=False)
+        return library.SACLoss(actor, toy.action_critic(), min_alpha=0.5, target_entropy=-2.0, **options)
+
+    ours, theirs = make(objectives), make(peer)
+    ours.load_state_dict(theirs.state_dict())
+    assert_close(list(ours.actor_network.parameters()), list(theirs.actor_network.parameters()))
+    with pytest.raises(RuntimeError, match="max_log_alpha"):
+        ours.load_state_dict(make(peer, max_alpha=2.0).state_dict())

@@ -1,12 +1,13 @@
 """On clean data, each loss in ``rows`` gives TorchRL's keys, values and gradients."""
 
 import copy
+import inspect
 
 import pytest
 import torch
 from peers import needs
 from rows import ROWS, cast, each_row
-from support import outputs
+from support import FixedNoise, outputs
 from tensordict import unravel_key
 from torch.testing import assert_close
 
@@ -44,3 +45,19 @@ def test_in_keys_and_out_keys(row):
     for name in ("in_keys", "out_keys"):
         if name not in row.apart and hasattr(theirs, name):
             assert set(getattr(ours, name)) == set(map(unravel_key, getattr(theirs, name))), name
+
+
+@each_row("peer")
+def test_every_public_member_of_torchrls_class_exists(row):
+    ours, theirs = row.make(), type(row.make(library="torchrl"))
+    assert [
+        name for name in dir(theirs) if name[0] != "_" and not hasattr(type(ours), name) and not hasattr(ours, name)
+    ] == []
+
+
+@each_row("peer")
+def test_the_batch_may_be_passed_by_torchrls_name_for_it(row):
+    loss, batch = row.build().eval(), row.batch()
+    name = list(inspect.signature(type(row.make(library="torchrl")).forward).parameters)[1]
+    with FixedNoise():
+        assert_close(outputs(loss(**{name: batch})), outputs(loss(batch)))
