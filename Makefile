@@ -35,9 +35,9 @@ $(OLDEST_FOLDER)/installed: | install
 test-oldest: $(OLDEST_FOLDER)/installed
 	PYTHONPATH=$(CURDIR)/$(OLDEST_FOLDER) $(BIN)/pytest --quiet --numprocesses 2 --dist worksteal $(OLDEST_TESTS) $(ARGS)
 
-# The examples need the tested versions.
+# The examples need the tested versions, and so do the networks in these docstrings.
 test-oldest-all:
-	$(MAKE) test-oldest OLDEST_TESTS=--ignore=test/examples
+	$(MAKE) test-oldest OLDEST_TESTS="$(addprefix --ignore=,test/examples $(patsubst %,rlcore/objectives/%.py,diffusion_bc fql tdmpc2))"
 
 lint: install
 	$(BIN)/ruff check .

@@ -39,11 +39,10 @@ class DiffusionBCLoss(LossModule):
     Each step draws its own level ``k``, uniformly, and its own normal ``eps``. Reads ``action``, and
     ``observation``, which starts as the actor's input. Returns ``loss_diffusion_bc``.
 
-    >>> import torchrl
+    >>> from torchrl.modules import DiffusionActor
     >>> from rlcore import toy
-    >>> if hasattr(torchrl.modules, "DiffusionActor"):  # It is newer than torchrl 0.11.
-    ...     actor = torchrl.modules.DiffusionActor(action_dim=2, obs_dim=3, num_steps=10)
-    ...     DiffusionBCLoss(actor)(toy.batch())["loss_diffusion_bc"].backward()
+    >>> actor = DiffusionActor(action_dim=2, obs_dim=3, num_steps=10)
+    >>> DiffusionBCLoss(actor)(toy.batch())["loss_diffusion_bc"].backward()
 
     Args:
         actor_network: torchrl's ``DiffusionActor``, or a ``TensorDictModule`` whose module likewise has ``num_steps``,

@@ -80,18 +80,18 @@ class TdMpc2Loss(LossModule):
 
     It needs the networks of torchrl 0.15:
 
-    >>> from hydra.utils import instantiate  # doctest: +SKIP
+    >>> from hydra.utils import instantiate
     >>> from rlcore import Learner, toy
     >>> from rlcore.objectives import SoftUpdate
-    >>> from torchrl.trainers.algorithms import configs  # doctest: +SKIP
+    >>> from torchrl.trainers.algorithms import configs
     >>> sizes = {"action_dim": 2, "latent_dim": 8, "mlp_dim": 16}
-    >>> loss = TdMpc2Loss(  # doctest: +SKIP
+    >>> loss = TdMpc2Loss(
     ...     instantiate(configs.TdMpc2WorldModelConfig(observation_dim=3, **sizes)),
     ...     instantiate(configs.TdMpc2PolicyPriorConfig(**sizes)),
     ...     instantiate(configs.TdMpc2QEnsembleConfig(**sizes)),
     ... )
-    >>> learner = Learner(loss, target_updater=SoftUpdate(loss, tau=0.01), max_grad_norm=20.0)  # doctest: +SKIP
-    >>> "loss_actor" in learner.step(toy.batch(size=(4, 3)))  # doctest: +SKIP
+    >>> learner = Learner(loss, target_updater=SoftUpdate(loss, tau=0.01), max_grad_norm=20.0)
+    >>> "loss_actor" in learner.step(toy.batch(size=(4, 3)))
     True
 
     Args:

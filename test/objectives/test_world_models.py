@@ -1,12 +1,10 @@
 """What the one-step world model, PILCO's cost and TD-MPC2 learn, and their own edge cases."""
 
 import copy
-import doctest
 from types import SimpleNamespace
 
 import pytest
 import torch
-from peers import require
 from rows.world_models import ALL_TERMS, beliefs, layer, one_step_model, sequences, tdmpc2_networks
 from support import FixedNoise, Opaque, assert_same, evaluate
 from tensordict import TensorDict
@@ -248,14 +246,6 @@ def test_torchrls_own_stepper_trains_tdmpc2_as_it_trains_torchrls():
         results.append((metrics, [network.state_dict() for network in own], loss.scale.value))
     assert loss.pi_scale > 1
     assert_close(*results, check_dtype=False, rtol=1e-4, atol=1e-5)
-
-
-def test_the_example_of_tdmpc2_runs():
-    require("torchrl 0.15", "TD-MPC2")
-    source = TdMpc2Loss.__doc__.replace("# doctest: +SKIP", "")
-    example = doctest.DocTestParser().get_doctest(source, {"TdMpc2Loss": TdMpc2Loss}, "TdMpc2Loss", None, 0)
-    failed, attempted = doctest.DocTestRunner().run(example)
-    assert attempted and not failed
 
 
 @pytest.mark.parametrize("inside", [False, True], ids=["alone", "combined"])
