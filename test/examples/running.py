@@ -24,6 +24,7 @@ SERVER.set_forkserver_preload(
     [
         *("rlcore.objectives", "rlcore.functional.kernel", "torch._dynamo", "torchrl.collectors", "torchrl.envs"),
         *("torchrl.record.loggers", "hydra", "matplotlib.figure", "matplotlib.backends.backend_agg", "vmas"),
+        *("gymnasium", "pettingzoo", "networkx", "torch._inductor.compile_fx", "torch.export.pt2_archive._package"),
     ]
 )
 
