@@ -64,8 +64,8 @@ class patch_torchrl:
     """Make later imports from ``torchrl.objectives`` and its submodules give rlcore's classes and functions.
 
     Call it before importing the library that is to switch, such as BenchMARL. A module that has already imported one
-    of these names keeps TorchRL's, and a warning names it. What rlcore lacks stays TorchRL's, and so do ``LossModule``
-    and ``ValueEstimators``, which serve both libraries.
+    of these names keeps TorchRL's, and a warning names it. What rlcore lacks stays TorchRL's, and so does what serves
+    both libraries, such as ``LossModule`` and ``ValueEstimators``.
 
     It holds in this process until ``undo`` or the end of a ``with`` block. A second call changes nothing, and nor does
     undoing that one.

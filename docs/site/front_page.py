@@ -7,8 +7,8 @@ from sphinx.application import Sphinx
 
 
 def front_page(readme: str) -> str:
-    """Return the README as seen from ``docs/``, with a menu in the order of its table."""
-    pages = re.findall(r"^\| \[(.+?)\]\(docs/(\w+)\.md\)", readme, re.MULTILINE)
+    """Return the README as seen from ``docs/``, with a menu in the order of its last table."""
+    pages = re.findall(r"^\| \[(.+?)\]\(docs/(\w+)\.md\)", readme.rpartition("\n\n")[2], re.MULTILINE)
     manual = "\n".join(f"{title} <{name}>" for title, name in pages)
     menus = {"Manual": manual, "API": "reference/index"}
     trees = [f"```{{toctree}}\n:hidden:\n:caption: {caption}\n\n{entries}\n```\n" for caption, entries in menus.items()]
