@@ -23,15 +23,16 @@ from rlcore.objectives import ClipPPOLoss, CombinedLoss, GAILLoss
 class Config(Options):
     dataset: str | None = None
     episodes: int = option(20, 1, 10_000)  # to record, where there is no dataset
-    envs: int = option(32, 1, 1024)
-    steps: int = option(100, 1, 10_000)  # of each environment in an iteration
-    iterations: int = option(50, 1, 10**7)
+    envs: int = option(16, 1, 1024)
+    # Of each environment in an iteration. With less than an episode, the discriminator sees one phase of it at a time.
+    steps: int = option(200, 1, 10_000)
+    iterations: int = option(80, 1, 10**7)
     width: int = option(64, 1, 4096)
     epochs: int = option(5, 1, 1000)
     minibatch_size: int = option(256, 1, 10**6)
-    lr: float = option(2e-3, 0)
-    gamma: float = option(0.95, 0, 1)
-    gp_lambda: float = option(0.1, 0)
+    lr: float = option(1e-3, 0)
+    gamma: float = option(0.98, 0, 1)
+    gp_lambda: float = option(0.0, 0)  # the weight of a penalty on the discriminator's gradient
     eval_interval: int = option(10, 0)
     eval_episodes: int = option(100, 1, 1024)
 
@@ -39,9 +40,9 @@ class Config(Options):
 class Discriminator(nn.Module):
     """Gives the probability that a step is the expert's."""
 
-    def __init__(self, expert_steps: Tensor, width: int) -> None:
+    def __init__(self, inputs: int, width: int) -> None:
         super().__init__()
-        self.logit = parts.mlp(expert_steps.shape[-1], 1, width)
+        self.logit = parts.mlp(inputs, 1, width)
 
     def forward(self, observation: Tensor, action: Tensor) -> Tensor:
         return self.logit(torch.cat([observation, action], -1)).sigmoid()
@@ -57,13 +58,13 @@ def train(config: Config) -> None:
     observations = Normalizer(expert["observation"].shape[-1])
     observations.update(expert["observation"])
     actor, policy, critic = networks(env, observations, config.width)
-    discriminator = Discriminator(torch.cat([expert["observation"], expert["action"]], -1), config.width)
+    discriminator = Discriminator(sum(x.shape[-1] for x in expert.values()), config.width)
 
     ppo = ClipPPOLoss(actor, critic, entropy_coeff=0.0, critic_coeff=0.25, normalize_advantage=True)
     ppo.make_value_estimator(gamma=config.gamma, lmbda=0.9)
     gail = GAILLoss(
         TensorDictModule(discriminator, ["expert_observation", "expert_action"], ["d_logits"]),
-        use_grad_penalty=True,
+        use_grad_penalty=config.gp_lambda > 0,
         gp_lambda=config.gp_lambda,
     )
     gail.set_keys(
