@@ -13,6 +13,7 @@ Setting: TypeAlias = Key | list[Key] | Literal[False] | None  # what set_keys ta
 
 TRAJECTORY_IDS = ("collector", "traj_ids")
 FLAGS = ("done", "terminated", "truncated")
+_DEFAULT_GROUP = "agents"  # The mixers' default keys lie in it, and another group takes its place.
 # Entries that a team may share among its agents, and those that only a team has.
 SHARED_ROLES = frozenset({"reward", "done", "terminated", "loss_weight"})
 TEAM_ROLES = frozenset({"priority_weight", "steps_to_next_obs", "global_value", "valid", "pad_mask", "traj_ids"})
@@ -152,7 +153,7 @@ class KeyMap:
                 setattr(self.names, role, self._shared[role][0])
             elif not isinstance(default, str) and parts(default)[0] == "next":
                 setattr(self.names, role, join("next", group, default[1:]))
-            elif not isinstance(default, str) and not placed:
+            elif not (placed or isinstance(default, str) or default[0] == _DEFAULT_GROUP):
                 setattr(self.names, role, join(group, default))
             elif not placed:
                 moved = [self._moved(one, group, written) for one in each(key)]
