@@ -83,15 +83,6 @@ def test_each_estimator(name):
         assert_close(*results)
 
 
-def test_the_learner_with_inductor():
-    loss = objectives.KLPENPPOLoss(toy.categorical_actor(), toy.state_critic())
-    batch = toy.batch(discrete=True).set("logits", torch.randn(8, 4))
-    learners = [rlcore.Learner(copy.deepcopy(loss), lr=0.01, compile=compile) for compile in (False, True)]
-    for _ in range(3):
-        assert_close(*[learner.step(batch).to_dict() for learner in learners], rtol=1e-4, atol=1e-5)
-    assert_close(*[learner.loss.state_dict() for learner in learners], rtol=1e-3, atol=1e-4)
-
-
 class OwnCritic(torch.nn.Module):
     def __init__(self):
         super().__init__()

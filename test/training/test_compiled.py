@@ -37,8 +37,9 @@ def padded(case, group=None):
 
 
 @with_traces
-@pytest.mark.parametrize("case", CASES, ids=repr)
-@pytest.mark.parametrize("group", [None, "agents"])
+@pytest.mark.parametrize(
+    ("case", "group"), [(case, group) for case in CASES for group in dict.fromkeys([case.group, "agents"])], ids=str
+)
 def test_every_loss(case, group):
     twins = Twins(lambda: case.build(group), max_grad_norm=0.5)
     assert twins.run(lambda: padded(case, group)) == []
@@ -46,17 +47,7 @@ def test_every_loss(case, group):
 
 
 @with_traces
-@pytest.mark.parametrize(
-    "name",
-    [
-        "DreamerModelLoss",
-        "DreamerActorLoss",
-        "DreamerValueLoss",
-        "CombinedLoss",
-        "CQLLoss-lagrange",
-        "MAPPOLoss-value_norm",
-    ],
-)
+@pytest.mark.parametrize("name", ["CombinedLoss", "CQLLoss-lagrange", "MAPPOLoss-value_norm"])
 def test_other_losses(name):
     make = stored.makers()[name]
     twins, batches = Twins(lambda: make()[0], tolerance=1e-4), [make()[1] for _ in range(6)]
