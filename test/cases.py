@@ -1,5 +1,6 @@
 """One row for each loss. The contract, parity, compile and distributed suites all read this table."""
 
+import os
 import warnings
 from dataclasses import dataclass, field
 from functools import partial
@@ -301,3 +302,9 @@ CASES = [
     Case("MPOLoss", SOFT, {"num_samples": 3}),
     Case("MPOLoss", (toy.categorical_actor, partial(values, name="action_value")), discrete=True),
 ]
+COMPILES_ALL = "RLCORE_COMPILE_ALL" in os.environ
+
+
+def sample_of_cases(*names):
+    """Return the first row of each name, for a test that takes seconds for each; with RLCORE_COMPILE_ALL, every row."""
+    return CASES if COMPILES_ALL else [next(case for case in CASES if case.name == name) for name in names]

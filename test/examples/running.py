@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import gc
 import multiprocessing
 import os
 import runpy
@@ -24,12 +25,20 @@ SERVER.set_forkserver_preload(
     [
         *("rlcore.objectives", "rlcore.functional.kernel", "torch._dynamo", "torchrl.collectors", "torchrl.envs"),
         *("torchrl.record.loggers", "hydra", "matplotlib.figure", "matplotlib.backends.backend_agg", "vmas"),
-        *("gymnasium", "pettingzoo", "networkx", "torch._inductor.compile_fx", "torch.export.pt2_archive._package"),
+        *(
+            "gymnasium",
+            "pettingzoo",
+            "minari",
+            "networkx",
+            "torch._inductor.compile_fx",
+            "torch.export.pt2_archive._package",
+        ),
     ]
 )
 
 
 def _as_main(script, arguments, folder, log, environment):
+    gc.freeze()  # A full collection would walk through all that the server imported, and copy its pages.
     os.chdir(folder)
     os.environ.pop("DISPLAY", None)
     os.environ.update(environment)

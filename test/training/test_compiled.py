@@ -2,14 +2,13 @@
 
 import itertools
 import logging
-import os
 import random
 
 import numpy as np
 import pytest
 import stored
 import torch
-from cases import CASES
+from cases import CASES, COMPILES_ALL
 from networks import zoo
 from peers import needs
 from tensordict.nn import NormalParamExtractor, TensorDictModule, TensorDictSequential
@@ -355,7 +354,7 @@ def test_the_real_compiler(name, caplog):
     twins.run(batch, steps=2)
 
 
-every_compile = pytest.mark.skipif("RLCORE_COMPILE_ALL" not in os.environ, reason="set RLCORE_COMPILE_ALL; it is slow")
+every_compile = pytest.mark.skipif(not COMPILES_ALL, reason="set RLCORE_COMPILE_ALL; it is slow")
 
 
 @every_compile
