@@ -95,6 +95,8 @@ def assert_parity(ours, theirs, batch):
 )
 def test_values_and_gradients(case, options):
     ours, theirs = both(case, **options)
+    if ours.reduction == "none" and hasattr(ours, "scalar_output_mode") and not hasattr(theirs, "scalar_output_mode"):
+        pytest.skip("the batch size of unreduced outputs needs torchrl 0.11.1")
     if case.name == "KLPENPPOLoss":  # TorchRL's backward pass sees the next beta, so beta is held still.
         for loss in (ours, theirs):
             loss.increment = loss.decrement = 1.0
