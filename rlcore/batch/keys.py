@@ -135,6 +135,8 @@ class KeyMap:
 
     def set_group(self, group: Key, written: Collection[Key], team_value: bool) -> None:
         """Move the per-agent roles under ``group``. ``written`` holds the networks' output keys."""
+        # Keys that an earlier call moved into a part of this group only seem to be in place.
+        is_wider = self.group is not None and self.group != group and is_under(self.group, group)
         self.group, self.team_value = group, team_value
         teams = TEAM_ROLES | {f.name for f in dataclasses.fields(self.names) if f.metadata.get("is_teams")}
         for role, default in self.defaults.items():
@@ -143,7 +145,7 @@ class KeyMap:
             key, leaf = getattr(self.names, role), parts(default)[-1]
             if role == "truncated" or key is False:
                 continue
-            placed = all(is_under(one, group) for one in each(key))
+            placed = all(is_under(one, group) for one in each(key)) and (role in self.chosen or not is_wider)
             if role in self.chosen and (placed or isinstance(key, list) or parts(key)[-1] != leaf):
                 continue  # The user named this entry, rather than only placing it.
             self.chosen.pop(role, None)
