@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import sys
 import warnings
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ from typing import Any, Self
 
 from rlcore import objectives
 from rlcore.compat import originals
+from rlcore.objectives import functional as loss_functions
 from rlcore.objectives import utils, value
 from rlcore.objectives.value import functional
 
@@ -33,7 +35,9 @@ class _PatchedModule(ModuleType):
 
 def _pairs() -> list[tuple[Any, object]]:
     """Return each of TorchRL's classes and functions that is switched, with rlcore's."""
-    ours = {name: getattr(module, name) for module in (objectives, utils, value, functional) for name in module.__all__}
+    importlib.import_module("torchrl.objectives.functional")  # TorchRL itself never imports it.
+    modules = (objectives, utils, loss_functions, value, functional)
+    ours = {name: getattr(module, name) for module in modules for name in module.__all__}
     pairs = [(originals.original(name), one) for name, one in ours.items() if name not in _KEPT]
     # What TorchRL defines elsewhere, such as `symlog`, also serves its networks.
     return [(theirs, one) for theirs, one in pairs if originals.is_peer_module(getattr(theirs, "__module__", None))]
