@@ -44,7 +44,7 @@ from rlcore.networks.network import Network
 from rlcore.objectives.attributes import Attributes, ClassGamma
 from rlcore.objectives.value.base import ValueEstimatorBase
 from rlcore.objectives.value.link import EstimatorLink
-from rlcore.objectives.value.registry import EstimatorChoice, SupportedEstimators
+from rlcore.objectives.value.registry import EstimatorChoice, SupportedEstimators, has_own_for_loss
 
 __all__ = ["AUTO_LOSS_MASK_KEYS", "LossModule", "add_random_module", "term"]
 
@@ -139,7 +139,9 @@ class LossModule(TensorDictModuleBase):
         self.reduction, self.use_prioritized_weights = reduction, use_prioritized_weights
         self.value_type: EstimatorChoice | None = self.default_value_estimator
         stored.mark_format(self)
-        if self.default_value_estimator is not None:
+        if has_own_for_loss(self.default_value_estimator):  # It may read what the subclass has yet to set.
+            self._estimator_link.is_provisional = True
+        elif self.default_value_estimator is not None:
             LossModule.make_value_estimator(self)
             self._estimator_link.is_default = True
             self._estimator_link.is_provisional = type(self).make_value_estimator is not LossModule.make_value_estimator
@@ -358,7 +360,8 @@ class LossModule(TensorDictModuleBase):
     def make_value_estimator(self, value_type: EstimatorChoice | None = None, **hyperparams: object) -> Self:
         """Replace the estimator: by a ``ValueEstimators`` member, a registered name, a class or an instance."""
         value_type = self.default_value_estimator if value_type is None else value_type
-        estimator = self._estimator_link.attach(value_type, hyperparams)
+        wiring = {"loss_module": self} if has_own_for_loss(value_type) else {}
+        estimator = self._estimator_link.attach(value_type, {**hyperparams, **wiring})
         self.value_type = type(estimator) if value_type is estimator else value_type
         return self
 

@@ -1,5 +1,7 @@
 """The functions that a ``make_value_estimator`` in TorchRL's style calls, and ``cross_entropy_loss``."""
 
+from enum import Enum
+
 import pytest
 import torch
 import torchrl.objectives as peer
@@ -13,6 +15,7 @@ import rlcore
 from rlcore import objectives, toy
 from rlcore.objectives import ValueEstimators, utils
 from rlcore.objectives.functional import cross_entropy_loss
+from rlcore.objectives.value import TD0Estimator, registry
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 SOME = [case for case in CASES if case.name in ("ClipPPOLoss", "DQNLoss", "DDPGLoss", "SACLoss", "IQLLoss")]
@@ -84,6 +87,67 @@ def test_vtrace_is_built_on_the_losss_actor(library):
     batch = toy.batch()
     expected = objectives.value.VTrace(gamma=0.99, actor_network=actor, value_network=critic)(batch.clone())
     assert_close(estimator(batch)["value_target"], expected["value_target"])
+
+
+@pytest.fixture
+def own_registry(monkeypatch):
+    monkeypatch.setattr(registry, "_REGISTRY", dict(registry._REGISTRY))
+
+
+@pytest.mark.parametrize("name", ["critic_network", "value_network"])
+@pytest.mark.parametrize("way", ["dispatch", "build"])
+def test_a_critic_that_is_a_plain_attribute_is_found(name, way):
+    class Own(objectives.LossModule):
+        pass
+
+    loss, critic, batch = Own(), toy.state_critic(), toy.batch()
+    setattr(loss, name, critic)
+    if way == "build":
+        estimator = utils.build_value_estimator(loss, "td0", gamma=0.5)
+    else:
+        estimator = utils.dispatch_value_estimator(loss, "td0", supported=["td0"], gamma=0.5)
+    expected = batch["next", "reward"] + 0.5 * critic(batch["next"].clone())["state_value"]
+    assert_close(estimator.value_estimate(batch), expected)
+
+
+@pytest.mark.parametrize("way", ["dispatch", "method", "default"])
+def test_an_own_for_loss_builds_the_estimator(way, own_registry):
+    @utils.register_value_estimator("shrunk", default_kwargs={"gamma": 0.5})
+    class Shrunk(TD0Estimator):
+        @classmethod
+        def for_loss(cls, loss_module, gamma, **hyperparams):
+            return super().for_loss(loss_module, gamma=gamma * loss_module.shrink, **hyperparams)
+
+    class Own(objectives.A2CLoss):
+        default_value_estimator = "shrunk" if way == "default" else "td0"
+
+        def __init__(self, *networks):
+            super().__init__(*networks)
+            self.shrink = 0.5
+
+    networks, batch = (toy.gaussian_actor(), toy.state_critic()), toy.batch()
+    own, plain = Own(*networks), objectives.A2CLoss(*networks).make_value_estimator("td0", gamma=0.25)
+    if way == "dispatch":
+        utils.dispatch_value_estimator(own, "shrunk", supported=["shrunk"])
+    elif way == "method":
+        own.make_value_estimator("shrunk")
+    assert_close(own(batch.clone())["loss_critic"], plain(batch.clone())["loss_critic"])
+
+
+def test_an_own_enum_does_not_replace_a_built_in_estimator_of_the_same_name(own_registry):
+    mine = Enum("Mine", ["GAE", "OTHER"])
+    for member in mine:
+        utils.register_value_estimator(member)(TD0Estimator)
+    for choice in (*mine, "other"):
+        assert utils.get_value_estimator_entry(choice).cls is TD0Estimator
+    for choice in (ValueEstimators.GAE, peer.ValueEstimators.GAE, "gae"):
+        assert utils.get_value_estimator_entry(choice).cls is objectives.value.GAE
+
+
+def test_the_patch_switches_cross_entropy():
+    with rlcore.patch_torchrl():
+        assert peer_functional.cross_entropy_loss is cross_entropy_loss
+    assert peer_functional.cross_entropy_loss is not cross_entropy_loss
 
 
 @pytest.mark.parametrize("encoding", [torch.int64, torch.bool, None])

@@ -9,6 +9,7 @@ from enum import Enum
 from torch import nn
 
 from rlcore.batch.keys import Key
+from rlcore.compat.members import critic_of, plain_critic_of
 from rlcore.compat.types import is_peer_loss
 from rlcore.objectives.value.base import ValueEstimatorBase
 from rlcore.objectives.value.registry import get_value_estimator_entry, name_of
@@ -66,6 +67,8 @@ def dispatch_value_estimator(
         loss_module._value_estimator = build_value_estimator(loss_module, chosen, **{**assigned, **hyperparams})
         vars(loss_module)["value_type"] = chosen
     else:  # Past the subclass's own method, which may be the caller.
+        if plain_critic_of(loss_module) is not None:  # The loss supplies only the networks that were added to it.
+            hyperparams = {"value_network": critic_of(loss_module), **hyperparams}
         ours = next(base for base in type(loss_module).__mro__ if base.__module__.startswith("rlcore."))
         inspect.getattr_static(ours, "make_value_estimator")(loss_module, chosen, **hyperparams)
     estimator = loss_module.value_estimator

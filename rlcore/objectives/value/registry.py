@@ -61,7 +61,19 @@ def name_of(value_type: object) -> str:
         raise TypeError(
             f"the estimator is {value_type!r}. Pass a ValueEstimators member, a name, a class or an instance."
         )
-    return (value_type.name if isinstance(value_type, Enum) else value_type).lower()
+    if isinstance(value_type, str) and not isinstance(value_type, Enum):
+        return value_type.lower()
+    return _full_name(value_type) if _full_name(value_type) in _REGISTRY else value_type.name.lower()
+
+
+def _full_name(member: Enum) -> str:
+    return f"{type(member).__module__}.{type(member).__qualname__}.{member.name}"
+
+
+def _is_namesake(value_type: Enum) -> bool:
+    """Say whether a member of the user's own Enum only shares its name with a built-in estimator."""
+    is_builtin = isinstance(value_type, ValueEstimators) or is_peer_member(value_type)
+    return not is_builtin and value_type.name.lower() in [one.name.lower() for one in ValueEstimators]
 
 
 def get_value_estimator_entry(value_type: object) -> EstimatorEntry:
@@ -90,7 +102,8 @@ def register_value_estimator(
     """
 
     def register(cls: Kind) -> Kind:
-        _REGISTRY[name_of(value_type)] = EstimatorEntry(cls, dict(default_kwargs or {}))
+        apart = _full_name(value_type) if isinstance(value_type, Enum) and _is_namesake(value_type) else None
+        _REGISTRY[apart or name_of(value_type)] = EstimatorEntry(cls, dict(default_kwargs or {}))
         return cls
 
     return register
@@ -105,8 +118,18 @@ def default_value_kwargs(value_type: str | Enum) -> dict[str, Any]:
     return dict(get_value_estimator_entry(value_type).default_kwargs)
 
 
+def has_own_for_loss(value_type: object) -> bool:
+    """Say whether a name or a class stands for an estimator whose ``for_loss`` the user wrote."""
+    cls = get_value_estimator_entry(value_type).cls if isinstance(value_type, str | Enum) else value_type
+    is_ours = isinstance(cls, type) and issubclass(cls, ValueEstimatorBase)
+    return is_ours and not inspect.getattr_static(cls, "for_loss").__module__.startswith("rlcore.")
+
+
 def build(value_type: EstimatorChoice | None, options: Mapping[str, object]) -> ValueEstimatorBase:
-    """Return the estimator that a name, a class or an instance stands for. Its networks may still be unset."""
+    """Return the estimator that a name, a class or an instance stands for. Its networks may still be unset.
+
+    With the option ``loss_module``, the class's ``for_loss`` builds it.
+    """
     if is_peer_estimator(value_type):
         raise TypeError("that estimator is TorchRL's. Import the one of the same name from rlcore.objectives.value.")
     if isinstance(value_type, ValueEstimatorBase):
@@ -122,6 +145,9 @@ def build(value_type: EstimatorChoice | None, options: Mapping[str, object]) -> 
     parameters = inspect.signature(inspect.getattr_static(cls, "__init__")).parameters
     needed = {name: fallback[name] for name, p in parameters.items() if name in fallback and p.default is p.empty}
     arguments: dict[str, Any] = {**needed, **defaults, **options}
+    if "loss_module" in arguments:
+        loss = arguments.pop("loss_module")
+        return cls.for_loss(loss, **{k: v for k, v in arguments.items() if v is not None or k in {*defaults, *options}})
     return cls(**arguments)
 
 
