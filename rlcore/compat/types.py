@@ -42,6 +42,11 @@ def is_peer_loss(value: object) -> bool:
     return peer.LossModule in type(value).__mro__
 
 
+def is_in_peer_style(loss: object) -> bool:
+    """Say whether a loss is TorchRL's, or like those has a ``forward`` of its own in place of ``compute``."""
+    return is_peer_loss(loss) or sum("compute" in vars(base) for base in type(loss).__mro__) < 2
+
+
 def peer_target_slots(loss: nn.Module) -> list[tuple[Slot, Slot]]:
     """Return the weights of one of TorchRL's losses that its own updaters would move, each with its target."""
     _PeerUpdater(loss)  # It checks the loss, and tells it that it has an updater.

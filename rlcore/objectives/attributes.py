@@ -8,6 +8,7 @@ from typing import cast
 from torch import nn
 
 from rlcore.compat import members, views
+from rlcore.compat.types import is_in_peer_style
 from rlcore.core.protocol import Loss, as_module
 from rlcore.objectives.value.base import ValueEstimatorBase
 from rlcore.objectives.value.link import EstimatorLink
@@ -60,7 +61,10 @@ class Attributes:
             networks.replace(name, value)
             link.supply_networks()
         elif name == "value_estimator" or (name == "_value_estimator" and not self._is_foreign(value)):
-            link.attach(cast(EstimatorChoice, value or getattr(loss, "default_value_estimator", None)), {})
+            # In TorchRL's idiom, an estimator with no network reads the values that the loss stores in the batch.
+            is_whole = name == "_value_estimator" and value is not None and is_in_peer_style(loss)
+            choice = cast(EstimatorChoice, value or getattr(loss, "default_value_estimator", None))
+            link.attach(choice, {}, supplies=not is_whole)
             vars(loss)["value_type"] = type(value) if value is link.estimator else value
         else:
             is_kept = link.keeps(name)

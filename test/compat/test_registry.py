@@ -144,6 +144,20 @@ def test_an_own_enum_does_not_replace_a_built_in_estimator_of_the_same_name(own_
         assert utils.get_value_estimator_entry(choice).cls is objectives.value.GAE
 
 
+@pytest.mark.parametrize("way", ["assign", "dispatch"])
+def test_an_own_loss_can_ask_for_stored_values(way):
+    class Own(objectives.LossModule):
+        pass
+
+    loss, batch = Own(), toy.batch().set(("next", "state_value"), torch.full((8, 1), 100.0))
+    loss.convert_to_functional(toy.state_critic(), "value_network")
+    if way == "assign":
+        loss._value_estimator = TD0Estimator(gamma=0.5, value_network=None)
+    else:
+        utils.dispatch_value_estimator(loss, "td0", supported=["td0"], gamma=0.5, value_network=None)
+    assert_close(loss.value_estimator.value_estimate(batch), batch["next", "reward"] + 50)
+
+
 def test_the_patch_switches_cross_entropy():
     with rlcore.patch_torchrl():
         assert peer_functional.cross_entropy_loss is cross_entropy_loss

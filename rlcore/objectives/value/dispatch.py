@@ -9,8 +9,7 @@ from enum import Enum
 from torch import nn
 
 from rlcore.batch.keys import Key
-from rlcore.compat.members import critic_of, plain_critic_of
-from rlcore.compat.types import is_peer_loss
+from rlcore.compat.types import is_in_peer_style
 from rlcore.objectives.value.base import ValueEstimatorBase
 from rlcore.objectives.value.registry import get_value_estimator_entry, name_of
 
@@ -62,13 +61,11 @@ def dispatch_value_estimator(
             f"{type(loss_module).__name__} cannot use the estimator {getattr(value_type, 'name', value_type)}. "
             f"Pass one of {[getattr(one, 'name', one) for one in allowed.values()]}."
         )
-    if is_peer_loss(loss_module):
+    if is_in_peer_style(loss_module):
         assigned = {} if getattr(loss_module, "gamma", None) is None else {"gamma": loss_module.gamma}
         loss_module._value_estimator = build_value_estimator(loss_module, chosen, **{**assigned, **hyperparams})
         vars(loss_module)["value_type"] = chosen
     else:  # Past the subclass's own method, which may be the caller.
-        if plain_critic_of(loss_module) is not None:  # The loss supplies only the networks that were added to it.
-            hyperparams = {"value_network": critic_of(loss_module), **hyperparams}
         ours = next(base for base in type(loss_module).__mro__ if base.__module__.startswith("rlcore."))
         inspect.getattr_static(ours, "make_value_estimator")(loss_module, chosen, **hyperparams)
     estimator = loss_module.value_estimator

@@ -7,6 +7,7 @@ from typing import cast
 
 from torch import nn
 
+from rlcore.compat.types import is_in_peer_style
 from rlcore.core.coefficients import FACTORS
 from rlcore.core.protocol import Loss, as_module
 from rlcore.functional.shapes import InputError
@@ -37,8 +38,10 @@ class EstimatorLink:
         self._supplied: list[str] = []  # The estimator's networks that come from the loss.
         self._assigned: list[str] = []  # The factors that were assigned on the loss, and so outlast an estimator.
 
-    def attach(self, choice: registry.EstimatorChoice | None, options: Mapping[str, object]) -> ValueEstimatorBase:
-        """Build an estimator, and put it in the place of the present one."""
+    def attach(
+        self, choice: registry.EstimatorChoice | None, options: Mapping[str, object], supplies: bool = True
+    ) -> ValueEstimatorBase:
+        """Build an estimator, and put it in the place of the present one. It ``supplies`` networks that are unset."""
         loss, module = self._loss, as_module(self._loss)
         estimator, self.is_default, self.is_provisional = registry.build(choice, options), False, False
         if estimator.learns not in (None, loss.learns):
@@ -46,10 +49,16 @@ class EstimatorLink:
                 f"{type(loss).__name__}: {type(estimator).__name__} makes targets for "
                 f"{_LEARNT[str(estimator.learns)]}, and this loss learns {_LEARNT[loss.learns]}. "
                 "Use TD0, TD1, TDLambda or GAE."
+                + (
+                    f' If it learns those, give its class learns = "{estimator.learns}".'
+                    if is_in_peer_style(loss)
+                    else ""
+                )
             )
         self._carry_factors(estimator, given=FACTORS if estimator is choice else list(options))
         children(module)["_value_estimator"] = self.estimator = estimator
-        self._supplied = [name for name in ("value_network", "actor_network") if getattr(estimator, name, 0) is None]
+        unset = [name for name in ("value_network", "actor_network") if getattr(estimator, name, 0) is None]
+        self._supplied = unset if supplies else []
         estimator.training = module.training
         loss.batch_reader.lead([estimator.batch_reader])
         self.supply_networks()
