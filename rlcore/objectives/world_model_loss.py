@@ -22,6 +22,7 @@ from rlcore.objectives.common import LossModule
 from rlcore.objectives.parts.bellman import checked_distance
 from rlcore.objectives.parts.predictions import (
     do_without_flags,
+    keys_ahead,
     leading_dims,
     predict,
     sees_padding,
@@ -38,11 +39,6 @@ _COMPARED = {
     "reconstruction": ("reconstructed_observation", "observation"),
     "latent": ("predicted_latent", "target_latent"),
 }
-
-
-def _ahead(keys: Sequence[Key]) -> list[Key]:
-    """Return those keys that lie under "next", without it."""
-    return [join(parts(key)[1:]) for key in keys if parts(key)[0] == "next"]
 
 
 @with_all_arguments
@@ -155,7 +151,7 @@ class WorldModelLoss(LossModule):
     def _modelled(self, step: Transitions) -> Call:
         data, model, real = step.blanked(), self.world_model, step.masks.real
         for key in self._inputs():
-            own = (_ahead([key]) or [key])[0]
+            own = (keys_ahead([key]) or [key])[0]
             value = step.input(own, ahead=own != key)
             if value is not None and not any(is_under(one, own) for one in step.inputs.irregular):
                 data.set(key, value)
@@ -209,7 +205,7 @@ class WorldModelLoss(LossModule):
         (role, target), is_latent = _COMPARED[name], name == "latent"
         pair = self._entry(step, data, role), self._entry(step, data, target, is_target=True)
         errors, key = self._distance(name, *[per_step(x, step.ndim) for x in pair]), step.key(target)
-        ahead = _ahead(self._inputs() if is_latent else [one for one in self._inputs() if one == key])
+        ahead = keys_ahead(self._inputs() if is_latent else [one for one in self._inputs() if one == key])
         steps = with_known_next(step, step if is_latent else step.states, ahead)
         ndim = leading_dims(step, steps, key, errors)
         return steps.reduce(errors.flatten(ndim).mean(-1) if errors.ndim > ndim else errors)

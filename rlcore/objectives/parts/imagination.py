@@ -14,7 +14,7 @@ from torchrl.envs import EnvBase
 from rlcore.batch.entries import Declarations, Entries
 from rlcore.batch.episodes import PADDING_MASK
 from rlcore.batch.errors import show
-from rlcore.batch.keys import Key, each, join, parts
+from rlcore.batch.keys import Key, each, join
 from rlcore.batch.transitions import Transitions
 from rlcore.core.terms import Batch
 from rlcore.functional.host import is_readable
@@ -23,7 +23,7 @@ from rlcore.networks.call import frozen
 from rlcore.networks.exploration import interaction
 from rlcore.networks.failures import FAILURES
 from rlcore.objectives.common import LossModule
-from rlcore.objectives.parts.predictions import warn_of_padding
+from rlcore.objectives.parts.predictions import keys_ahead, warn_of_padding
 from rlcore.objectives.value.trace import Trace
 
 LEFT_IN = "shifted_valid"  # The mask that every loss reads as the agents that count.
@@ -36,8 +36,7 @@ def run_world_model(world_model: nn.Module, step: Transitions) -> Transitions:
     """
     data, inputs = step.blanked(), getattr(world_model, "in_keys", ())
     data.rename_key_(join("next", step.find("reward", ahead=True)[0]), join("next", step.key("true_reward")))
-    ahead = [join(parts(key)[1:]) for key in inputs if parts(key)[0] == "next"]
-    for key in dict.fromkeys([*each(step.key("pixels")), *ahead]):
+    for key in dict.fromkeys([*each(step.key("pixels")), *keys_ahead(inputs)]):
         stored = step.entries.dense(key, ahead=True)
         if stored is not None and stored.is_floating_point() and join("next", key) in data.keys(True):
             data.set(join("next", key), step.inputs.cleaned(key, stored, True))

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from rlcore.batch.entries import leaves, tensors_of
 from rlcore.batch.episodes import PADDING_MASK
-from rlcore.batch.keys import FLAGS, BatchKeys, Key, KeyMap
+from rlcore.batch.keys import FLAGS, BatchKeys, Key, KeyMap, join, parts
 from rlcore.batch.masks import meet
 from rlcore.batch.transitions import Transitions
 from rlcore.functional.host import is_known_finite, is_readable
@@ -21,6 +21,11 @@ from rlcore.functional.reduction import Reducer
 from rlcore.functional.shapes import all_to
 from rlcore.networks.batch_stats import on_real_rows
 from rlcore.networks.direct.known import has_batch_norm
+
+
+def keys_ahead(keys: Iterable[Key]) -> list[Key]:
+    """Return those keys that lie under "next", without it."""
+    return [join(parts(key)[1:]) for key in keys if parts(key)[0] == "next"]
 
 
 def sees_padding(module: nn.Module, real: Tensor | None) -> bool:
