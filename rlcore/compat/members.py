@@ -68,7 +68,7 @@ def actor_and_critic(
     return next(iter(actors)), next(iter(critics), None)
 
 
-def plain_critic_of(loss: nn.Module) -> nn.Module | None:
+def _plain_critic_of(loss: nn.Module) -> nn.Module | None:
     """Return the critic that a subclass of rlcore's ``LossModule`` holds as a plain attribute, as in TorchRL."""
     added = getattr(getattr(loss, "network_set", None), "by_name", ())
     held = [children(loss).get(name) for name in ("critic_network", "value_network") if name not in added]
@@ -80,7 +80,7 @@ def critic_of(loss: nn.Module) -> nn.Module | None:
     ask: Callable[[], nn.Module | None] | None = getattr(loss, "critic_for_estimator", None)
     if ask is not None:
         critic = ask()
-        return plain_critic_of(loss) if critic is None else critic
+        return _plain_critic_of(loss) if critic is None else critic
     critic = getattr(loss, "critic_network", None)
     return getattr(loss, "value_network", None) if critic is None else critic
 
