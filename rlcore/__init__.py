@@ -10,6 +10,7 @@ from rlcore.check.findings import Finding
 from rlcore.core.coefficients import Coefficient
 from rlcore.core.terms import term
 from rlcore.networks.direct.trust import set_direct_calls
+from rlcore.networks.memory import declare_memory
 from rlcore.objectives import CombinedLoss, LossModule
 from rlcore.objectives.multiagent.happo import take_turns
 from rlcore.patch import patch_torchrl
@@ -28,6 +29,7 @@ __all__ = [
     "LossModule",
     "NonFiniteGradientError",
     "Transitions",
+    "declare_memory",
     "distribute",
     "export_policy",
     "join_turns",

@@ -42,6 +42,7 @@ class History:
         for key, own in self.own.items() if continues else ():
             stored = self.step.input(key) if frame.is_next or key in frame.acted else None
             stored = self.step.taken.get(key, stored) if key in frame.acted else stored
+            stored = frame.past.get(key, stored)
             if stored is not None:
                 self.happened[key] = self.gather(stored).reshape(own.shape).to(own.dtype)
         self.group, respawn = self._respawns([*memory, *inputs], frame.is_next and continues)

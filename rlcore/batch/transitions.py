@@ -19,7 +19,7 @@ from rlcore.batch.layout import Layout
 from rlcore.batch.masks import Masks, meet, read_masks
 from rlcore.batch.timeline import Timeline
 from rlcore.functional import ranks
-from rlcore.functional.host import is_known_finite
+from rlcore.functional.host import is_known_finite, is_readable
 from rlcore.functional.reduction import Reducer, Reduction
 from rlcore.functional.shapes import action_index, align, all_to, either, fit_flag, per_step, widen
 
@@ -74,7 +74,6 @@ class Transitions(Reducer):
         self.cache: dict[str, Any] = {}  # Only what would be the same if it were computed again.
         self._results: dict[str, Tensor] = {}
         self._now: Frame | None = None
-        self.joined: dict[int, tuple[Tensor, list[Tensor]]] = {}  # By id, each concatenated entry and its parts.
         self.taken: dict[Key, Tensor] = {}  # The stored action, in the form in which a loss shows it to its critics.
         self.records = torch.is_grad_enabled()
         self._reducers: dict[str, Reducer] = {}
@@ -104,8 +103,11 @@ class Transitions(Reducer):
             if not isinstance(ahead, Tensor) or current is None:
                 return ahead
             ended = self.inputs.terminal(key, ahead) if each_agent else over(all_to(self.terminated, self.ndim), ahead)
-            return torch.where(ended, current, ahead)
+            if key not in known:
+                known[key] = ahead if is_readable(ended) and not ended.any() else torch.where(ended, current, ahead)
+            return known[key]
 
+        known: dict[Key, Tensor] = {}  # A shared stage knows its input by identity.
         return Frame(self, True, source=source)
 
     def with_results(self, now: Frame | None = None, **numbers: Tensor) -> Transitions:
@@ -297,6 +299,8 @@ class Frame:
         written: entries laid over the batch's.
         acted: the written keys that hold an action which was not the one taken.
         revised: the inputs that a network wrote over.
+        past: what some written entries were before the step, where the batch does not say.
+        parts: the frames that this one is a concatenation of, if it is one.
         batch_size: the leading dimensions of every entry.
     """
 
@@ -314,6 +318,8 @@ class Frame:
         self.written = written or {}
         self.acted = acted
         self.revised: tuple[Key, ...] = ()
+        self.past: dict[Key, Tensor] = {}
+        self.parts: tuple[Frame, ...] = ()
         self.source = source
         self.batch_size = step.batch_size if batch_size is None else batch_size
 
@@ -350,7 +356,7 @@ class Frame:
         """Return this frame with ``entries`` laid over it."""
         written = {**self.written, **entries}
         frame = Frame(self.step, self.is_next, written, self.acted + acted, self.source, self.batch_size)
-        frame.revised = self.revised
+        frame.revised, frame.parts = self.revised, self.parts
         return frame
 
     def with_action(self, action: Tensor | dict[Key, Tensor]) -> Frame:
@@ -376,8 +382,6 @@ class Frame:
                 if lacking and len(lacking) < len(frames):
                     raise first.step.missing(join("next", key) if lacking[0].is_next else key)
                 known[key] = None if lacking else torch.cat(values)
-                if isinstance(known[key], Tensor) and not torch.compiler.is_compiling():
-                    first.step.joined[id(known[key])] = (known[key], values)
             return known[key]
 
         known: dict[Key, Any] = {}
@@ -385,4 +389,6 @@ class Frame:
         batch_size = torch.Size([len(frames) * first.batch_size[0], *first.batch_size[1:]])
         # A network may read a new action through the TensorDict that holds it, and finds it among what is written.
         actions = {key: joined(key) for key in frames[-1].acted if first.get(key) is not None}
-        return Frame(first.step, False, actions, source=joined, batch_size=batch_size)
+        frame = Frame(first.step, False, actions, source=joined, batch_size=batch_size)
+        frame.parts = tuple(frames)
+        return frame

@@ -14,15 +14,17 @@ from torch import Tensor
 from rlcore.batch.entries import Read
 from rlcore.batch.errors import show
 from rlcore.batch.transitions import Transitions
-from rlcore.check import sequence_symptoms, symptoms
+from rlcore.check import network_symptoms, sequence_symptoms, symptoms
 from rlcore.check.findings import Finding
 from rlcore.core.network_set import target_networks
+from rlcore.core.plain_state import remember_attributes
 from rlcore.core.protocol import Loss, as_module
 from rlcore.functional.host import waiting_for_devices
-from rlcore.networks.direct.slots import is_unbuilt, standing_in, untraced
+from rlcore.networks.direct.slots import is_unbuilt, put, slots, tensor_at
+from rlcore.networks.side_effects import same_noise
 
 Symptom = Callable[[Loss, Transitions, list[Read]], Iterator[Finding]]
-_SYMPTOMS = (*symptoms.IN_THE_DATA, *sequence_symptoms.IN_THE_DATA)
+_SYMPTOMS = (*symptoms.IN_THE_DATA, *sequence_symptoms.IN_THE_DATA, *network_symptoms.IN_THE_NETWORKS)
 _REFUSALS = (KeyError, ValueError, TypeError, RuntimeError, IndexError)
 
 
@@ -35,16 +37,23 @@ def _without_a_trace(loss: Loss) -> Iterator[Loss]:
     owners = [owner for owner in module.modules() if hasattr(owner, "batch_reader")]
     held = [vars(owner).get(name) for owner in owners for name in ("batch_reader", "key_lists", "network_set")]
     own = [p for owner in owners for p in owner.parameters(recurse=False)]
-    before = [p.detach().clone() for p in own]
-    kind = getattr(torch.accelerator.current_accelerator(), "type", None)
-    devices = sorted({p.device.index or 0 for p in module.parameters() if p.device.type == kind})
-    same_noise = torch.random.fork_rng(devices, device_type=str(kind) if devices else "cpu")
+    states = [(vars(one), dict(vars(one))) for one in (*module.modules(), *filter(None, held))]
+    slots_before = [(slot, tensor_at(slot)) for slot in slots(module) if slot[1] == "_buffers"]
+    values = [(x, x.detach().clone()) for x in (*own, *[x for _, x in slots_before])]
+    restore_attributes = remember_attributes(module.modules())
     try:
-        with same_noise, untraced(module, *filter(None, held)), standing_in(module, None, buffer=torch.clone):
+        with same_noise(module.parameters()):
             yield loss
     finally:
-        for parameter, value in zip(own, before, strict=True):
-            parameter.data.copy_(value)
+        restore_attributes()
+        for state, before in states:
+            for name in state.keys() - before.keys():
+                del state[name]
+            state.update(before)
+        for slot, tensor in slots_before:
+            put(slot, tensor)
+        for tensor, value in values:
+            tensor.data.copy_(value)
 
 
 def diagnose(loss: Loss, batch: TensorDictBase, verbose: bool) -> list[Finding]:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from rlcore.core.network_set import network_sets
+from rlcore.core.plain_state import remember_attributes
 from rlcore.networks.direct.slots import buffers_of, children, paired, parameters_of
 
 _MACHINERY = frozenset(vars(nn.Module()))
@@ -26,7 +27,8 @@ class AdaptiveState:
     """All that a call of a loss may move, with no declaration.
 
     That is every buffer, such as BatchNorm's statistics, a value normaliser or a coefficient, and the parameters and
-    plain attributes of the loss itself, with what its own lists and dicts hold.
+    plain attributes of the loss itself, with what its own lists and dicts hold, and those of a network that takes
+    statistics.
     """
 
     def __init__(self, loss: nn.Module) -> None:
@@ -73,7 +75,17 @@ class AdaptiveState:
             if x is not None and not is_lazy(x)
         ]
 
+        # Until its first call, a network of the user's own may be one that keeps statistics.
+        networks = [network for one in self._sets for network in one.by_name.values() if not network.facts.is_plain]
+        moving = [
+            one for one in networks if not one.facts.behaviours or any(x.batch_statistics for x in one.facts.behaviours)
+        ]
+        restore_networks = remember_attributes(
+            layer for one in moving for module in one.members.modules for layer in module.modules()
+        )
+
         def restore() -> None:
+            restore_networks()
             for state, before in attributes:
                 state.clear()
                 state.update(before)

@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import Literal, TypeAlias, get_args
 
+import torch
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 
 from rlcore.batch.errors import check_choice
-from rlcore.batch.keys import parts
+from rlcore.batch.transitions import Frame
 from rlcore.core.placement import Placement
+from rlcore.functional.host import note_one_off
 from rlcore.functional.shapes import InputError
-from rlcore.networks.calling import reads, samplers, writes
+from rlcore.networks.calling import reads
 from rlcore.networks.direct.slots import children
 from rlcore.networks.members import Members
+from rlcore.networks.memory import POINTWISE
 from rlcore.networks.network import Network
-from rlcore.networks.sharing import shared_modules
+from rlcore.networks.stages import common_beginnings
+from rlcore.networks.supply import computed_keys, note_writers
 
 Role: TypeAlias = Literal["actor", "critic", "model"]
 Trainers: TypeAlias = Literal["actor", "critics", "both"]
@@ -43,6 +48,7 @@ class NetworkSet:
         self.awaits_updater = False
         self._separate_from: dict[str, list[Tensor]] = {}
         self._trainers: Trainers = "both"
+        self._reach_is_unknown = False
 
     def add(
         self,
@@ -138,16 +144,33 @@ class NetworkSet:
 
     def _relate(self) -> None:
         """Work out what the networks share, who trains it, and where they are."""
-        shared = shared_modules([module for network in self.by_name.values() for module in network.members.modules])
-        actor = self.actor
-        drawn = [] if actor is None else [key for one in samplers(actor.module) for key in one.dist_sample_keys]
-        for network in self.by_name.values():
-            facts = network.facts
-            facts.shared, facts.detached, facts.supplier = shared, self._held_back(network, self._trainers), None
-            if actor is not None and network is not actor:
-                computed = [key for key in writes(actor.module) if key not in drawn and "action" not in parts(key)]
-                facts.supplier = actor if any(key in computed for key in reads(network.module)) else None
+        shared = common_beginnings([module for network in self.by_name.values() for module in network.members.modules])
+        networks = sorted(self.by_name.values(), key=lambda network: self.roles[network.name] != "actor")
+        note_writers([module for network in networks for module in network.members.modules])
+        for network in networks:
+            network.facts.shared, network.facts.detached = shared, self._held_back(network, self._trainers)
+            network.facts.suppliers.clear()
+        for supplier in [network for network in networks if self.roles[network.name] != "model"]:
+            for key, reader in itertools.product(computed_keys(supplier.module), networks):
+                if key in reads(reader.module) and not _depends_on(supplier, reader):
+                    learns = "actor" not in (self.roles[supplier.name], self.roles[reader.name])
+                    reader.facts.suppliers.setdefault(key, (supplier, learns))
+        self._reach_is_unknown = self._trainers == "actor" and any(network.facts.detached for network in networks)
         self._placement.follow_weights()
+
+    def release_what_the_actor_detaches(self, frame: Frame) -> None:
+        """Let the critics train those shared parameters that the actor's gradient does not reach."""
+        actor = self.actor
+        if self._reach_is_unknown and actor is not None and actor.facts.known != POINTWISE:  # No stock layer detaches.
+            self._release(actor, frame)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _release(self, actor: Network, frame: Frame) -> None:
+        note_one_off()
+        unreached = set(map(id, actor.module.parameters())) - actor.reached_weights(frame)
+        for network in self.with_role("critic"):
+            network.facts.detached = frozenset(network.facts.detached) - unreached
+        self._reach_is_unknown = False
 
     def refresh(self) -> None:
         """Follow whatever was done to the user's modules since the last look."""
@@ -160,6 +183,10 @@ class NetworkSet:
         for network in self.by_name.values():
             network.renew()
         self._relate()
+
+
+def _depends_on(network: Network, other: Network) -> bool:
+    return network is other or any(_depends_on(supplier, other) for supplier, _ in network.facts.suppliers.values())
 
 
 def network_sets(loss: nn.Module) -> list[NetworkSet]:

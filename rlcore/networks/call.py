@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Collection, Hashable, Sequence
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
 
 import torch
-from tensordict import TensorDictBase
 from tensordict.nn import InteractionType
 from torch import Tensor, nn
 
-from rlcore.batch.transitions import Frame
-from rlcore.networks.direct.slots import caches_weights, intercepting, paired, standing_in
+from rlcore.batch.keys import Key
+from rlcore.networks.direct import strays
+from rlcore.networks.direct.replicas import Changes, Forward, Replica
+from rlcore.networks.direct.slots import Choice, caches_weights, swapped_while_tracing
 from rlcore.networks.exploration import interaction
-from rlcore.networks.sharing import Consumer, Sharing
+
+T = TypeVar("T")
 
 
 def has_noisy_weights(module: nn.Module) -> bool:
@@ -23,124 +24,132 @@ def has_noisy_weights(module: nn.Module) -> bool:
     return any(hasattr(type(layer), "reset_noise") for layer in module.modules())
 
 
+@dataclass(slots=True)
 class Call:
     """The terms of one call of a network.
 
     Attributes:
         direct: whether short cuts may be taken.
+        network, store: the user's module, and the mirror whose tensors it computes with.
         frozen: no gradient reaches the parameters.
         detached: the ids of parameters that no gradient reaches.
-        holds: whether either of those applies.
         noisy: whether some layer has noisy weights.
-        sharing: the results of shared encoders, or ``None``.
+        evaluates: the ids of the layers that are in eval mode for this call.
+        given: by the id of one of the network's tensors, another to compute with.
+        forwards: what some layers run in place of their own ``forward``.
+        writes_itself: a layer puts tensors into itself while it runs, which another thread must not see.
+        withheld: its state keys under which a batch holds another module's memory.
         in_runs: whether the entries are ``[runs, steps, ...]``, with no episode's start after the first step.
+        can_swap: whether compiled code may put other tensors into the network, where eager code calls a replica.
+        is_apart: the call is only a test, and leaves no trace in the network.
+        is_checked: whether to make sure that a replica reads none of the network's own tensors.
+        replica: what is called in the network's place, once that is needed.
     """
 
-    def __init__(
-        self,
-        direct: bool,
-        frozen: bool = False,
-        detached: Collection[int] = (),
-        noisy: bool = False,
-        sharing: Sharing | None = None,
-        frame: Frame | None = None,
-        splits: dict[Hashable, bool] | None = None,
-    ) -> None:
-        self.direct, self.frozen, self.detached, self.noisy, self.sharing = direct, frozen, detached, noisy, sharing
-        self.holds, self.in_runs = frozen or bool(detached), False
-        if sharing is not None:
-            self._originals: dict[int, tuple[Tensor, Tensor]] = {}
-            self._frame, self._used = frame, []  # type: ignore[var-annotated]
-            self._splits = {} if splits is None else splits
+    direct: bool
+    network: nn.Module | None = None
+    store: nn.Module | None = None
+    frozen: bool = False
+    detached: Collection[int] = ()
+    noisy: bool = False
+    evaluates: Collection[int] = ()
+    given: Mapping[int, Tensor] | None = None
+    forwards: Mapping[nn.Module, Forward] = field(default_factory=dict)
+    writes_itself: bool = False
+    withheld: Collection[Key] = ()
+    in_runs: bool = False
+    can_swap: bool = True
+    is_apart: bool = False
+    is_checked: bool = True
+    replica: Replica | None = None
+
+    @property
+    def holds(self) -> bool:
+        """Whether ``weight`` changes any parameter."""
+        return self.frozen or bool(self.detached) or self.given is not None
+
+    def but(self, **terms: Any) -> Call:
+        """Return a call on other terms."""
+        return replace(self, replica=None, **terms)
+
+    def trains(self, parameter: Tensor) -> bool:
+        """Say whether this call's gradient may reach a parameter."""
+        return torch.is_grad_enabled() and not (self.frozen or id(parameter) in self.detached)
 
     def weight(self, parameter: Tensor) -> Tensor:
         """Return a parameter as this call may use it."""
+        if self.given is not None:
+            return self.given.get(id(parameter), parameter)
         return parameter.detach() if self.frozen or id(parameter) in self.detached else parameter
 
-    def shares(self, module: Any) -> bool:
-        """Say whether another network of the loss has this module too."""
-        return self.sharing is not None and id(module) in self.sharing.modules
+    def replicated(self) -> Replica:
+        """Return what is called in the network's place."""
+        if self.replica is None:
+            assert self.network is not None
+            weight, buffer = self._choices()
+            self.replica = Replica(
+                self.network, Changes(self.store, weight, buffer, self.evaluates, self.forwards, self.is_apart)
+            )
+        return self.replica
 
-    def shared(
-        self,
-        module: nn.Module,
-        store: nn.Module | None,
-        inputs: Sequence[Any],
-        run: Callable[[Sequence[Any], Call], Any],
-        form: Hashable = None,
-    ) -> Any:
-        """Return what ``run`` gives for a shared module, or what it gave another network in a call of this form."""
-        assert self.sharing is not None and self._frame is not None
+    def _choices(self) -> tuple[Choice | None, Choice | None]:
+        return self.weight if self.holds else None, None if self.given is None else self.weight
 
-        def alone(given: Sequence[Any], opened: bool) -> Any:
-            call = Call(self.direct, *((False, ()) if opened else (self.frozen, self.detached)), self.noisy)
-            call.in_runs = self.in_runs
-            return run(given, call)
+    def ordinary(self, module: Any, *args: Any, method: str | None = None) -> Any:
+        """Call a part of the network, or one of its methods, just as its user would."""
+        if self.noisy and isinstance(module, nn.Module) and has_noisy_weights(module):
+            with interaction(InteractionType.RANDOM):  # Their noise is on while they act, and is trained.
+                return self._called(module, method, args)
+        return self._called(module, method, args)
 
-        consumer = Consumer(
-            lambda p: not (self.frozen or id(p) in self.detached), self._frame, self._used, self._splits
+    def _called(self, module: Any, method: str | None, args: tuple[Any, ...]) -> Any:
+        differs = self.store is not None or self.holds or bool(self.evaluates)
+        if self.network is None:
+            return _bound(module, method)(*args)
+        if not torch.compiler.is_compiling():
+            if differs or self.forwards or self.writes_itself or self.is_apart or self.replica or caches_weights():
+                return self._on_replica(module, method, args)
+        elif differs and not self.can_swap:
+            return _eagerly(self, module, method, args)
+        elif differs:
+            with swapped_while_tracing(self.network, self.store, *self._choices(), self.evaluates):
+                return _bound(module, method)(*args)
+        return _bound(module, method)(*args)
+
+    def _on_replica(self, module: Any, method: str | None, args: tuple[Any, ...]) -> Any:
+        def use(replica: Replica, *given: Any) -> Any:
+            return _bound(replica.of(module), method)(*given)
+
+        return (
+            strays.run(self.replicated(), (id(module), method), use, *args)
+            if self.is_checked
+            else use(self.replicated(), *args)
         )
-        return self.sharing.run(module, store, inputs, alone, consumer, form)
-
-    def ordinary(self, module: Any, store: nn.Module | None, *args: Any, method: str | None = None) -> Any:
-        """Call a module, or one of its methods, just as its user would."""
-        function = module if method is None else getattr(module, method)
-        stands_in = store is not None or self.holds or caches_weights()
-        if not (stands_in or self.noisy or self.sharing) or not isinstance(module, nn.Module):
-            return function(*args)
-        if not (self.noisy or self.sharing):
-            with standing_in(module, store, self.weight if self.holds else None):
-                return function(*args)
-        with contextlib.ExitStack() as stack:
-            if self.sharing is not None:
-                parts = {id(part): (part, own) for part, own in paired(module, store)[1:] if self.shares(part)}
-                for part, own in parts.values():
-                    stack.enter_context(intercepting(part, partial(self._intercepted, part, own)))
-            if stands_in:
-                choose = self.weight if self.sharing is None else self._remembered
-                stack.enter_context(standing_in(module, store, choose if self.holds else None))
-            if self.noisy and has_noisy_weights(module):  # Their noise is on while they act, and is trained.
-                stack.enter_context(interaction(InteractionType.RANDOM))
-            return function(*args)
-
-    def _remembered(self, parameter: Tensor) -> Tensor:
-        stand_in = self.weight(parameter)
-        self._originals[id(stand_in)] = (stand_in, parameter)
-        return stand_in
-
-    def _intercepted(
-        self, module: Any, store: nn.Module | None, call: Callable[..., Any], *args: Any, **kwargs: Any
-    ) -> Any:
-        """Share a module that the user's own code calls, while the stand-ins of this call are in it."""
-        data = args[0] if len(args) == 1 and not kwargs and isinstance(args[0], TensorDictBase) else None
-        if data is not None and not hasattr(module, "in_keys"):
-            return call(data)
-
-        def run(inputs: Sequence[Any], terms: Call) -> Any:
-            with standing_in(module, None, terms.weight) if terms.holds else contextlib.nullcontext():
-                if data is None:
-                    return call(*inputs[: len(args)], **dict(zip(kwargs, inputs[len(args) :], strict=True)))
-                given = {key: x for key, x in zip(module.in_keys, inputs, strict=True) if x is not None}
-                size = next(iter(given.values())).shape[:1] + data.batch_size[1:] if given else data.batch_size
-                result = call(
-                    data.copy().update(given) if size[: data.ndim] == data.batch_size else _resized(data, given, size)
-                )
-                return {key: result.get(key) for key in module.out_keys if key != "_"}
-
-        def original(x: Tensor) -> Tensor:
-            return self._originals.get(id(x), (x, x))[1]
-
-        inputs = [*args, *kwargs.values()] if data is None else [data.get(key, None) for key in module.in_keys]
-        with standing_in(module, None, original) if self.holds or caches_weights() else contextlib.nullcontext():
-            outputs = self.shared(module, store, inputs, run, (data is None, *kwargs))
-        return outputs if data is None else data.update(outputs)
 
 
-def _resized(data: TensorDictBase, entries: dict[Any, Any], size: torch.Size) -> TensorDictBase:
-    """Return entries that are one part of a concatenated batch, in a TensorDict with that batch's groups."""
-    return data.select(*entries)[: size[0]].update(entries)
+_eagerly = torch.compiler.disable(Call._on_replica)
 
 
-def frozen(module: nn.Module) -> contextlib.AbstractContextManager[None]:
-    """Within the block, the module's inputs get gradients and its parameters do not."""
-    return standing_in(module, None, torch.Tensor.detach)
+def _bound(module: Any, method: str | None) -> Callable[..., Any]:
+    function: Callable[..., Any] = module if method is None else getattr(module, method)
+    return function
+
+
+def while_frozen(module: nn.Module, work: Callable[..., T], *args: Any, beside: nn.Module | None = None) -> T:
+    """Return ``work(module, *args)``, in which the module's inputs get gradients and its parameters do not.
+
+    ``beside`` is a second module that the work calls, and trains. It is passed after the first.
+    """
+    modules = (module,) if beside is None else (module, beside)
+    if torch.compiler.is_compiling():
+        with swapped_while_tracing(module, None, Tensor.detach):
+            return work(*modules, *args)
+    replica = Replica(module, Changes(weight=Tensor.detach))
+
+    def use(replica: Replica, *given: Any) -> T:
+        others = modules[1:]
+        if beside is not None and replica.changes.is_apart:  # It is only being tried.
+            others = (Replica(beside, Changes(is_apart=True)).of(beside),)
+        return work(replica.of(module), *others, *given)
+
+    return strays.run(replica, work.__code__, use, *args)

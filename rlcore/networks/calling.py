@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, cast
 
 from tensordict.nn import ProbabilisticTensorDictModule
 from torch import Tensor, nn
 
-from rlcore.batch.keys import Key, is_under, parts
+from rlcore.batch.keys import Key, is_under, join, parts
 from rlcore.networks.call import Call
 from rlcore.networks.direct import wrappers
 from rlcore.networks.scope import Scope
@@ -17,43 +17,13 @@ from rlcore.networks.scope import Scope
 
 def run_module(module: Any, store: nn.Module | None, scope: Scope, call: Call, wanted: Key | None = None) -> None:
     """Run a module with the tensors of ``store``. ``wanted`` is the only output that will be read, if there is one."""
-    if call.sharing is not None and call.shares(module) and _run_shared(module, store, scope, call):
-        return
     # Noise is turned on member by member, so that it leaves exploration modules alone.
     members = wrappers.members(module, store) if call.direct or call.noisy else None
     if members is not None:
         for member, part in members:
             run_module(member, part, scope, call, wanted if member is members[-1][0] else None)
     elif not (call.direct and wrappers.run(module, store, scope, call, wanted)):
-        scope.call(partial(call.ordinary, module, store), module.out_keys)
-
-
-def _run_shared(module: Any, store: nn.Module | None, scope: Scope, call: Call) -> bool:
-    """Take a shared module's outputs from the network that ran it first, and say whether its inputs allow that."""
-    dense, irregular = (
-        sorted([key for key in entries if any(is_under(key, read) for read in module.in_keys)], key=parts)
-        for entries in (scope.values, scope.fragments)
-    )
-    if any(key not in scope.rows for key in irregular):
-        return False
-
-    def run(inputs: Sequence[Any], terms: Call) -> tuple[dict[Key, Any], Scope | None]:
-        size = scope.batch_size
-        if inputs and isinstance(inputs[0], Tensor):  # They may be one part of a concatenated batch.
-            size = inputs[0].shape[: len(size)]
-        alone = Scope(dict(zip(irregular, inputs[len(dense) :], strict=True)), size, scope.step)
-        alone.values = dict(zip(dense, inputs, strict=False))
-        run_module(module, store, alone, terms)
-        return alone.written, alone if alone.fragments.keys() - alone.rows.keys() else None
-
-    inputs = [scope.values[key] for key in dense] + [scope.rows[key] for key in irregular]
-    written, ragged = call.shared(module, store, inputs, run)
-    for key, value in written.items():
-        scope.write(key, value)
-    for key in [] if ragged is None else [key for key in ragged.fragments if key not in ragged.rows]:
-        scope.fragments[key] = ragged.fragments[key]
-        scope.rows.pop(key, None)
-    return True
+        scope.call(partial(call.ordinary, module), module.out_keys)
 
 
 def reads(*modules: nn.Module) -> list[Key]:
@@ -86,3 +56,9 @@ def state_keys(module: Any) -> list[Key]:
 def marker_keys(module: Any) -> list[Key]:
     """Return the inputs that tell the module where an episode starts."""
     return [key for key in module.in_keys if parts(key)[-1] == "is_init"]
+
+
+def next_states(written: Mapping[Key, Tensor], states: Sequence[Key]) -> dict[Key, Tensor]:
+    """Return the states among a module's outputs, under the keys by which it reads them."""
+    ahead = [join("next", key) for key in states]
+    return {join(parts(key)[1:]): x for key, x in written.items() if any(is_under(key, one) for one in ahead)}

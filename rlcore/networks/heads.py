@@ -16,9 +16,7 @@ from rlcore.networks import distributions
 from rlcore.networks.call import Call
 from rlcore.networks.calling import run_module, samplers
 from rlcore.networks.direct import closed_forms, wrappers
-from rlcore.networks.direct.slots import paired
 from rlcore.networks.distributions import Head
-from rlcore.networks.members import Member
 from rlcore.networks.scope import Scope
 
 Heads = Head | dict[Key, Head]  # one head, or one for each key of a composite action
@@ -36,12 +34,12 @@ def heads_of(distribution: Any) -> Heads:
     return found
 
 
-def build_heads(sampler: Any, store: nn.Module | None, scope: Scope, call: Call) -> Heads:
+def build_heads(sampler: Any, scope: Scope, call: Call) -> Heads:
     """Return the heads that a probabilistic module makes of the parameters in ``scope``."""
     head = closed_forms.head_of(sampler, scope) if call.direct else None
     if head is None and scope.step is not None and scope.step.mask is not None:
         scope = _with_room(sampler, scope)
-    return head or heads_of(call.ordinary(sampler, store, scope.tensordict(), method="get_dist"))
+    return head or heads_of(call.ordinary(sampler, scope.tensordict(), method="get_dist"))
 
 
 def _with_room(sampler: Any, scope: Scope) -> Scope:
@@ -57,11 +55,6 @@ def _by_key(sampler: Any, heads: Heads) -> dict[Key, Head]:
     return heads if isinstance(heads, dict) else {sampler.dist_sample_keys[0]: heads}
 
 
-def _flattened(module: Any, store: nn.Module | None) -> list[Member]:
-    members = wrappers.listed(module, store) if wrappers.acts_as_its_members(module) else None
-    return [(module, store)] if members is None else [leaf for member in members for leaf in _flattened(*member)]
-
-
 class Walk:
     """A policy as the modules that it runs in turn, up to the last one that samples.
 
@@ -73,7 +66,7 @@ class Walk:
     """
 
     def __init__(self, module: Any, store: nn.Module | None, draws: bool) -> None:
-        self.draws, self.steps = draws, _flattened(module, store)
+        self.draws, self.steps = draws, wrappers.stages(module, store, opens_declared=True)
         while self.steps and not isinstance(self.steps[-1][0], ProbabilisticTensorDictModule):
             if samplers(self.steps.pop()[0]):
                 self.steps = []
@@ -95,21 +88,21 @@ class Walk:
                 if any(is_under(key, read) for read in module.in_keys):
                     scope.write(join(_KEPT, str(index), key), value)
             if self.draws and any(key in self.read_samples for key in module.dist_sample_keys):
-                for key, head in _by_key(module, build_heads(module, store, scope, call)).items():
+                for key, head in _by_key(module, build_heads(module, scope, call)).items():
                     action, log_prob = head.rsample()
                     scope.write(key, action)
                     scope.write(join(_KEPT, "drawn", key), log_prob)
 
     def build(self, call: Call, scope: Scope) -> tuple[Heads, dict[Key, tuple[Tensor, Tensor]]]:
         """Return the heads from what ``run`` wrote, and the actions that it drew with their log-probabilities."""
-        last = build_heads(*self.steps[-1], scope, call)
+        last = build_heads(self.steps[-1][0], scope, call)
         if len(self.heads) == 1:
             return last, {}
         heads: dict[Key, Head] = {}
-        for index, (module, store) in enumerate(self.steps[:-1]):
+        for index, (module, _) in enumerate(self.steps[:-1]):
             if isinstance(module, ProbabilisticTensorDictModule):
                 own = scope.with_values(_kept(scope, str(index)))
-                heads.update(_by_key(module, build_heads(module, store, own, call)))
+                heads.update(_by_key(module, build_heads(module, own, call)))
         drawn = {key: (scope.values[key], log_prob) for key, log_prob in _kept(scope, "drawn").items()}
         return {**heads, **_by_key(self.steps[-1][0], last)}, drawn
 
@@ -130,8 +123,8 @@ class Whole:
     those is called, and its distribution is made of the parameters that it wrote.
     """
 
-    def __init__(self, name: str, module: Any, store: nn.Module | None) -> None:
-        self.name, self.module, self.store, self.samplers = name, module, store, samplers(module)
+    def __init__(self, name: str, module: Any) -> None:
+        self.name, self.module, self.samplers = name, module, samplers(module)
         self.read_samples: list[Key] = []
         self.is_called = bool(self.samplers) and wrappers.has_ways_of_its_own(module)
         self.has_parameters = self.is_called or hasattr(module, "get_dist_params")
@@ -145,13 +138,13 @@ class Whole:
             )
 
     def _ask(self, method: str, call: Call, scope: Scope) -> Any:
-        function: Callable[..., Any] = partial(call.ordinary, self.module, self.store, method=method)
+        function: Callable[..., Any] = partial(call.ordinary, self.module, method=method)
         return scope.call(function, self.module.out_keys)
 
     def run(self, call: Call, scope: Scope) -> None:
         """Write the distribution's parameters."""
         if self.is_called:
-            scope.call(partial(call.ordinary, self.module, self.store), self.module.out_keys)
+            scope.call(partial(call.ordinary, self.module), self.module.out_keys)
             sampled = [key for one in self.samplers for key in (*one.dist_sample_keys, *(one.log_prob_keys or ()))]
             for key in [key for key in scope.written if any(is_under(key, one) for one in sampled)]:
                 del scope.written[key], scope.values[key]
@@ -171,7 +164,7 @@ class Whole:
         """Return the heads from what ``run`` wrote."""
         if not self.is_called:
             return heads_of(self._ask("build_dist_from_params", call, scope)), {}
-        return stored_heads(self.module, self.store, scope, call), {}
+        return stored_heads(self.module, scope, call), {}
 
 
 def _refuse_overwritten(module: nn.Module, reads: list[Key]) -> None:
@@ -185,14 +178,12 @@ def _refuse_overwritten(module: nn.Module, reads: list[Key]) -> None:
             )
 
 
-def stored_heads(module: Any, store: nn.Module | None, scope: Scope, call: Call) -> Heads:
+def stored_heads(module: Any, scope: Scope, call: Call) -> Heads:
     """Return the heads whose parameters are in the scope."""
-    found = [pair for pair in paired(module, store) if isinstance(pair[0], ProbabilisticTensorDictModule)]
+    found = samplers(module)
     if len(found) > 1:
-        _refuse_overwritten(module, [key for sampler in samplers(module) for key in sampler.in_keys])
-    built = [build_heads(sampler, part, scope, call) for sampler, part in found]
+        _refuse_overwritten(module, [key for sampler in found for key in sampler.in_keys])
+    built = [build_heads(sampler, scope, call) for sampler in found]
     if len(built) == 1:
         return built[0]
-    return {
-        key: head for (sampler, _), one in zip(found, built, strict=True) for key, head in _by_key(sampler, one).items()
-    }
+    return {key: head for sampler, one in zip(found, built, strict=True) for key, head in _by_key(sampler, one).items()}

@@ -11,10 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import UninitializedBuffer, UninitializedParameter, is_lazy
+from torch.nn.utils.parametrize import ParametrizationList
 from torchrl.modules import MultiAgentNetBase
 
 from rlcore.functional.shapes import InputError
-from rlcore.networks.direct.mirrors import Mirroring, is_mirror, mend_copy
+from rlcore.networks.direct.mirrors import Mirroring, is_mirror, mend_copy, singular_vectors
 from rlcore.networks.direct.slots import KINDS, Slot, is_unbuilt, paired, slots
 from rlcore.networks.direct.structure import Structure
 
@@ -45,6 +46,44 @@ class _Copy:
     learns: bool
 
 
+class _Others(nn.ModuleList):
+    """The members after the first. Whoever looks at them finds the twins frozen just where the first module is."""
+
+    def __init__(self, modules: Sequence[nn.Module] = ()) -> None:
+        self.copies: list[_Copy] = []
+        super().__init__(modules)
+
+    def freeze_alike(self) -> None:
+        if torch.compiler.is_compiling() or all(
+            one.own.requires_grad == one.original.requires_grad == one.learns for one in self.copies
+        ):
+            return
+        was_frozen = not any(one.learns for one in self.copies)
+        for one in self.copies:
+            learns = one.original.requires_grad
+            if one.own.requires_grad != learns:
+                if one.learns == learns:
+                    warnings.warn(_FROZEN_APART, stacklevel=2)
+                one.own.requires_grad = learns
+            one.learns = learns
+        # Twins of a critic that was frozen whole are equal to it, and would stay so.
+        if was_frozen and not any(is_lazy(one.own) or not torch.equal(one.own, one.original) for one in self.copies):
+            for twin in super().__iter__():
+                _shuffle(twin, {id(one.own) for one in self.copies})
+
+    def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Module]]:
+        self.freeze_alike()
+        yield from super().named_modules(*args, **kwargs)
+
+    def __getitem__(self, index: Any) -> Any:
+        self.freeze_alike()
+        return super().__getitem__(index)
+
+    def __iter__(self) -> Iterator[nn.Module]:
+        self.freeze_alike()
+        return super().__iter__()
+
+
 class Members:
     """Keeps twins and targets in step with the user's modules, whatever is done to those.
 
@@ -64,15 +103,16 @@ class Members:
     own_targets: tuple[str, str] | None = None
 
     def __init__(self, given: Sequence[nn.Module], count: int, target: bool, earlier: Sequence[Members] = ()) -> None:
+        if len(set(given)) < len(given):
+            raise InputError("the ensemble has the same module twice. Pass it once, and the loss makes its twins.")
         self.first, self.count, self.earlier = given[0], count, list(earlier)
-        self.others = nn.ModuleList(given[1:])
+        self.others = _Others(given[1:])
         self.targets = UnlistedModules() if target else None
         self.trained: list[Member] = []
         self.followed: list[Member] = []
         self.mode, self.unbuilt = self.first.training, False
         self._structure: Structure | None = None
         self._tied: list[Tensor] = []
-        self._copies: list[_Copy] = []
         self.renew()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -96,21 +136,14 @@ class Members:
 
     def is_current(self) -> bool:
         """Say whether twins and targets still fit the user's modules. Freezing needs no renewal, and is passed on."""
-        self._freeze_alike()
+        self.others.freeze_alike()
         return self._structure is not None and self._structure.is_current(self._watched())
-
-    def _freeze_alike(self) -> None:
-        for one in self._copies:
-            learns = one.original.requires_grad
-            if one.own.requires_grad != learns:
-                if one.learns == learns:
-                    warnings.warn(_FROZEN_APART, stacklevel=2)
-                one.own.requires_grad = learns
-            one.learns = learns
 
     def _watched(self) -> list[nn.Module]:
         return (
-            [self.first, *[other for other in self.others if not is_mirror(other)]] if self.count > 1 else [self.first]
+            [self.first, *[other for other in self.others.children() if not is_mirror(other)]]
+            if self.count > 1
+            else [self.first]
         )
 
     @torch.no_grad()
@@ -121,7 +154,8 @@ class Members:
         if (self.targets is not None or len(self.others) < self.count - 1) and any(map(is_unbuilt, stacks)):
             raise InputError("a lazy network with weights for each agent cannot be copied. Call it on one batch first.")
         tied = [p for other in self.earlier for module in other.modules for p in module.parameters()]
-        self._copies = []
+        self.others.freeze_alike()
+        self.others.copies = []
         for index in range(self.count - 1):
             old = self.others[index] if index < len(self.others) else None
             if old is None:
@@ -156,7 +190,7 @@ class Members:
             made = _following(tensor, kept, tensor.requires_grad)
             if isinstance(made, nn.Parameter):
                 made.requires_grad = tensor.requires_grad
-                self._copies.append(_Copy(made, tensor, tensor.requires_grad))
+                self.others.copies.append(_Copy(made, tensor, tensor.requires_grad))
             fresh.update([id(made)] if is_new else [])
             return made
 
@@ -217,6 +251,7 @@ def _following(tensor: Tensor, kept: Tensor | None, learns: bool) -> Tensor:
     return nn.Parameter(values, learns) if is_parameter else values
 
 
+@torch.no_grad()
 def _shuffle(module: nn.Module, chosen: set[int]) -> None:
     """Permute some trainable weights along their axes, which keeps their scale, zeros and orthogonality."""
     stacked = {
@@ -225,7 +260,7 @@ def _shuffle(module: nn.Module, chosen: set[int]) -> None:
         if isinstance(layer, MultiAgentNetBase) and not layer.share_params
         for parameter in layer.parameters()
     }
-    for layer in module.modules():
+    for layer in [one for one in module.modules() if not _is_orthogonal(one)]:
         for parameter in layer.parameters(recurse=False):
             if id(parameter) not in chosen or is_lazy(parameter) or not parameter.requires_grad:
                 continue
@@ -242,3 +277,17 @@ def _shuffle(module: nn.Module, chosen: set[int]) -> None:
                         break
             if values is not None and not parameter.is_cpu:
                 parameter.copy_(values)
+            _fit_singular_vectors(layer, parameter)
+
+
+def _is_orthogonal(layer: nn.Module) -> bool:
+    """Say whether a layer holds the reflectors of an orthogonal weight, whose places have a meaning."""
+    return isinstance(layer, ParametrizationList) and any(hasattr(one, "orthogonal_map") for one in layer)
+
+
+def _fit_singular_vectors(layer: nn.Module, weight: Tensor) -> None:
+    """A spectral norm estimates them for its weight. In eval mode it would go on using those of the unshuffled one."""
+    for dim, left, right in singular_vectors(layer, weight):
+        u, _, v = torch.linalg.svd(weight.cpu().float().movedim(dim, 0).flatten(1), full_matrices=False)
+        left.copy_(u[:, 0])
+        right.copy_(v[0])

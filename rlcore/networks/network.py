@@ -5,68 +5,39 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
-from typing import Any, Literal, TypeVar, cast
+from typing import Any, Literal, cast
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import InteractionType, TensorDictModuleBase
 from torch import Tensor, nn
 
-from rlcore.batch.entries import is_nested, leaves
+from rlcore.batch.entries import leaves
 from rlcore.batch.errors import MissingEntryError, show
-from rlcore.batch.keys import Key, is_under, join
+from rlcore.batch.keys import Key, is_under
 from rlcore.batch.transitions import Frame, Transitions
-from rlcore.functional.host import is_traced, note_one_off
+from rlcore.functional.host import is_traced
 from rlcore.functional.shapes import widen
-from rlcore.networks import heads, recurrent
-from rlcore.networks.batch_stats import evaluating, on_real_rows
-from rlcore.networks.call import Call, has_noisy_weights
-from rlcore.networks.calling import marker_keys, run_module, samplers, state_keys
+from rlcore.networks import heads
+from rlcore.networks.batch_stats import evaluating
+from rlcore.networks.call import Call
 from rlcore.networks.direct import layers, wrappers
-from rlcore.networks.direct.known import has_batch_norm
-from rlcore.networks.direct.settings import declines_reuse
 from rlcore.networks.direct.slots import is_unbuilt
-from rlcore.networks.direct.trust import direct_calls
+from rlcore.networks.direct.trust import direct_calls, libraries_are_stock
 from rlcore.networks.exploration import interaction
-from rlcore.networks.failures import FAILURES, explained
+from rlcore.networks.facts import Facts
+from rlcore.networks.failures import FAILURES
+from rlcore.networks.job import Job
+from rlcore.networks.kept_graphs import trained_by
 from rlcore.networks.members import Member, Members
-from rlcore.networks.origins import note_blanked_inputs
+from rlcore.networks.memory import INDEPENDENT, Behaviour
 from rlcore.networks.policy import Policy
-from rlcore.networks.probe import Behaviour, Use, form_of, known_behaviour, probe_behaviour, time_and_statistics_in_form
+from rlcore.networks.probe import Use, tested_behaviour, work_for
 from rlcore.networks.scope import Scope
 from rlcore.networks.sharing import sharing_of
-
-T = TypeVar("T")
-Work = Callable[[Call, Scope], Any]
-_INDEPENDENT, _WITH_STATISTICS = Behaviour(), Behaviour(batch_statistics=True)
-
-
-class _Facts:
-    """What a network and its views know about their modules, until those change.
-
-    Attributes:
-        known: the behaviour of the modules, where it needs no probe.
-        probed: the behaviour that a probe found, for each module, use and layout of the batch.
-        splits: whether each shared module may run on the parts of concatenated frames.
-        samplers: the first module's probabilistic modules.
-        layers: all their parts, by id.
-        detached: the ids of the parameters that this network must not train.
-        shared: the modules that networks of the loss share.
-        supplier: the network that writes what this one reads, for a batch that lacks it.
-    """
-
-    def __init__(self, members: Members) -> None:
-        behaviours = [known_behaviour(module) for module in members.modules]
-        self.known = behaviours[0] if all(one == behaviours[0] for one in behaviours) else None
-        self.is_plain = self.known == _INDEPENDENT and not members.unbuilt
-        self.probed: dict[Any, Behaviour] = {}
-        self.splits: dict[Any, bool] = {}
-        self.noisy = any(map(has_noisy_weights, members.modules))
-        self.samplers = samplers(members.first)
-        self.layers = {id(layer): layer for module in members.modules for layer in module.modules()}
-        self.detached: Collection[int] = ()
-        self.shared: Sequence[nn.Module] = ()
-        self.supplier: Network | None = None
+from rlcore.networks.side_effects import same_noise
+from rlcore.networks.supply import computed_by, withheld_states
+from rlcore.networks.trials import copied
 
 
 class Network:
@@ -83,7 +54,9 @@ class Network:
     def __init__(self, name: str, members: Members, output: str | None = None, ensemble: bool = False) -> None:
         self.name, self.members, self.output, self.ensemble = name, members, output, ensemble
         self._view: Literal["trained", "frozen", "target"] = "trained"
-        self._facts = [_Facts(members)]  # In a list, so that the views see it replaced.
+        self._facts = [Facts(members)]  # In a list, so that the views see it replaced.
+        self._evaluates: Collection[int] = ()
+        self._given: dict[int, Tensor] | None = None
         self._views: dict[str, Network] = {}
         for view in ("frozen", "target"):
             self._views[view] = copy.copy(self)
@@ -101,7 +74,7 @@ class Network:
         return cast("list[TensorDictModuleBase]", list(modules))
 
     @property
-    def facts(self) -> _Facts:
+    def facts(self) -> Facts:
         """What is known about the modules."""
         return self._facts[0]
 
@@ -109,8 +82,8 @@ class Network:
         """Fit twins, targets and all that is known to the modules as they are now."""
         before = self.facts
         self.members.renew()
-        facts = self._facts[0] = _Facts(self.members)
-        facts.detached, facts.shared, facts.supplier = before.detached, before.shared, before.supplier
+        facts = self._facts[0] = Facts(self.members)
+        facts.detached, facts.shared, facts.suppliers = before.detached, before.shared, before.suppliers
 
     @property
     def module(self) -> TensorDictModuleBase:
@@ -131,6 +104,25 @@ class Network:
     def target(self) -> Network:
         """The target network; the frozen network if there is no target."""
         return self._views["target"]
+
+    def in_eval_mode(self, but: Network) -> Network:
+        """Return this network with its layers in eval mode, apart from those that another has too."""
+        view = self._another_view()
+        view._evaluates = self.facts.layers - but.facts.layers
+        return view
+
+    def holding(self, params: TensorDictBase | None) -> Network:
+        """Return this network with ``params``, if there are any, in the layout of ``TensorDict.from_module``."""
+        if params is None:
+            return self
+        view, own, given = self._another_view(), TensorDict.from_module(self.module), params.data
+        view._given = {id(own.get(key)): given.get(key) for key in given.keys(True, True)}
+        return view
+
+    def _another_view(self) -> Network:
+        view = object.__new__(Network)
+        view.__dict__.update(self.__dict__)
+        return view
 
     def __call__(self, frame: Frame, members: Sequence[int] | Tensor | None = None) -> Tensor:
         """Return the output. ``members`` picks some of an ensemble."""
@@ -161,8 +153,8 @@ class Network:
 
     def run(self, frame: Frame, acts: bool = False) -> Frame:
         """Return the frame with all of the module's outputs. ``acts`` says that they are a new action."""
-        member = self._members(frame)[0]
-        written = self._written(member, partial(_run, member, None), frame)
+        job = self._remainder(self._job(self._members(frame)[0], frame), "call")
+        written = {**job.done, **job.outputs(job.values())}
         return self._with_outputs(frame, written, tuple(written) if acts else ())
 
     def written(self, frame: Frame, role: str) -> Any:
@@ -174,28 +166,35 @@ class Network:
 
         A head that reads another's sample is given the stored one, or with ``draws`` the one that ``rsample`` returns.
         """
-        member, call = self._members(frame)[0], self._call(frame)
-        walk = heads.Walk(*member, draws)
-        walks = walk.heads and (call.direct or call.noisy or walk.read_samples or not hasattr(member[0], "get_dist"))
-        plan = walk if walks else heads.Whole(self.name, *member)
+        found, written, drawn = self._heads(frame, draws)
+        return Policy(found, self._with_outputs(frame, written), like, self, drawn)
+
+    def features(self, frame: Frame) -> dict[Key, Any]:
+        """Return what the module writes; of a policy, what it writes before it samples."""
+        return self._heads(frame, True)[1] if self.facts.samplers else self.run(frame).written
+
+    def _heads(self, frame: Frame, draws: bool) -> tuple[heads.Heads, dict[Key, Any], dict[Key, tuple[Tensor, Tensor]]]:
+        job = self._job(self._members(frame)[0], frame)
+        call, walk = job.call, heads.Walk(*job.member, draws)
+        walks = walk.heads and (call.direct or call.noisy or walk.read_samples or not hasattr(job.whole, "get_dist"))
+        plan = walk if walks else heads.Whole(self.name, job.whole)
         given = [] if draws else plan.read_samples
-        values = self._values(member[0], frame, given)
-        if isinstance(plan, heads.Whole) and not plan.has_parameters:
-            behaviour = _INDEPENDENT
-        else:
-            behaviour = self._behaviour(member, frame, values, "draws" if draws and plan.read_samples else "policy")
-        scope = Scope(values, frame.batch_size, frame.step)
-        if self._reshapes(behaviour, frame):
-            for key, value in self._reshaped(member, plan.run, frame, values, behaviour, call).items():
+        if not isinstance(plan, heads.Whole) or plan.has_parameters:
+            job.behaviour = self.facts.behaviour(job, "draws" if draws and plan.read_samples else "policy", given)
+        if walk.heads and (rest := self._without_shared(job)) is not job:
+            job, plan = rest, heads.Walk(*rest.member, draws)
+        values = job.values(given)
+        scope = job.scope(values)
+        if job.reshapes:
+            for key, value in job.written(plan.run, values).items():
                 scope.write(key, value)
         elif isinstance(plan, heads.Whole) and not plan.is_called:
-            found = self._guarded(member, plan.ask, call, frame, scope)
-            return Policy(found, self._with_outputs(frame, scope.written), like, self)
+            return job.guarded(plan.ask, scope), scope.written, {}
         else:
-            self._guarded(member, plan.run, call, frame, scope)
-        found, drawn = self._guarded(member, plan.build, call, frame, scope)
+            job.guarded(plan.run, scope)
+        found, drawn = job.guarded(plan.build, scope)
         written = heads.outputs_of(scope.written) if isinstance(found, dict) else scope.written
-        return Policy(found, self._with_outputs(frame, written), like, self, drawn)
+        return found, {**job.done, **written}, drawn
 
     def exploring_policy(self, frame: Frame) -> Policy:
         """Return a ``policy`` to draw from, with random exploration on for actors whose own layers draw noise."""
@@ -215,17 +214,38 @@ class Network:
                     step.acted.keep(step.finite(leaf.detach(), fill=1), 1) if leaf.is_floating_point() else leaf
                 )
         scope = Scope(values, frame.batch_size, step)
-        return Policy(heads.stored_heads(self.module, None, scope, Call(_is_direct(step), frozen=True)), frame, like)
+        return Policy(
+            heads.stored_heads(self.module, scope, Call(_is_direct(step), self.module, frozen=True)), frame, like
+        )
 
     def has_stored_policy(self, step: Transitions) -> bool:
         """Say whether the batch has what ``stored_policy`` needs."""
         keys = [key for sampler in self.facts.samplers for key in sampler.in_keys]
         return bool(keys) and len(set(keys)) == len(keys) and all(step.lookup(key) is not None for key in keys)
 
+    def declared_and_tested(self, frame: Frame) -> tuple[Behaviour, Behaviour]:
+        """Return the behaviour that the loss goes by, and the one that a test shows."""
+        job = self._job(self._members(frame)[0], frame)
+        use: Use = "policy" if self.facts.samplers else "call"
+        tested = tested_behaviour(self.name, job.whole, use, self.facts.noisy, frame.step, job.values())
+        return self.facts.behaviour(job, use), tested
+
+    def reached_weights(self, frame: Frame) -> set[int]:
+        """Return the ids of the parameters that a gradient of the policy reaches. It changes nothing."""
+        job = self._job(self._members(frame)[0], frame, Call(False, self.module, is_apart=True))
+        job.behaviour, replaced = self.facts.behaviour(job, "policy"), job.call.replicated().replaced
+        values = {key: copied(x) for key, x in job.values().items()}
+        with same_noise(self.module.parameters()), torch.enable_grad():
+            written = job.written(work_for(self.module, "policy"), values)
+        read = [
+            x for key, x in written.items() if any(is_under(key, k) for s in self.facts.samplers for k in s.in_keys)
+        ]
+        found = trained_by(read)
+        return {name for name, (_, copy) in replaced.items() if not found or any(copy is one for one in found)}
+
     def behaviour(self, frame: Frame) -> Behaviour:
         """Return how the output at a step depends on the other steps."""
-        member = self._members(frame)[0]
-        return self.facts.known or self._behaviour(member, frame, self._values(member[0], frame), "call")
+        return self.facts.behaviour(self._job(self._members(frame)[0], frame), "call")
 
     def _members(self, frame: Frame) -> list[Member]:
         if self.members.unbuilt:
@@ -236,39 +256,61 @@ class Network:
     def _build(self, frame: Frame) -> None:
         """Show lazy layers their inputs, and give the twins and the targets tensors of those shapes."""
         for module in filter(is_unbuilt, self.members.modules):
-            scope = Scope(self._values(module, frame), frame.batch_size, frame.step)
-            with torch.no_grad(), evaluating([module]):
-                self._guarded((module, None), partial(_run, (module, None), None), Call(False), frame, scope)
+            job = Job(self.name, module, (module, None), frame, Call(False), self._supply(frame.step), INDEPENDENT)
+            with torch.no_grad(), evaluating(module):  # A replica would build only itself.
+                job.outputs(job.values())
         self.renew()
 
-    def _call(self, frame: Frame) -> Call:
-        facts, step = self._facts[0], frame.step
-        sharing = None if torch.compiler.is_compiling() else sharing_of(step, facts.shared)
-        if sharing and (facts.layers.keys().isdisjoint(sharing.modules) or declines_reuse(facts.layers.values())):
-            sharing = None
-        holds = self._view != "target" and torch.is_grad_enabled()
+    def _call(self, member: Member, frame: Frame) -> Call:
+        facts, is_target = self._facts[0], self._view == "target"
+        holds = not is_target and torch.is_grad_enabled()
         frozen, detached = holds and self._view == "frozen", facts.detached if holds else ()
-        return Call(_is_direct(step), frozen, detached, facts.noisy, sharing, frame, facts.splits)
+        evaluates = facts.layers if is_target and self._is_set_apart() else self._evaluates
+        direct, noisy = _is_direct(frame.step), facts.noisy
+        return Call(
+            direct, member[0], member[1], frozen, detached, noisy, evaluates, self._given, writes_itself=facts.has_teams
+        )
+
+    def _job(self, member: Member, frame: Frame, call: Call | None = None) -> Job:
+        call = call or self._call(member, frame)
+        call.withheld = withheld_states(self.members, member) if self._facts[0].has_states else ()
+        return Job(self.name, member[0], member, frame, call, self._supply(frame.step), INDEPENDENT)
+
+    def _remainder(self, job: Job, use: Use) -> Job:
+        job.behaviour = self.facts.behaviour(job, use)
+        return self._without_shared(job)
+
+    def _without_shared(self, job: Job) -> Job:
+        """Return what is left of a job after the stages that it shares with other networks."""
+        facts = self._facts[0]
+        sharing = sharing_of(job.frame.step, facts.shared)
+        if sharing is None or self._given is not None or not (job.call.direct or libraries_are_stock()):
+            return job
+        return sharing.remainder(job, facts.layouts)
 
     def _with_outputs(self, frame: Frame, written: dict[Key, Any], acted: tuple[Key, ...] = ()) -> Frame:
         result = frame.with_entries(written, acted)
         result.revised += tuple([key for key in self.module.in_keys if key in written])
         return result
 
-    def _takes_short_cuts(self, call: Call) -> bool:
-        apart = self._view == "target" and self._is_set_apart()
-        return self._facts[0].is_plain and call.direct and call.sharing is None and not apart
+    def _takes_short_cuts(self, call: Call, frame: Frame) -> bool:
+        facts = self._facts[0]
+        if not (facts.is_plain and call.direct) or frame.revised or facts.suppliers:
+            return False
+        sharing = sharing_of(frame.step, facts.shared)
+        return sharing is None or not any(map(sharing.concerns, self.members.modules))
 
     def _is_set_apart(self) -> bool:
         """Say whether the user put the targets, and only them, in eval mode."""
         return self.members.mode and not self.members.followed[0][1].training  # type: ignore[union-attr]
 
     def _output(self, member: Member, frame: Frame, key: Key) -> Any:
-        call = self._call(frame)
-        wrapper = wrappers.sole_wrapper(*member, key) if self._takes_short_cuts(call) else None
-        inputs = None if wrapper is None or frame.revised else frame.tensors(wrapper[0].in_keys)
+        call = self._call(member, frame)
+        wrapper = wrappers.sole_wrapper(*member, key) if self._takes_short_cuts(call, frame) else None
+        inputs = None if wrapper is None else frame.tensors(wrapper[0].in_keys)
         if wrapper is None or inputs is None:
-            return self._pick(self._written(member, partial(_run, member, key), frame, call), key, self.output)
+            job = self._remainder(self._job(member, frame, call), "call")
+            return self._pick({**job.done, **job.outputs(job.values(), key)}, key, self.output)
         try:
             output = layers.run(*wrappers.inner(*wrapper), inputs, call)
         except FAILURES as error:
@@ -280,8 +322,8 @@ class Network:
         return self._pick(scope.written, key, self.output)
 
     def _together(self, members: list[Member], frame: Frame, key: Key) -> Tensor | None:
-        call = self._call(frame)
-        if not self._takes_short_cuts(call) or frame.revised:
+        call = self._call(members[0], frame)
+        if not self._takes_short_cuts(call, frame):
             return None
         found = [wrappers.sole_wrapper(*member, key) for member in members]
         plain = [
@@ -298,8 +340,8 @@ class Network:
             raise self._explained(error, members[0], frame)  # noqa: B904
 
     def _explained(self, error: Exception, member: Member, frame: Frame) -> Exception:
-        scope = Scope(self._values(member[0], frame), frame.batch_size, frame.step)
-        return explained(error, self.name, member[0], scope, frame)
+        job = self._job(member, frame)
+        return job.explained(error, job.scope(job.values()))
 
     def _pick(self, written: dict[Key, Any], key: Key, role: str | None) -> Any:
         if key not in written:
@@ -309,120 +351,15 @@ class Network:
             )
         return written[key]
 
-    def _behaviour(self, member: Member, frame: Frame, values: dict[Key, Any], use: Use) -> Behaviour:
-        facts, step = self._facts[0], frame.step
-        if facts.known is not None or not step.ndim:
-            return facts.known or _INDEPENDENT
-        module = member[0]
-        name = (
-            0 if module is self.module else self.members.modules.index(module),
-            use,
-            step.ndim,
-            step.time_dim,
-            module.training,
-        )
-        if name in facts.probed:
-            return facts.probed[name]
-        if torch.compiler.is_compiling():
-            time, statistics = time_and_statistics_in_form(module, use, facts.noisy, form_of(step, values))
-            if time == "none":
-                return _WITH_STATISTICS if statistics else _INDEPENDENT
-        behaviour: Behaviour = self._probe(name, module, frame, values, use)
-        return behaviour
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _probe(
-        self, name: tuple[object, ...], module: Any, frame: Frame, values: dict[Key, Any], use: Use
-    ) -> Behaviour:
-        note_one_off()
-        behaviour = probe_behaviour(module, use, self.facts.noisy, frame.step, values, frame.batch_size)
-        self.facts.probed[name] = behaviour
-        return behaviour
-
-    def _reshapes(self, behaviour: Behaviour, frame: Frame) -> bool:
-        """Say whether the module must see something other than the frame's own rows."""
-        if behaviour is _INDEPENDENT or not frame.step.ndim:
-            return False
-        if behaviour.time in ("past", "whole episode"):
-            return True
-        has_statistics = behaviour.batch_statistics and self.module.training
-        return frame.step.masks.real is not None and (behaviour.time == "set" or has_statistics)
-
-    def _reshaped(
-        self, member: Member, work: Work, frame: Frame, values: dict[Key, Any], behaviour: Behaviour, call: Call
-    ) -> dict[Key, Any]:
-        run = partial(self._guarded, member, work, call, frame)
-        note_blanked_inputs(frame.step)  # Before anything is made from them.
-        if behaviour.time == "none":
-            return on_real_rows(member[0], values, frame.batch_size, run, frame.step)
-        call.in_runs = True
-        if behaviour.batch_statistics and member[0].training and has_batch_norm(member[0]):
-            call.sharing = None  # The passes that collect its statistics give results that are not normalised.
-        return dict(recurrent.unroll(member[0], run, frame, values, behaviour))
-
-    def _written(self, member: Member, work: Work, frame: Frame, call: Call | None = None) -> dict[Key, Any]:
-        """Return what ``work`` writes, given the member's inputs."""
-        call, values = call or self._call(frame), self._values(member[0], frame)
-        behaviour = self._behaviour(member, frame, values, "call")
-        if self._reshapes(behaviour, frame):
-            return self._reshaped(member, work, frame, values, behaviour, call)
-        scope = Scope(values, frame.batch_size, frame.step)
-        self._guarded(member, work, call, frame, scope)
-        return scope.written
-
-    def _values(self, module: Any, frame: Frame, also: Sequence[Key] = ()) -> dict[Key, Any]:
-        """Return the entries that a module reads, flat."""
-        step, values = frame.step, {}
-        memory = marker_keys(module) + state_keys(module) if frame.is_next else ()
-        for key in (*module.in_keys, *also):
-            if key in memory and not step.entries.has(key, True):  # The history has it.
-                continue
-            # Where both networks encode an observation in place, each starts from the stored one.
-            is_own = key in frame.revised and key in module.out_keys
-            value = step.input(key, frame.is_next) if is_own else self._supplied(key, frame)
-            if isinstance(value, Tensor) or not (value is None or is_nested(value)):
-                values[key] = value
-                continue
-            values.update([] if value is None else leaves(key, value))
-            fresh = {name: leaf for name, leaf in frame.written.items() if is_under(name, key)}
-            values.update(fresh)
-            is_observed = frame.is_next and step.entries.has(key) and not any(is_under(x, key) for x in module.out_keys)
-            if value is None and not fresh and (key in also or is_observed):
-                raise step.missing(join("next", key) if frame.is_next else key)
-        return values
-
-    def _supplied(self, key: Key, frame: Frame) -> Any:
-        """Return an entry of the frame. One that the actor computes and the batch lacks, the actor supplies."""
-        actor = self._facts[0].supplier
-        if actor is None or key in frame.written or frame.source is not None and not frame.is_next:
-            return frame.get(key)
-        step = frame.step
-        if key not in actor.module.out_keys or key in actor.module.in_keys or step.entries.has(key, frame.is_next):
-            return frame.get(key)
-        if any(is_under(key, action) for action in step.entries.declared.actions()):
-            return frame.get(key)
-        name = f"supplied {frame.is_next}"
-        if name not in step.cache:
-            whole = step.next if frame.is_next else step.now
-            with torch.no_grad():
-                step.cache[name] = (
-                    actor.policy(whole, draws=True).frame if actor.facts.samplers else actor.run(whole)
-                ).written
-        return step.cache[name].get(key) if frame.batch_size == step.batch_size else frame.get(key)
-
-    def _guarded(self, member: Member, work: Callable[[Call, Scope], T], call: Call, frame: Frame, scope: Scope) -> T:
-        """Run the module, and turn a failure that the batch caused into an error that names the entry."""
-        try:
-            if self._view == "target" and self._is_set_apart():
-                with evaluating([member[0]]):
-                    return work(call, scope)
-            return work(call, scope)
-        except FAILURES as error:
-            raise explained(error, self.name, member[0], scope, frame)  # noqa: B904
-
-
-def _run(member: Member, wanted: Key | None, call: Call, scope: Scope) -> None:
-    run_module(*member, scope, call, wanted)
+    def _supply(self, step: Transitions) -> dict[Key, Callable[[Frame], dict[Key, Any]]]:
+        """Return a way to compute each entry that comes from another network: by its target, if this is one."""
+        suppliers = self._facts[0].suppliers
+        actions = step.entries.declared.actions() if suppliers else ()
+        return {
+            key: partial(computed_by, network if self._view == "trained" else getattr(network, self._view), learns)
+            for key, (network, learns) in suppliers.items()
+            if not any(is_under(key, action) for action in actions)
+        }
 
 
 def _is_direct(step: Transitions) -> bool:

@@ -6,26 +6,37 @@ and so does an action that was not the one taken: each is a branch off the histo
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
+import warnings
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any, Literal
+from functools import partial
+from typing import Any, Literal, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from rlcore.batch.entries import is_nested, leaves
 from rlcore.batch.errors import show
 from rlcore.batch.history import RESPAWN, Entries, History
 from rlcore.batch.inputs import over
 from rlcore.batch.keys import Key, is_under, join, parts
 from rlcore.batch.segments import Segments, split
 from rlcore.batch.timeline import equal
-from rlcore.batch.transitions import Frame
-from rlcore.functional.host import is_traced
+from rlcore.batch.transitions import Frame, Transitions
+from rlcore.functional.host import is_traced, note_one_off
 from rlcore.functional.shapes import InputError, any_to
 from rlcore.networks.batch_stats import with_joint_statistics
-from rlcore.networks.calling import marker_keys, state_keys
-from rlcore.networks.origins import noted
-from rlcore.networks.probe import Behaviour
-from rlcore.networks.sequence_call import Run
+from rlcore.networks.branches import off_history
+from rlcore.networks.call import Call
+from rlcore.networks.calling import marker_keys, next_states, reads, state_keys
+from rlcore.networks.direct.known import MEMORIES
+from rlcore.networks.memory import Behaviour
+from rlcore.networks.sequence_call import Work
+from rlcore.networks.side_effects import same_noise
+
+_REFUSAL = contextvars.ContextVar[Callable[[str], str] | None]("rlcore_memory_refusal", default=None)
 
 
 def _cut(entries: Entries, start: int, stop: int | None = None) -> Entries:
@@ -54,19 +65,30 @@ def _with_real_padding(runs: Segments, has_padding: bool) -> Segments:
     return replace(runs, index=torch.where(runs.valid, runs.index, real), whole=False)
 
 
+def _stored_leaves(step: Transitions, key: Key) -> list[Key]:
+    stored = step.input(key)
+    return [] if stored is None else [leaf for leaf, _ in leaves(key, stored)] if is_nested(stored) else [key]
+
+
 class _Unroller:
     """One call of one recurrent module on one frame."""
 
-    def __init__(self, module: Any, run: Run, frame: Frame, values: dict[Key, Any], behaviour: Behaviour) -> None:
-        self.frame, self.step, self.behaviour = frame, frame.step, behaviour
-        self._run = run
+    def __init__(
+        self, name: str, module: Any, call: Call, work: Work, frame: Frame, values: dict[Key, Any], behaviour: Behaviour
+    ) -> None:
+        self.name, self.frame, self.step, self.behaviour = name, frame, frame.step, behaviour
+        self._work, self._terms, self._whole = work, call, cast(nn.Module, call.network)
         self.states, self.markers = state_keys(module), marker_keys(module)
         memory = self.states + self.markers
-        self.inputs = {key: x for key, x in values.items() if key not in memory and isinstance(x, Tensor)}
+        self.inputs = {
+            key: x
+            for key, x in values.items()
+            if isinstance(x, Tensor) and not any(is_under(key, one) for one in memory)
+        }
         if not self.inputs:
             raise self.step.missing(next(key for key in module.in_keys if key not in memory))
         self.continues = behaviour.time == "past"
-        self.has_statistics = behaviour.batch_statistics and module.training
+        self.has_statistics = behaviour.batch_statistics and self._whole.training
         self.group: Key = ()  # Where the agents lie that can start anew on their own.
         self.branched = False
 
@@ -75,24 +97,22 @@ class _Unroller:
         step, timeline, behaviour = self.step, self.step.timeline, self.behaviour
         padding: Literal["some", "none", "one run"] = "some" if self.continues and not self.has_statistics else "none"
         padding = "one run" if behaviour.arrangement.is_single else padding
-        observed = tuple(key for key in self.inputs if key not in self.frame.written)
-        name = f"runs {observed, self.markers, self.states, padding, behaviour.time == 'set'}"
+        states, markers = state_keys(self._whole), marker_keys(self._whole)
+        observed = [key for key in reads(self._whole) if key not in states + markers and key not in self.frame.written]
+        observed = [leaf for key in observed for leaf in _stored_leaves(step, key)]
+        name = f"runs {observed, markers, states, padding, behaviour.ignores_order}"
         if name not in step.cache:
-            start, fresh = timeline.runs([*observed, *self.markers], self.states)
-            if behaviour.time == "set" and timeline.real is not None:  # It knows no order, so only padding cuts.
-                start = timeline.real & timeline.preceding(~timeline.real, True)
-            # Networks that read other keys mostly have the same runs, and a shared encoder then has the same inputs.
-            cuts, known = torch.stack([start, fresh.expand_as(start)]), step.cache.setdefault(f"cuts {padding}", [])
-            found = next((earlier for same, earlier in known if torch.equal(same, cuts)), None)
-            if found is None:
-                groups = split(timeline, start, fresh, step.burn_in, padding)
-                found = [_with_real_padding(runs, timeline.real is not None or not runs.whole) for runs in groups]
-                known.append((cuts, found))
-            step.cache[name] = found
+            start, fresh = timeline.runs([*observed, *markers], states)
+            if behaviour.ignores_order:
+                real = timeline.real if timeline.real is not None else ~step.entries.never()
+                start = real & timeline.preceding(~real, True)
+            groups = split(timeline, start, fresh, step.burn_in, padding)
+            step.cache[name] = [_with_real_padding(one, timeline.real is not None or not one.whole) for one in groups]
         runs: list[Segments] = step.cache[name]
         return runs
 
-    def __call__(self) -> Entries:
+    def __call__(self, call: Call, work: Work) -> Entries:
+        self._terms, self._work = call, work
         step, groups = self.step, self._runs()
         if groups[0].in_rows and not groups[0].warm:
             return self._unroll(groups[0])
@@ -113,8 +133,6 @@ class _Unroller:
     def _unroll(self, runs: Segments) -> Entries:
         """Return the outputs at each step after the burn-in."""
         history = History(self.frame, runs, self.inputs, self.states + self.markers, self.continues)
-        for key, value in self.inputs.items():
-            noted(history.own[key], "gathered", value, runs.index)
         happened, skip, self.group, self.branched = history.happened, runs.warm, history.group, False
         marks, state = self._marks(runs, _length(happened)), self._first_state(history)
         happened = {**happened, **marks}
@@ -137,14 +155,22 @@ class _Unroller:
     def _first_state(self, history: History) -> Entries:
         """Return the stored state at each run's first position, which is zero where that begins an episode."""
         runs, state = history.runs, {}
-        for key in self.states:
+        for key in [leaf for one in self.states for leaf in _stored_leaves(self.step, one)]:
             stored = self.step.input(key)
-            if stored is not None:
+            if any(is_under(key, one) for one in self._terms.withheld):
+                state.update(self._blank_state(key, history))
+            else:
                 if key not in runs.first_states:
                     first = (stored[:, :1] if runs.whole else history.gather(stored, runs.index[:, :1])).detach()
                     runs.first_states[key] = first.masked_fill(over(runs.fresh, first), 0)
                 state[key] = runs.first_states[key]
         return state
+
+    def _blank_state(self, key: Key, history: History) -> Entries:
+        """Return zeros in place of another module's memory. torchrl's modules make their own, of their own size."""
+        if any(isinstance(layer, MEMORIES) and key in layer.in_keys for layer in self._whole.modules()):
+            return {}
+        return {key: torch.zeros_like(history.gather(self.step.input(key), history.runs.index[:, :1]))}
 
     def _marks(self, runs: Segments, length: int) -> Entries:
         """Return the module's ``is_init`` entries: true at the first position of a run that begins an episode."""
@@ -161,14 +187,18 @@ class _Unroller:
     def _from_next_state(self, history: History, marks: Entries) -> Entries:
         """Evaluate each next observation from the state that was stored with it, which has seen the steps between."""
         stored = {key: self.step.lookup(key, ahead=True) for key in self.states}
-        if not stored or any(value is None for value in stored.values()):
+        if not stored or self._terms.withheld or any(value is None for value in stored.values()):
             keep = f", or keep {show([join('next', key) for key in stored])} in the batch" if stored else ""
             raise InputError(
                 "the transitions span several steps, and the batch lacks some of the observations or actions between, "
                 f"which a recurrent network needs. Sample slices and call rlcore.n_step on the sample{keep}."
             )
         runs = history.runs.index
-        state = {key: history.gather(self.step.input(key, True), runs).flatten(0, 1)[:, None] for key in stored}
+        state = {
+            key: history.gather(self.step.input(key, True), runs).flatten(0, 1)[:, None]
+            for one in stored
+            for key in _stored_leaves(self.step, one)
+        }
         entries = {key: value.flatten(0, 1)[:, None] for key, value in history.own.items() if key != RESPAWN}
         entries.update({key: mark.new_zeros(runs.numel(), 1, *mark.shape[2:]) for key, mark in marks.items()})
         outputs = self._pass(entries, state)
@@ -189,27 +219,70 @@ class _Unroller:
         respawns = bool(self.states) and RESPAWN in history and bool(history[RESPAWN][:, 1:].any())
         if not (branches or respawns or self.behaviour.one_step):
             return self._pass(branch, state)
+        if not self.states:
+            return self._off_history(history, branch)
         pieces = []
         for t in range(length):
-            now = _cut(branch, t, t + 1)
-            if self.states:
-                pieces.append(self._pass(now, state))
-                state = self._state_after(self._pass(_cut(history, t, t + 1), state) if branches else pieces[-1])
-            else:  # With no state to resume from, each branch replays its history.
-                pieces.append(_cut(self._pass(_chain([_cut(history, 0, t), now]), state), t))
+            pieces.append(self._pass(_cut(branch, t, t + 1), state))
+            state = self._state_after(self._pass(_cut(history, t, t + 1), state) if branches else pieces[-1])
         return _chain(pieces)
 
+    def _off_history(self, history: Entries, branch: Entries) -> Entries:
+        """Evaluate each step of the branch after the history's steps before it, for a module with no state."""
+        length, carriers = _length(branch), self.behaviour.carriers
+        if carriers and RESPAWN not in history and self._context(history) is None:
+            return off_history(self._terms, carriers, partial(self._run, history, {}), partial(self._run, branch, {}))
+        warnings.warn(
+            f"{self.name} remembers an action that the loss replaces, and has no state to resume from. So each step "
+            "replays its history, in a time that is quadratic in an episode's length. Let it write a state under "
+            '"next", or let the action join after its memory.',
+            stacklevel=2,
+        )
+        return _chain(
+            [_cut(self._pass(_chain([_cut(history, 0, t), _cut(branch, t, t + 1)]), {}), t) for t in range(length)]
+        )
+
     def _state_after(self, outputs: Entries) -> Entries:
-        return {key: outputs[join("next", key)][:, -1:] for key in self.states}
+        return {key: x[:, -1:] for key, x in next_states(outputs, self.states).items()}
 
     def _for_agents(self, respawn: Tensor, key: Key, value: Tensor) -> bool:
         return self.step.layout.for_agents(respawn, self.group, key, value)
 
-    def _call(self, entries: Entries, state: Entries) -> Entries:
+    def _run(self, entries: Entries, state: Entries, call: Call) -> Entries:
         """Run the module on its own copies of state and marks. It may change them, and other calls need them too."""
-        marks = {key: noted(entries[key].clone(), "copied", entries[key]) for key in self.markers}
-        state = {key: noted(value.clone(), "copied", value) for key, value in state.items()}
-        return self.behaviour.arrangement.call(self._run, self.step, {**entries, **marks}, state)
+        marks = {key: entries[key].clone() for key in self.markers}
+        state = {key: value.clone() for key, value in state.items()}
+        return self.behaviour.arrangement.call(partial(self._work, call), self.step, {**entries, **marks}, state)
+
+    def _context(self, entries: Entries) -> int | None:
+        """Return the number of steps that the module must be given, if it cannot take these."""
+        context, length = self.behaviour.context, _length(entries)
+        if context is None or self.states:
+            return None
+        if length > context.longest and not context.is_limit:
+            note_one_off()
+            for steps in range(max(context.longest + 1, length - 1), length + 1):
+                try:
+                    with same_noise(entries.values()), torch.no_grad():
+                        sample = {key: x[:1, :steps].clone() for key, x in entries.items() if key != RESPAWN}
+                        self._run(sample, {}, self._terms.but(is_apart=True, forwards={}))
+                except Exception:  # Unless that was one step too many, the real call reports it.
+                    context.is_limit = steps == context.longest + 1
+                    break
+                context.longest = steps
+        is_unfit = (context.is_limit and length > context.longest) or (context.is_fixed and length < context.longest)
+        return context.longest if is_unfit else None
+
+    def _call(self, entries: Entries, state: Entries) -> Entries:
+        """Run the module on any number of steps. Past its context, the window moves on by one for each."""
+        context, length = self._context(entries), _length(entries)
+        if context is None:
+            return self._run(entries, state, self._terms)
+        if length < context:
+            places = torch.arange(context, device=next(iter(entries.values())).device).clamp_max(length - 1)
+            return _cut(self._run({key: x[:, places] for key, x in entries.items()}, state, self._terms), 0, length)
+        windows = [self._run(_cut(entries, t, t + context), state, self._terms) for t in range(length - context + 1)]
+        return _chain([windows[0], *[_cut(one, context - 1) for one in windows[1:]]])
 
     def _pass(self, entries: Entries, state: Entries) -> Entries:
         """Run the module, clearing the memory of each agent that starts anew.
@@ -238,19 +311,25 @@ class _Unroller:
         return outputs
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def unroll(module: Any, run: Run, frame: Frame, values: dict[Key, Any], behaviour: Behaviour) -> Entries:
-    """Return what ``run`` writes at each step of the frame, given that step's episode. ``values`` are its inputs."""
-    unroller = _Unroller(module, run, frame, values, behaviour)
-
-    def outputs() -> Entries:
-        return with_joint_statistics(module, unroller) if unroller.has_statistics else unroller()
-
+@contextlib.contextmanager
+def refusing_memory(explain: Callable[[str], str]) -> Iterator[None]:
+    """Within the block a network with a memory is refused. ``explain`` makes the message from its name."""
+    token = _REFUSAL.set(explain)
     try:
-        return outputs()
-    except (RuntimeError, IndexError, InputError):
-        if unroller.states or not (frame.is_next and unroller.continues) or frame.step.timeline.spans is not None:
-            raise
-    # Its context holds no more steps than a run has, as with a table of positions. So the window moves on by one.
-    unroller.continues = False
-    return outputs()
+        yield
+    finally:
+        _REFUSAL.reset(token)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def unroll(
+    name: str, module: Any, call: Call, work: Work, frame: Frame, values: dict[Key, Any], behaviour: Behaviour
+) -> Entries:
+    """Return what ``work`` writes at each step of the frame, given that step's episode.
+
+    It runs ``module``, the call's network or some of its stages, on ``values``.
+    """
+    if (explain := _REFUSAL.get()) is not None:
+        raise InputError(explain(name))
+    unroller = _Unroller(name, module, call, work, frame, values, behaviour)
+    return with_joint_statistics(module, call, work, unroller) if unroller.has_statistics else unroller(call, work)

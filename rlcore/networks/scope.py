@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
-from tensordict import TensorDict, TensorDictBase
+from tensordict import TensorDict, TensorDictBase, is_tensorclass
+from tensordict.utils import is_non_tensor
 from torch import Tensor
 
 from rlcore.batch.entries import is_nested, leaves
@@ -44,7 +45,10 @@ class Scope:
 
     def write(self, key: Key, value: Any) -> None:
         """Record an output."""
-        if isinstance(value, Tensor) or not is_nested(value):
+        if not isinstance(value, Tensor) and is_tensorclass(value) and not is_non_tensor(value):
+            self.write(key, value.to_tensordict(retain_none=False))
+            self.values[key] = value  # A later stage reads its attributes.
+        elif isinstance(value, Tensor) or not is_nested(value):
             self.values[key] = self.written[key] = value
             if self.fragments:
                 self.fragments.pop(key, None)
@@ -64,7 +68,9 @@ class Scope:
         for key, value in zip(keys, outputs, strict=True):
             if key == "_":
                 continue
-            if not isinstance(value, Tensor):  # A TensorDict has its own ways with anything else.
+            if not (
+                isinstance(value, Tensor) or is_tensorclass(value)
+            ):  # A TensorDict has its own ways with anything else.
                 value = TensorDict(batch_size=self.batch_size).set("value", TensorDict.from_any(value)).get("value")
             self.write(key, value)
 

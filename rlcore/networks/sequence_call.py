@@ -10,10 +10,11 @@ from torchrl.modules import set_recurrent_mode
 
 from rlcore.batch.history import Entries
 from rlcore.batch.transitions import Transitions
-from rlcore.networks.origins import noted
+from rlcore.networks.call import Call
 from rlcore.networks.scope import Scope
 
-Run = Callable[[Scope], None]
+Run = Callable[[Scope], object]
+Work = Callable[[Call, Scope], object]
 
 
 @dataclass(frozen=True)
@@ -50,8 +51,7 @@ class Arrangement:
     def call(self, run: Run, step: Transitions, entries: Entries, state: Entries) -> Entries:
         """Return what ``run`` writes. ``state`` is that of the first step."""
         size = next(iter(entries.values())).shape[:2]
-        values = {key: self.lay_out(value) for key, value in entries.items()}
-        values = {key: noted(value.contiguous(), "contiguous", value) for key, value in values.items()}
+        values = {key: self.lay_out(value).contiguous() for key, value in entries.items()}
         values.update({key: self.lay_out(value.expand(*size, *value.shape[2:])) for key, value in state.items()})
         scope = Scope(values, next(iter(values.values())).shape[: self.ndim], step)
         with set_recurrent_mode(self.time_dim is not None):

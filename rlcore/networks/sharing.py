@@ -1,344 +1,256 @@
-"""An encoder that several networks of a loss share runs once for each input and set of weights."""
+"""The stages with which several networks begin run once for each input and set of weights.
+
+A stage's keys say all that it reads, and nothing of its network runs before it. So the same stage on the very same
+tensors gives the same result, unless it draws noise or moves a statistic.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import contextvars
-from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import torch
-from tensordict import TensorDictBase
-from tensordict.nn import ProbabilisticTensorDictModule, TensorDictSequential
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
+from rlcore.batch.keys import Key, is_under, join
 from rlcore.batch.transitions import Frame, Transitions
-from rlcore.functional.host import is_readable, is_traced, note_one_off
-from rlcore.networks.direct.settings import Settings, layers_of, must_run, trained_weights
-from rlcore.networks.origins import note_blanked_inputs, origin
-from rlcore.networks.rows import works_in_parts
+from rlcore.functional.host import note_one_off
+from rlcore.networks import purity
+from rlcore.networks.calling import state_keys
+from rlcore.networks.direct import layers, wrappers
+from rlcore.networks.job import Job
+from rlcore.networks.kept_graphs import with_kept_graph
+from rlcore.networks.memory import POINTWISE, Behaviour
+from rlcore.networks.side_effects import Traces
+from rlcore.networks.stages import Beginning, Span, names_of
+from rlcore.networks.trials import is_autocast
 
-_ONE_BACKWARD = contextvars.ContextVar("rlcore_one_backward", default=False)
 _SURROUNDING: contextvars.ContextVar[Sharing | None] = contextvars.ContextVar("rlcore_sharing", default=None)
-# Runs the shared module on some inputs: with its weights open to gradients, or as the caller has them.
-Run = Callable[[Sequence[Any], bool], Any]
 
 
 @contextlib.contextmanager
-def one_backward_pass() -> Iterator[None]:
-    """Promise that the terms of the losses called within the block are backpropagated together."""
-    token = _ONE_BACKWARD.set(True)
-    try:
-        yield
-    finally:
-        _ONE_BACKWARD.reset(token)
-
-
-@contextlib.contextmanager
-def sharing_between_losses(modules: Sequence[nn.Module]) -> Iterator[None]:
-    """Let the losses that are called within the block take these modules' results from each other."""
-    token = _SURROUNDING.set(_SURROUNDING.get() or (Sharing(modules) if modules else None))
+def sharing_between_losses(beginnings: frozenset[Beginning]) -> Iterator[None]:
+    """Let the losses that are called within the block take these stages' results from each other."""
+    token = _SURROUNDING.set(_SURROUNDING.get() or (Sharing(beginnings) if beginnings else None))
     try:
         yield
     finally:
         _SURROUNDING.reset(token)
 
 
-def sharing_of(step: Transitions, modules: Sequence[nn.Module]) -> Sharing | None:
-    """Return the results so far on a batch, if these modules or any others are shared."""
+def sharing_of(step: Transitions, beginnings: frozenset[Beginning]) -> Sharing | None:
+    """Return the results so far on a batch, if its networks share anything."""
+    if torch.compiler.is_compiling():
+        return None
     sharing: Sharing | None = step.cache.get("sharing") or _SURROUNDING.get()
-    if modules:
-        sharing = step.cache["sharing"] = sharing or Sharing(())
-        sharing.modules.update({id(module): module for module in modules})
+    if beginnings:
+        sharing = step.cache["sharing"] = sharing or Sharing(beginnings)
+        sharing.beginnings |= beginnings
     return sharing
 
 
-def shared_modules(networks: Sequence[nn.Module], finer: Collection[nn.Module] = ()) -> list[nn.Module]:
-    """Return the largest callable parts that are in more than one of the networks, and hold none of ``finer``."""
-    counts = Counter(id(part) for network in networks for part in network.modules())
-    found: dict[int, nn.Module] = {}
-
-    def descend(module: nn.Module) -> None:
-        holds_others = isinstance(module, TensorDictSequential | nn.ModuleList | nn.ModuleDict | TensorDictBase)
-        draws = any(isinstance(part, ProbabilisticTensorDictModule) for part in module.modules())
-        holds_others = holds_others or any(part in finer for part in module.modules() if part is not module)
-        if counts[id(module)] > 1 and not holds_others and not draws:
-            found.update({} if _is_plain_function(module) else {id(module): module})
-        else:
-            for child in module.children():
-                descend(child)
-
-    for network in networks:
-        descend(network)
-    return list(found.values())
-
-
-def _is_plain_function(module: nn.Module) -> bool:
-    """Say whether a module is a weightless layer of torch's or tensordict's, such as an activation, and no encoder."""
-    is_stock = type(module).__module__.startswith(("torch.nn.", "tensordict.")) and not hasattr(module, "in_keys")
-    return is_stock and not any(True for _ in module.parameters()) and all(map(_is_plain_function, module.children()))
-
-
-class _Reusable(torch.autograd.Function):
-    """Stands for a graph that it keeps, so that each term of a loss can be backpropagated through it in turn."""
-
-    @staticmethod
-    def forward(ctx: Any, graph: tuple[list[Tensor], list[Tensor]], *_: Tensor) -> tuple[Tensor, ...]:
-        ctx.graph = graph
-        ctx.set_materialize_grads(False)
-        return tuple(output.detach() for output in graph[0])
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        outputs, sources = ctx.graph
-        asked = [(output, grad) for output, grad in zip(outputs, grads, strict=True) if grad is not None]
-        if not asked:
-            return (None,) * (1 + len(sources))
-        outputs, given = zip(*asked, strict=True)
-        options = {"retain_graph": True, "allow_unused": True, "create_graph": torch.is_grad_enabled()}
-        return (None, *torch.autograd.grad(outputs, sources, given, **options))
-
-
-def _leaves(outputs: Sequence[Tensor], stops: Sequence[Tensor]) -> list[Tensor] | None:
-    """Return the trained tensors that the outputs depend on other than through ``stops``, if the graph shows them."""
-    pending, seen, found = [x.grad_fn for x in outputs], {x.grad_fn for x in stops}, []
-    while pending:
-        node = pending.pop()
-        if node is not None and node not in seen:
-            if node.name() == "CheckpointFunctionBackward":
-                return None
-            seen.add(node)
-            found += [node.variable] if hasattr(node, "variable") else []
-            pending += [earlier for earlier, _ in node.next_functions]
-    return found
-
-
-def _reusable(run: Run, inputs: Sequence[Any]) -> tuple[Any, bool]:
-    """Return the module's outputs, and whether their graph survives a backward pass."""
-    wanted = [x for x in inputs if _has_graph(x)]
-    inputs = [x.view_as(x) if _has_graph(x) else x for x in inputs]
-    aliases, (flat, layout) = [x for x in inputs if _has_graph(x)], pytree.tree_flatten(run(inputs, True))
-    outputs = [x for x in flat if _has_graph(x)]
-    leaves = _leaves(outputs, aliases)
-    # A hook on a weight would be called twice.
-    if not outputs or leaves is None or any(leaf._backward_hooks for leaf in leaves):
-        return pytree.tree_unflatten(flat, layout), False
-    results = iter(_Reusable.apply((outputs, aliases + leaves), *wanted, *leaves))  # type: ignore[no-untyped-call]
-    return pytree.tree_unflatten([next(results) if _has_graph(x) else x for x in flat], layout), True
-
-
-def _has_graph(x: Any) -> bool:
-    return isinstance(x, Tensor) and x.requires_grad
-
-
-def _may_hide_a_graph(x: Any) -> bool:
-    return not (x is None or isinstance(x, Tensor | str | int | float))
-
-
-def _precision(inputs: Sequence[Any]) -> tuple[torch.dtype, ...]:
-    """Return the dtypes of the autocast that is on: one network may call the module under it, and another not."""
-    devices = [x.device.type for x in inputs if isinstance(x, Tensor)]
-    active = [one for one in devices if torch.amp.is_autocast_available(one) and torch.is_autocast_enabled(one)]
-    return tuple(map(torch.get_autocast_dtype, active))
-
-
-def _same(first: Any, second: Any) -> bool:
-    if first is second:
-        return True
-    if not (isinstance(first, Tensor) and isinstance(second, Tensor)):
-        return isinstance(first, str | int | float) and type(first) is type(second) and first == second
-    alike = first.shape == second.shape and first.dtype is second.dtype and first.device == second.device
-    if not (alike and first.layout is second.layout is torch.strided) or first.requires_grad or second.requires_grad:
-        return False
-    if not (is_readable(first) and is_readable(second)):
-        # A recording on the CPU checks its answer anew for each batch, and so shares what an eager call shares.
-        return origin(first) == origin(second) or (is_traced() and first.is_cpu and torch.equal(first, second))
-    if _repeats(first) and first.stride() == second.stride():
-        once = tuple(slice(None) if stride else slice(1) for stride in first.stride())
-        first, second = first[once], second[once]
-    return torch.equal(first, second)
-
-
-def _repeats(x: Tensor) -> bool:
-    return (
-        x.layout is torch.strided
-        and not x.is_nested
-        and any(n > 1 and not s for n, s in zip(x.shape, x.stride(), strict=True))
-    )
-
-
-@dataclass(eq=False)
-class _Result:
-    key: Hashable
-    inputs: Sequence[Any]
-    versions: list[int]
-    settings: Settings
-    outputs: list[Any]
-    layout: pytree.TreeSpec
-    has_graph: bool
-    is_reusable: bool
-
-
-def _versions(inputs: Sequence[Any]) -> list[int]:
-    return [x._version for x in inputs if isinstance(x, Tensor) and not x.is_inference()]
-
-
 @dataclass
-class Consumer:
-    """One call of one network.
+class _Result:
+    outputs: dict[Key, Any]
+    has_graph: bool
+    inputs: object  # They are named by their ids, so they must stay alive.
 
-    Attributes:
-        trains: says whether this call's gradient may reach a parameter.
-        frame: what it is called on. On next states a later call seldom needs a graph.
-        used: the results that it has had. A network that runs its encoder twice means to.
-        splits: what the network has found out about running its shared modules on the parts of concatenated frames.
-    """
 
-    trains: Callable[[Tensor], bool]
-    frame: Frame
-    used: list[_Result]
-    splits: dict[Hashable, bool]
+class Layouts:
+    """The ways in which a network's members were cut into spans, which last until a layer is replaced."""
+
+    def __init__(self, layers: Sequence[nn.Module]) -> None:
+        self._layers = layers
+        self._spans: dict[Hashable, Span] = {}
+
+    def __getstate__(self) -> dict[str, object]:
+        return {"_layers": self._layers, "_spans": {}}
+
+    def span(self, job: Job, stages: list[Any], start: int, stop: int | None = None) -> Span:
+        """Return some of a member's stages."""
+        name = (id(job.member[1]), *[id(module) for module, _ in stages[start:stop]])
+        if name not in self._spans:
+            self._spans[name] = Span(stages[start:stop])
+        return self._spans[name]
+
+    def choices(self) -> dict[nn.Module, bool]:
+        """Return the layers on which the user set ``reuse_outputs``, or on whose class."""
+        found = [
+            (one, vars(one).get("reuse_outputs", getattr(type(one), "reuse_outputs", None))) for one in self._layers
+        ]
+        return {layer: bool(choice) for layer, choice in found if choice is not None}
 
 
 class Sharing:
-    """The results of the shared modules during one call of a loss.
+    """The results of shared stages during one call of a loss.
 
     Attributes:
+        beginnings: the runs of first stages that are shared.
         trains_on_next: whether a later call will need the graph of a result on next states.
     """
 
-    def __init__(self, modules: Sequence[nn.Module]) -> None:
-        self.modules = {id(module): module for module in modules}
-        self.trains_on_next = False
-        self._results: list[_Result] = []
-        self._unshared: set[int] = set()
-        self._handed: dict[int, tuple[Tensor, list[int], Tensor]] = {}
+    def __init__(self, beginnings: frozenset[Beginning]) -> None:
+        self.beginnings, self.trains_on_next = beginnings, False
+        self._results: dict[Hashable, _Result] = {}
 
-    def _original(self, x: Any) -> Any:
-        """Return the result that a tensor is an unchanged copy of, or else that tensor."""
-        _, versions, original = self._handed.get(id(x), (x, None, x))
-        return original if versions == _versions([x]) else x
+    def concerns(self, module: nn.Module) -> bool:
+        """Say whether a network begins with a shared stage."""
+        return names_of(wrappers.stages(module, None)[:1]) in self.beginnings
 
-    def _hand_out(self, result: Any, trains: bool) -> Any:
-        if not isinstance(result, Tensor):
-            return result
-        copy = result if trains else result.detach()
-        # A head may work in place. On a state that is repeated along time torch refuses that anyway.
-        layout = torch.contiguous_format if copy.ndim == 3 else torch.preserve_format  # An RNN's output is transposed.
-        copy = copy.view_as(copy) if _repeats(copy) else copy.clone(memory_format=layout)
-        self._handed[id(copy)] = (copy, _versions([copy]), result)
-        return copy
+    def remainder(self, job: Job, layouts: Layouts) -> Job:
+        """Run the shared stages of a job, or take their results. Return the job that is left."""
+        stages = wrappers.stages(*job.member)
+        names = names_of(stages)
+        if names[:1] not in self.beginnings or not all((choices := layouts.choices()).values()):
+            return job
+        reused = {part for layer in choices for part in layer.modules()}
+        frames = job.frame.parts or (job.frame,)
+        found: list[dict[Key, Any]] = [{} for _ in frames]
+        opened: set[bool] = set()
+        start, rest = 0, None
+        for stop in range(1, len(stages) + 1):
+            if names[:stop] not in self.beginnings:
+                break
+            span, after = layouts.span(job, stages, start, stop), layouts.span(job, stages, stop)
+            if not _can_cut(job, layouts.span(job, stages, 0, stop), after):
+                continue
+            is_reused = not reused.isdisjoint(span.layers)
+            trained = {job.call.trains(weight) for weight in span.weights if weight.requires_grad}
+            if len(opened | trained) > 1 or not _can_share(
+                _part(job, span, frames[0], found[0]), span, is_reused, job.frame
+            ):
+                break
+            trains = any(opened | trained)
+            outputs = [
+                self._outputs(_part(job, span, frame, done), span, trains, is_reused)
+                for frame, done in zip(frames, found, strict=True)
+            ]
+            if not all(one is not None and _is_complete(span, one) for one in outputs):
+                break
+            found = [{**done, **(one or {})} for done, one in zip(found, outputs, strict=True)]
+            opened, start, rest = opened | trained, stop, after
+        if rest is None:
+            return job
+        done = {key: _handed_out([one[key] for one in found], any(opened)) for key in found[0]}
+        return _part(job, rest, job.frame, done)
 
-    def run(
-        self,
-        module: nn.Module,
-        store: nn.Module | None,
-        inputs: Sequence[Any],
-        run: Run,
-        consumer: Consumer,
-        form: Hashable = None,
-    ) -> Any:
-        """Return ``run``'s result for these inputs, computing it only if no network has before."""
-        # A container hides the graphs and the changes of what it holds. Inference mode counts no change at all.
-        is_opaque = any(map(_may_hide_a_graph, inputs)) or torch.is_inference_mode_enabled()
-        layers = layers_of(module)
-        if id(module) in self._unshared or is_opaque or must_run(layers):
-            return run(inputs, False)
-        note_blanked_inputs(consumer.frame.step)
-        parts = self._parts(module, store, inputs, run, consumer, form)
-        if parts is not None:
-            results = [self.run(module, store, part, run, replace(consumer, used=[]), form) for part in parts]
-            if id(module) in self._unshared:
-                return run(inputs, False)
-            return pytree.tree_map(partial(self._join, consumer.frame.step), *results)
-        weights = trained_weights(layers if store is None else layers_of(store))
-        originals = [self._original(x) for x in inputs]
-        opened = [consumer.trains(p) for p in weights] + [
-            _has_graph(x) for x, y in zip(inputs, originals, strict=True) if _has_graph(y)
-        ]
-        trains = torch.is_grad_enabled() and any(opened)
-        is_private = any(_has_graph(x) and x is y for x, y in zip(inputs, originals, strict=True))
-        if torch.is_grad_enabled() and (is_private or (trains and not all(opened))):
-            return run(inputs, False)  # This network's gradient differs from the others'.
-        has_tensors = store is not None and any(layer._parameters or layer._buffers for layer in layers)
-        # A loss's own code may have put other weights in.
-        key = (id(module), id(store) if has_tensors else 0, form, _precision(inputs), *map(id, weights))
-        result = next((one for one in self._results if self._serves(one, key, originals, trains, consumer)), None)
-        if result is None:
-            foreseen = consumer.frame.step.records and (self.trains_on_next or not consumer.frame.is_next)
-            result = self._compute(key, Settings(module, store), inputs, originals, run, trains, foreseen)
-            if result not in self._results:
-                self._unshared.add(id(module))
-        if result is None:
-            return run(inputs, False)
-        result.has_graph = result.has_graph and (result.is_reusable or not trains)
-        consumer.used.append(result)
-        return result.layout.unflatten([self._hand_out(x, trains) for x in result.outputs])
-
-    @staticmethod
-    def _serves(result: _Result, key: Hashable, inputs: Sequence[Any], trains: bool, consumer: Consumer) -> bool:
-        fits = result.key == key and len(result.inputs) == len(inputs) and (result.has_graph or not trains)
-        fits = fits and result not in consumer.used and result.versions == _versions(result.inputs)
-        return fits and all(map(_same, result.inputs, inputs)) and result.settings.are_current()
-
-    def _compute(
-        self,
-        key: Hashable,
-        settings: Settings,
-        inputs: Sequence[Any],
-        originals: Sequence[Any],
-        run: Run,
-        trains: bool,
-        foreseen: bool,
-    ) -> _Result | None:
-        """Run the module, and keep the result if another call would do no more than give it again.
-
-        There is no result if this run cannot stand for the caller's own either.
-        """
-        if settings.has_graph:
+    def _outputs(self, job: Job, span: Span, trains: bool, is_reused: bool) -> dict[Key, Any] | None:
+        """Return a span's outputs, computed only if no network has before; ``None`` if this one's must be its own."""
+        frame, values = job.frame, job.values()
+        tensors = [x for x in values.values() if isinstance(x, Tensor)]
+        if any(x.requires_grad for key, x in values.items() if isinstance(x, Tensor) and key not in job.done):
             return None
-        versions, records = _versions(originals), trains or foreseen
-        with torch.set_grad_enabled(records):
-            given = [x if x is y else y.clone() for x, y in zip(inputs, originals, strict=True)]
-            copies = [x for x, y in zip(given, originals, strict=True) if x is not y]
-            before = _versions(copies)
-            outputs, reusable = (
-                _reusable(run, given) if records and not _ONE_BACKWARD.get() else (run(given, True), True)
-            )
-        flat, layout = pytree.tree_flatten(outputs)
-        result = _Result(key, originals, versions, settings, flat, layout, records, reusable)
-        if before == _versions(copies):
-            if not any(map(_may_hide_a_graph, flat)) and settings.excuse_records():
-                self._results.append(result)
-                return result
-            if records == trains:
-                return result
-        settings.restore()
-        return None
+        modes, inputs = _modes(job, span), [_source(frame, key, x) for key, x in values.items()]
+        history = (frame.is_next, frame.acted, id(frame.step.timeline)) if job.behaviour.time != "none" else None
+        masks = id(frame.step.masks.real) if job.takes_statistics and is_reused else None
+        precision = [torch.get_autocast_dtype(kind) for kind in {x.device.type for x in tensors} if is_autocast(kind)]
+        name = (span.identity, modes, history, masks, is_reused, *precision, *[id(x) for one in inputs for x in one])
+        result = self._results.get(name)
+        if result is not None and (result.has_graph or not trains):
+            return result.outputs
+        is_foreseen = frame.step.records and (self.trains_on_next or not frame.is_next)
+        traces = Traces(span.holders, tensors)
+        with torch.set_grad_enabled(trains or is_foreseen):
+            # A stage may work in place on what the one before it wrote.
+            given = {key: _handed_out([x], True) if key in job.done else x for key, x in values.items()}
+            call = job.call.but(frozen=False, detached=())
+            outputs = replace(job, call=call).outputs(given)
+            is_dense = all(isinstance(x, Tensor) for x in outputs.values())
+            if not is_dense or not (is_reused or traces.are_unchanged()):
+                span.is_pure.pop(modes, None)  # It is tested again, since another thread may have drawn the numbers.
+                return outputs
+            kept = with_kept_graph(outputs)
+        has_graph = kept is not None and (trains or is_foreseen)
+        self._results[name] = _Result(kept or outputs, has_graph, (inputs, frame.step.timeline))
+        return kept or outputs
 
-    @staticmethod
-    def _parts(
-        module: nn.Module, store: nn.Module | None, inputs: Sequence[Any], run: Run, consumer: Consumer, form: Hashable
-    ) -> list[Sequence[Any]] | None:
-        """Split inputs that were concatenated from frames, if the module's results on them can be joined again."""
-        found = [consumer.frame.step.joined.get(id(x), (x, []))[1] for x in inputs]
-        if not found or not all(found):
-            return None
-        repeats = all(part is parts[0] for parts in found for part in parts)
-        name = (id(module), form, repeats, *[x.ndim for x in inputs], *[layer.training for layer in module.modules()])
-        if name not in consumer.splits:
-            note_one_off()
-            consumer.splits[name] = works_in_parts(module, store, lambda given: run(given, False), inputs, repeats)
-        return list(zip(*found, strict=True)) if consumer.splits[name] else None
 
-    @staticmethod
-    def _join(step: Transitions, *parts: Any) -> Any:
-        if not isinstance(parts[0], Tensor):
-            return parts[0]
-        joined = torch.cat(parts)
-        step.joined[id(joined)] = (joined, list(parts))
-        return joined
+def _modes(job: Job, span: Span) -> tuple[bool, ...]:
+    return tuple([layer.training and id(layer) not in job.call.evaluates for layer in span.active])
+
+
+def _source(frame: Frame, key: Key, value: object) -> tuple[object, ...]:
+    """Return what an input was made from. Each loss blanks the padding in a copy of its own."""
+    step, masks = frame.step, frame.step.masks
+    only_blanked = masks.real is not None and masks.doubtful is None and step.mask is masks.counted
+    if only_blanked and value is step.inputs.known[False].get(key) and key not in step.inputs.irregular:
+        return step.entries.for_network(key, False), masks.real
+    return (value,)
+
+
+def _behaviour(whole: Behaviour, span: Span) -> Behaviour:
+    """Return how to run a part of a network. Unless its structure says otherwise, it needs what the whole needs."""
+    if not whole.mixes_steps:
+        return whole
+    statistics = whole.batch_statistics if span.known is None else span.known.batch_statistics
+    if whole.one_step and not span.states:
+        return replace(whole, time="none", batch_statistics=statistics)
+    return span.known or replace(whole, batch_statistics=statistics, context=whole.context and replace(whole.context))
+
+
+def _part(job: Job, span: Span, frame: Frame, done: dict[Key, Any]) -> Job:
+    frame = frame.with_entries(done) if done else frame
+    return Job(job.name, job.whole, span.member, frame, job.call, job.supply, _behaviour(job.behaviour, span), done)
+
+
+def _overlap(first: Sequence[Key], second: Sequence[Key]) -> bool:
+    return any(is_under(a, b) or is_under(b, a) for a in first for b in second)
+
+
+def _can_cut(job: Job, before: Span, after: Span) -> bool:
+    """Say whether the later stages need no more of the earlier ones than their outputs on this frame."""
+    if job.behaviour.time == "none":
+        return True
+    frame, states = job.frame, before.states + after.states
+    carried = [*before.states, *[join("next", key) for key in before.states]]
+    if set(states) != set(state_keys(job.whole)) or _overlap(carried, after.module.in_keys):
+        return False
+    if _overlap(after.states, before.module.in_keys):
+        return False
+    if _behaviour(job.behaviour, after).time == "none":
+        return True
+    # A memory would also need their outputs along the history, where that is not this frame.
+    skips_steps = bool(frame.step.burn_in) and _behaviour(job.behaviour, before).time != "none"
+    return not (frame.is_next or skips_steps or _overlap(frame.acted, before.module.in_keys))
+
+
+def _can_share(job: Job, span: Span, is_reused: bool, whole: Frame) -> bool:
+    """Say whether a span's result on the job's frame can stand for its call on ``whole``, which may hold more."""
+    modes = _modes(job, span)
+    if any(map(layers.has_backward_hooks, span.layers)) or (
+        whole.parts and _overlap(list(whole.written), span.module.in_keys)
+    ):
+        return False
+    if span.known is POINTWISE and not job.call.noisy:  # Of the known layers, only dropout then has an effect.
+        drops = any(mode and isinstance(layer, nn.Dropout) for mode, layer in zip(modes, span.active, strict=True))
+        return is_reused or not drops
+    if not is_reused and modes not in span.is_pure:
+        note_one_off()
+        span.is_pure[modes] = purity.is_steady(job, job.values())
+    if not (is_reused or span.is_pure[modes]):
+        return False
+    if whole.parts and span.is_row_wise.get(modes) is None:
+        note_one_off()
+        span.is_row_wise[modes] = purity.is_row_wise(job, job.values())
+    return not whole.parts or bool(span.is_row_wise[modes])
+
+
+def _is_complete(span: Span, outputs: dict[Key, Any]) -> bool:
+    """Say whether the outputs have all that later stages may read. Ragged entries, for one, are not among them."""
+    keys = [key for key in span.module.out_keys if key != "_" and not is_under(key, "next")]
+    return all(_overlap([key], list(outputs)) for key in keys)
+
+
+def _handed_out(parts: Sequence[Any], trains: bool) -> Any:
+    """Return a network's own copy of a result, which its next layer may change in place."""
+    if not isinstance(parts[0], Tensor):
+        return parts[0] if len(parts) == 1 else torch.cat(list(parts))
+    tensors = [x if trains else x.detach() for x in parts]
+    return tensors[0].clone(memory_format=_layout(tensors[0])) if len(tensors) == 1 else torch.cat(tensors)
+
+
+def _layout(x: Tensor) -> torch.memory_format:
+    return torch.contiguous_format if x.ndim == 3 else torch.preserve_format  # An RNN's output is transposed.

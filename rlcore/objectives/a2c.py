@@ -115,9 +115,10 @@ class A2CLoss(LossModule):
             entropy = sum_to(self.get_entropy_bonus(policy), policy.ndim)
             out.update(entropy_terms(step, entropy, self.entropy_coeff))
         if self.critic_coeff is not None:
-            # The critic takes from the actor only what the batch lacks, such as a shared trunk's features.
-            lacking = {key: value for key, value in policy.frame.written.items() if not step.entries.has(key)}
-            error, clipped = self.loss_critic(after_actor(self, step, step.now.with_entries(lacking)))
+            # As in TorchRL, the critic does not train the actor through features that the batch stores.
+            written = policy.frame.written.items()
+            stored = {key: x.detach() for key, x in written if isinstance(x, Tensor) and step.entries.has(key)}
+            error, clipped = self.loss_critic(after_actor(self, step, policy.frame.with_entries(stored)))
             out["loss_critic"] = reduce_column(step, error)
             out.update({} if clipped is None else {"value_clip_fraction": clipped})
         return out

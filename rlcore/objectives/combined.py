@@ -24,7 +24,8 @@ from rlcore.core.stored import TERM_WEIGHT
 from rlcore.core.terms import Outputs, without_data
 from rlcore.functional.shapes import InputError
 from rlcore.networks.declared import NetworkDeclarations
-from rlcore.networks.sharing import shared_modules, sharing_between_losses
+from rlcore.networks.sharing import sharing_between_losses
+from rlcore.networks.stages import Beginning, common_beginnings
 from rlcore.objectives.common import LossModule
 from rlcore.objectives.value.registry import EstimatorChoice
 
@@ -172,7 +173,7 @@ class CombinedLoss(LossModule):
             if reader not in order or giver not in order[: order.index(reader)]:
                 raise InputError(f"inputs has {reader!r}: {giver!r}. Name two of {order}, the one that hands on first.")
         self.losses = nn.ModuleDict(losses)
-        self._shared: tuple[Sequence[object], list[nn.Module]] = ([], [])
+        self._shared: tuple[Sequence[object], frozenset[Beginning]] = ([], frozenset())
         self.add_coefficients(**{f"weight_{name}": 1.0 for name in losses})
         self.sync_networks()
         self.weights = weights or {}
@@ -210,7 +211,7 @@ class CombinedLoss(LossModule):
     def compute(self, step: Transitions) -> Outputs:
         if torch.compiler.is_compiling():
             return self._with_term_weights(self._call_each(step.batch))
-        with sharing_between_losses(self._shared_modules()):
+        with sharing_between_losses(self._shared_stages()):
             return self._with_term_weights(self._call_each(step.batch))
 
     def _call_each(self, batch: TensorDictBase) -> Outputs:
@@ -257,12 +258,12 @@ class CombinedLoss(LossModule):
             outputs[name] = outputs[name] * getattr(self, attribute).to(outputs[name].dtype)
         return outputs
 
-    def _shared_modules(self) -> list[nn.Module]:
+    def _shared_stages(self) -> frozenset[Beginning]:
         networks = [network for leaf in _leaves(self) for network in leaf.network_set.by_name.values()]
         facts = [network.facts for network in networks]
         if len(facts) != len(self._shared[0]) or not all(map(operator.is_, facts, self._shared[0])):
             modules = [module for network in networks for module in network.members.modules]
-            self._shared = (facts, shared_modules(modules, [module for one in facts for module in one.shared]))
+            self._shared = (facts, common_beginnings(modules))
         return self._shared[1]
 
     def _without_stale_graphs(self, batch: TensorDictBase) -> TensorDictBase:

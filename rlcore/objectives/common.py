@@ -41,6 +41,7 @@ from rlcore.networks.declared import NetworkDeclarations
 from rlcore.networks.direct.slots import buffers_of, children
 from rlcore.networks.direct.tensordicts import of_scalars
 from rlcore.networks.network import Network
+from rlcore.networks.supply import features_of
 from rlcore.objectives.attributes import Attributes, ClassGamma
 from rlcore.objectives.value.base import ValueEstimatorBase
 from rlcore.objectives.value.link import EstimatorLink
@@ -184,7 +185,8 @@ class LossModule(TensorDictModuleBase):
         if "action" in self.batch_reader.keys or networks.actor is None:
             return self.batch_reader.named("action")
         actor, valued = networks.actor.module, reads(*[critic.module for critic in networks.with_role("critic")])
-        return [key for key in writes(actor) if key in valued and key not in reads(actor)]
+        read = [key for key in writes(actor) if key in valued and key not in reads(actor)]
+        return [key for key in read if len(read) == 1 or key not in features_of(actor)] or read
 
     def critic_for_estimator(self) -> nn.Module | None:
         """Return the module that gives the estimator its values, when that is called directly."""

@@ -70,6 +70,7 @@ class CQLLoss(LossModule):
         with_lagrange: learn a weight ``alpha'`` that holds the gap at ``lagrange_thresh``; adds ``loss_alpha_prime``.
         lagrange_thresh: that gap, which becomes the attribute ``target_action_gap``.
         encoder_trained_by: whose losses train a shared encoder: "actor" (as in TorchRL), "critics" or "both".
+            With "actor", the critics train the part of it that the actor detaches.
     """
 
     @dataclass
@@ -182,6 +183,7 @@ class CQLLoss(LossModule):
         return step.reduce(self.alpha * drawn - cloned), {"bc_log_prob": step.mean(cloned.detach())}
 
     def _values(self, step: Transitions) -> Tensor:
+        self.network_set.release_what_the_actor_detaches(step.now)
         return step.once("values", lambda: self.critic.value(step.now))
 
     @term

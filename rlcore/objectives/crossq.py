@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -110,32 +108,18 @@ class CrossQLoss(LossModule):
             **errors,
         }
 
-    @contextmanager
-    def _critics_in_eval_mode(self) -> Iterator[None]:
-        """The actor's layers keep their mode: it is being trained, and a collector may be acting with it."""
-        spared = list(self.actor.module.modules())
-        layers = [layer for critic in self.critic.members.modules for layer in critic.modules() if layer.training]
-        layers = [layer for layer in layers if not any(layer is other for other in spared)]
-        for layer in layers:
-            layer.training = False
-        try:
-            yield
-        finally:
-            for layer in layers:
-                layer.training = True
-
     @term
     def actor_loss(self, step: Transitions) -> Term:
         """Return the actor's loss, and the ``log_prob`` of the actions that it drew."""
-        with self._critics_in_eval_mode():
-            value, log_prob = value_of_draw(self.actor, step.now, lowest_of(self.critic.frozen), self.alpha)
+        critics = self.critic.frozen.in_eval_mode(but=self.actor)  # The actor's layers are being trained.
+        value, log_prob = value_of_draw(self.actor, step.now, lowest_of(critics), self.alpha)
         return step.reduce(self.alpha * log_prob - value), {"log_prob": log_prob.detach()}
 
     @term
     def qvalue_loss(self, step: Transitions) -> Term:
         """Return the critics' loss, and ``td_error``."""
         behaviour, shared = self.critic.behaviour(step.now), self.critic.facts.shared
-        sharing = None if torch.compiler.is_compiling() else sharing_of(step, shared)
+        sharing = sharing_of(step, shared)
         if sharing is not None:  # The joint pass reuses what the actor made of next states.
             sharing.trains_on_next = True
         with torch.no_grad():  # A terminal state would reach the other steps through the batch statistics.

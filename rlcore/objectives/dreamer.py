@@ -34,7 +34,7 @@ from rlcore.objectives.parts.imagination import (
     prediction,
     run_world_model,
 )
-from rlcore.objectives.parts.predictions import warn_of_padding, with_finite_end
+from rlcore.objectives.parts.predictions import with_finite_end
 from rlcore.objectives.value.registry import EstimatorChoice, ValueEstimators
 
 __all__ = ["DreamerActorLoss", "DreamerModelLoss", "DreamerValueLoss"]
@@ -244,7 +244,6 @@ class DreamerActorLoss(LossModule):
         return cast(EnvBase, self._others[1])
 
     def compute(self, step: Transitions) -> HandedOn:
-        warn_of_padding(step.masks.real, self.actor_model, *self._others)
         starts = {key: step.now[key] for key in self.list_inputs()}
         dream = imagine(self, step, starts, self.actor_model, self.model_based_env, self.imagination_horizon)
         imagined = dream.batch

@@ -23,7 +23,6 @@ from rlcore.networks.members import UnlistedModules
 from rlcore.networks.policy import policy_keys
 from rlcore.objectives.common import LossModule
 from rlcore.objectives.parts.imagination import discounts, imagine, imagined_returns, prediction, read_dream
-from rlcore.objectives.parts.predictions import warn_of_padding
 from rlcore.objectives.parts.return_range import ReturnRange
 from rlcore.objectives.parts.rollouts import at_time
 from rlcore.objectives.value.registry import EstimatorChoice, ValueEstimators
@@ -190,7 +189,6 @@ class DreamerV3ActorLoss(LossModule):
 
     def _imagine(self, step: Transitions) -> tuple[Transitions, Tensor]:
         """Return the imagined steps and their returns."""
-        warn_of_padding(step.masks.real, self.actor_model, *self._others)
         starts = {key: step.now[key] for key in self.list_inputs()}
         dream = imagine(self, step, starts, self.actor_model, self.model_based_env, self.imagination_horizon)
         imagined, key = dream.batch, self.tensor_keys.continuation

@@ -109,7 +109,7 @@ class GAILLoss(LossModule):
     def compute(self, step: Transitions) -> Outputs:
         expert, policy = self._inputs(step)
         frames = [self._frame(step, side) for side in (expert, policy)]
-        if self.discriminator.behaviour(frames[0]).time in ("past", "whole episode"):
+        if self.discriminator.behaviour(frames[0]).time != "none":
             raise InputError(
                 "discriminator_network remembers earlier steps, and the batch cannot say where the policy's episodes "
                 "end. Make each sequence one entry of a batch that has no time dimension."

@@ -20,7 +20,7 @@ from rlcore.functional.reduction import Reducer
 from rlcore.functional.shapes import InputError, any_to, check_unit_interval, expand, widen
 from rlcore.functional.two_hot import symlog_two_hot, symlog_two_hot_cross_entropy
 from rlcore.functional.value import distance_loss
-from rlcore.networks.call import frozen
+from rlcore.networks.call import while_frozen
 from rlcore.networks.calling import reads, writes
 from rlcore.networks.direct.tensordicts import of_scalars
 from rlcore.networks.exploration import interaction
@@ -293,8 +293,8 @@ class TdMpc2Loss(LossModule):
                 self.policy_prior, TensorDict({self.policy_latent_key: latents}, size), any_to(live, len(size))
             )
         inputs = self._q_inputs(latents, acted.get(self.policy_action_key), size)
-        with frozen(self.q_ensemble):  # Its own "detached" weights are cached, and go stale when it is converted.
-            value = self._value(self.q_ensemble.reduce(inputs, reduction="avg"))
+        # Its own "detached" weights are cached, and go stale when it is converted.
+        value = self._value(while_frozen(self.q_ensemble, lambda q, x: q.reduce(x, reduction="avg"), inputs))
         self.scale.update(value.select(dim, 0), Reducer(live.select(dim, 0), distributed=steps.distributed))
         keys = self.policy_entropy_key, self.policy_scaled_entropy_key
         entropy, scaled = (widen(acted.get(key)).reshape(value.shape) for key in keys)

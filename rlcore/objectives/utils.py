@@ -17,7 +17,7 @@ from rlcore.batch.keys import Key
 from rlcore.core.kl_schedule import KLAdaptiveLR
 from rlcore.core.updaters import HardUpdate, SoftUpdate, TargetNetUpdater
 from rlcore.functional.value import distance_loss
-from rlcore.networks.direct.slots import standing_in
+from rlcore.networks.direct.slots import swapped_while_tracing
 from rlcore.objectives.value import TD0Estimator
 from rlcore.objectives.value.dispatch import build_value_estimator, dispatch_value_estimator
 from rlcore.objectives.value.registry import (
@@ -110,7 +110,9 @@ class hold_out_net(contextlib.ContextDecorator):
     def __enter__(self) -> None:
         # Compiled code cannot change `requires_grad`.
         block = (
-            standing_in(self.network, None, Tensor.detach) if torch.compiler.is_compiling() else _frozen(self.network)
+            swapped_while_tracing(self.network, None, Tensor.detach)
+            if torch.compiler.is_compiling()
+            else _frozen(self.network)
         )
         block.__enter__()
         self._blocks.append(block)

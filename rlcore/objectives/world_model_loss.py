@@ -24,9 +24,9 @@ from rlcore.objectives.parts.predictions import (
     do_without_flags,
     keys_ahead,
     leading_dims,
+    on_real_sequences,
     predict,
     sees_padding,
-    warn_of_padding,
     with_known_next,
 )
 
@@ -162,8 +162,7 @@ class WorldModelLoss(LossModule):
                 data.set(join("next", parts(true)[-1] if is_teams else true), data.pop(join("next", key)))
         try:
             if sees_padding(model, real) and not self._is_stepwise(step):
-                warn_of_padding(real, model)
-                real = None
+                return data, on_real_sequences(model, data.copy(), step)
             return data, data.copy().update(predict(model, data.copy(), real))  # type: ignore[arg-type]
         except FAILURES as error:
             for key in [key for key in self._declared("in_keys") if key not in data.keys(True)][:1]:

@@ -106,7 +106,7 @@ def other_batch_norms(loss: nn.Module, networks: Sequence[Network]) -> list[nn.M
 
 
 def _takes_statistics(network: Network) -> bool:
-    return any(one.batch_statistics for one in (network.facts.known, *network.facts.probed.values()) if one)
+    return any(one.batch_statistics for one in network.facts.behaviours)
 
 
 class RunningStatistics:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 
@@ -13,8 +14,8 @@ from rlcore.batch.entries import replace_entry, tensors_of
 from rlcore.batch.keys import Key
 from rlcore.core.terms import Outputs
 from rlcore.functional import ranks
-from rlcore.networks.calling import marker_keys, state_keys
 from rlcore.networks.direct.tensordicts import put_together, take_apart
+from rlcore.networks.recurrent import refusing_memory
 from rlcore.objectives.common import LossModule
 from rlcore.objectives.ppo import PPOLoss
 
@@ -24,31 +25,35 @@ _UNEVEN = (
 )
 
 
+def _mixing(subject: str, fix: str = "Pass") -> str:
+    return (
+        f"Learner.fit: {subject} follows steps through time, and shuffling the batch's first dimension would mix "
+        f"them. {fix} a batch of shape [sequences, steps]."
+    )
+
+
+def _losing_their_order(loss: LossModule, batch: TensorDictBase) -> list[LossModule]:
+    """Return the losses for which the batch's first dimension is time."""
+    losses = [module for module in loss.modules() if isinstance(module, LossModule) and module.network_set.by_name]
+    if batch.ndim == 1 or batch.names[0] == "time":
+        return losses
+    return [
+        one for one in losses if one.value_estimator is not None and one.value_estimator.time_dim in (0, -batch.ndim)
+    ]
+
+
 def _check_order_is_not_needed(loss: LossModule, batch: TensorDictBase) -> None:
-    """Refuse to shuffle steps that a loss would then take for a sequence."""
-    for one in [module for module in loss.modules() if isinstance(module, LossModule) and module.network_set.by_name]:
+    """Refuse to shuffle steps that a loss would then take for a sequence, as far as that is known before a call."""
+    for one in _losing_their_order(loss, batch):
         estimator = one.value_estimator
-        if (
-            batch.ndim > 1
-            and batch.names[0] != "time"
-            and (estimator is None or estimator.time_dim not in (0, -batch.ndim))
-        ):
-            continue
         estimated = one.batch_reader.named("value_target") if one.learns == "state" else []
-        if (
-            estimator is not None
-            and estimator.follows_time
-            and not any(batch.get(key, None) is not None for key in estimated)
-        ):
+        if estimator is not None and estimator.follows_time and all(batch.get(key, None) is None for key in estimated):
             fix = "Estimate first, with loss.value_estimator(batch), or pass" if estimated else "Pass"
-        elif any(state_keys(module) or marker_keys(module) for module in one.network_modules()):
-            fix = "Pass"
-        else:
-            continue
-        raise ValueError(
-            f"Learner.fit: {type(one).__name__} follows steps through time, and shuffling the batch's first dimension "
-            f"would mix them. {fix} a batch of shape [sequences, steps]."
-        )
+            raise ValueError(_mixing(f"{type(one).__name__}", fix))
+        if any(
+            found.time != "none" for network in one.network_set.by_name.values() for found in network.facts.behaviours
+        ):
+            raise ValueError(_mixing(f"{type(one).__name__}"))
 
 
 def _minibatches(batch: TensorDictBase, order: Tensor, size: int) -> Iterator[TensorDictBase]:
@@ -140,7 +145,8 @@ def fit(
             ranks.Meeting(loss.tensor_placement.device, False).abandon(error)
         raise
     size = size or len(batch)
-    with ranks.agreeing(f"{epochs} x {math.ceil(len(batch) / size)}", _UNEVEN):
+    in_order = refusing_memory(_mixing) if _losing_their_order(loss, batch) else contextlib.nullcontext()
+    with ranks.agreeing(f"{epochs} x {math.ceil(len(batch) / size)}", _UNEVEN), in_order:
         return _run_epochs(update, batch, epochs, size, max_kl)
 
 

@@ -13,8 +13,7 @@ from torchrl.data import Bounded
 from rlcore.batch.keys import Key, join, normalise, parts
 from rlcore.networks.call import Call
 from rlcore.networks.calling import run_module
-from rlcore.networks.direct.known import WRAPPERS
-from rlcore.networks.direct.wrappers import projects_only
+from rlcore.networks.direct.known import WRAPPERS, projects_only
 from rlcore.networks.heads import build_heads
 from rlcore.networks.scope import Scope
 from rlcore.networks.specs import fit_bound
@@ -55,7 +54,7 @@ def _act(module: Any, scope: Scope) -> None:
     if isinstance(module, rl.LSTMModule | rl.GRUModule):
         _recur(module, scope)
     elif isinstance(module, ProbabilisticTensorDictModule):
-        heads = build_heads(module, None, scope, Call(True))
+        heads = build_heads(module, scope, Call(True))
         for key, head in (heads if isinstance(heads, dict) else {module.dist_sample_keys[0]: heads}).items():
             scope.write(normalise(key, "an action"), head.mode())
     elif type(module) in (rl.QValueModule, rl.DistributionalQValueModule) and module.action_space in (

@@ -16,7 +16,7 @@ from rlcore.core.adaptive import AdaptiveState
 from rlcore.core.terms import Outputs, without_data
 from rlcore.core.updaters import SoftUpdate, TargetNetUpdater
 from rlcore.networks.direct.adam import step_optimizer
-from rlcore.networks.sharing import one_backward_pass
+from rlcore.networks.kept_graphs import one_backward_pass
 from rlcore.objectives.common import LossModule
 from rlcore.training.distributed import DistributedLoss
 from rlcore.training.gradients import Accumulator, Limits, measure

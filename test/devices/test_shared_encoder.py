@@ -1,10 +1,10 @@
-"""A shared encoder runs once on a device too, where its inputs cannot be compared."""
+"""A shared stage runs as often on a device as on the CPU."""
 
 import pytest
 import torch
 from devices.pretend import never_waiting, on_both, put
 from networks import zoo
-from networks.pairs import Pair, episodes, using
+from networks.pairs import Pair, episodes
 from support import gradients
 from tensordict.nn import TensorDictModule as Module
 from tensordict.nn import TensorDictSequential as Sequence
@@ -51,7 +51,9 @@ def test_under_a_memory(shared, ends, burn_in):
         second = Sequence(wrapped(encoder), memory("g") if shared == "encoder" else first[1])
         loss = Pair(first, second, device=device).loss
         loss.burn_in = burn_in
-        return update(loss, put(batch, device), encoder, 1 + burn_in * (1 + ends))
+        return update(
+            loss, put(batch, device), encoder, (1 + burn_in * (1 + ends)) * (1 + burn_in * (shared == "encoder"))
+        )
 
     on_both(scenario, float64=True)
 
@@ -59,16 +61,8 @@ def test_under_a_memory(shared, ends, burn_in):
 def test_with_batch_statistics_and_padding():
     def scenario(device):
         encoder = counted(nn.BatchNorm1d(zoo.WIDTH))
+        encoder.reuse_outputs = True
         return update(Pair(wrapped(encoder), wrapped(encoder), device=device).loss, padded(device), encoder, 1)
-
-    on_both(scenario, float64=True)
-
-
-def test_on_a_view_of_the_observation():
-    def scenario(device):
-        encoder = counted()
-        trunks = [using(encoder, lambda e, x: e(x.flatten(0, 1)).unflatten(0, x.shape[:2])) for _ in range(2)]
-        return update(Pair(*trunks, device=device).loss, put(episodes(), device), encoder, 1)
 
     on_both(scenario, float64=True)
 

@@ -1,6 +1,7 @@
 """Actors and critics on one encoder, in each of the usual forms."""
 
 import copy
+from collections import deque
 
 import torch
 from tensordict import TensorDict
@@ -13,19 +14,21 @@ from torchrl.modules import ActorValueOperator, OneHotCategorical, Probabilistic
 from rlcore import objectives as O
 from rlcore.core.network_set import target_networks
 
-FORMS = ["sequence", "operator", "two wrappers", "inside"]
+STAGED = ["sequence", "operator", "two wrappers"]  # the forms in which the encoder is a stage, and so is shared
+FORMS = [*STAGED, "inside"]
 TRAINERS = ["actor", "critics", "both"]
 
 
 class Encoder(nn.Module):
-    def __init__(self, jitter=0.0, norm=nn.Identity):
+    def __init__(self, jitter=0.0, norm=nn.Identity, reuse=None):
         super().__init__()
-        self.body, self.jitter, self.seen = nn.Sequential(nn.Linear(3, 5), norm(5), nn.Tanh()), jitter, []
+        self.reuse_outputs = reuse
+        self.body, self.jitter = nn.Sequential(nn.Linear(3, 5), norm(5), nn.Tanh()), jitter
+        self.seen = deque()  # A target has its own copy of a list.
 
     def forward(self, observation):
-        features = self.body(observation + self.jitter * torch.rand(observation.shape))
-        if observation.shape[0] % 7 == 0:  # The probe of a network's behaviour makes up a batch of another size.
-            self.seen.append(features.detach().clone())
+        features = self.body(observation + self.jitter * torch.rand(observation.shape) if self.jitter else observation)
+        self.seen.append(features.detach().clone())
         return features
 
 

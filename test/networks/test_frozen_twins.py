@@ -62,6 +62,6 @@ def test_a_lazy_layer_that_is_frozen_before_it_is_built():
 
 def test_a_twin_that_is_frozen_on_its_own_follows_the_critic_and_says_so():
     loss = td3()
-    loss.requires_grad_(False).qvalue_network.requires_grad_(True)
+    loss.qvalue_network_others[0].requires_grad_(False)
     with pytest.warns(UserWarning, match="list of critics"):
         assert moved(loss) == [True, True]

@@ -211,17 +211,16 @@ def test_a_discrete_critic_may_read_the_actors_logits(stored):
     if stored:
         batch["logits"], batch["next", "logits"] = torch.randn(2, 6, 3)
 
-    def soft_value(observation, read=None):
-        """As in TorchRL, the critic reads the stored logits of this step, and new ones of the next."""
+    def soft_value(observation):
         logits = policy(observation)
-        values = table(observation, logits if read is None else read).detach()
+        values = table(observation, logits).detach()
         return (logits.softmax(-1) * (values - logits.log_softmax(-1))).sum(-1, keepdim=True)
 
     out, observation = loss(batch), batch["observation"]
     target = batch["next", "reward"] + 0.99 * soft_value(batch["next", "observation"]).detach()
-    taken = table(observation, batch.get("logits", policy(observation).detach())).gather(-1, batch["action"][:, None])
+    taken = table(observation, policy(observation).detach()).gather(-1, batch["action"][:, None])
     assert_term(out["loss_qvalue"], (taken - target).square().mean(), loss)
-    assert_term(out["loss_actor"], -soft_value(observation, batch.get("logits", None)).mean(), loss)
+    assert_term(out["loss_actor"], -soft_value(observation).mean(), loss)
 
 
 @pytest.mark.parametrize("training", [True, False])

@@ -237,7 +237,8 @@ def test_memory_is_linear_for_one_long_episode_among_many_short_ones():
     critic, seen = with_head(memory("bare"), 1, "state_value"), []
     critic[0].module.register_forward_hook(lambda _, inputs, out: seen.append(out.shape[:-1].numel()))
     batch = torch.cat(episodes(lengths=(300, *itertools.repeat(1, 300))))
-    GAE(gamma=0.9, lmbda=0.8, value_network=critic)(batch)
+    estimator = GAE(gamma=0.9, lmbda=0.8, value_network=critic)
+    estimator(batch), seen.clear(), estimator(batch)
     assert sum(seen) <= 3 * len(batch)
 
 

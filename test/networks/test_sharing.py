@@ -7,6 +7,7 @@ import torch
 from networks.encoders import (
     FORMS,
     LOSSES,
+    STAGED,
     TRAINERS,
     Encoder,
     Head,
@@ -31,16 +32,17 @@ from rlcore.objectives.utils import group_optimizers
 
 
 @pytest.mark.parametrize("trainers", TRAINERS)
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", STAGED)
 @pytest.mark.parametrize("name", LOSSES)
-def test_the_encoder_runs_once_for_each_input_and_set_of_weights(name, form, trainers):
-    networks, batch = Networks(form, Encoder(jitter=0.5)), transitions(name)
+@pytest.mark.parametrize("options", [{}, {"jitter": 0.5, "reuse": True}], ids=["pure", "told to"])
+def test_the_encoder_runs_once_for_each_input_and_set_of_weights(options, name, form, trainers):
+    networks, batch = Networks(form, Encoder(**options)), transitions(name)
     loss = build(name, networks, encoder_trained_by=trainers)
     assert runs(networks, lambda: loss(batch)) == LOSSES[name][1]
     assert {len(features) for features in networks.encoder.seen} == {7}
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", STAGED)
 def test_twins_estimates_and_evaluation_share_the_encoder_too(form):
     networks, batch = Networks(form), transitions()
     loss = O.SACLoss(networks.gaussian(), networks.q(), num_qvalue_nets=3)
@@ -52,10 +54,10 @@ def test_twins_estimates_and_evaluation_share_the_encoder_too(form):
     assert runs(networks, lambda: loss(batch.exclude("advantage", "value_target"))) == 2
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", STAGED)
 @pytest.mark.parametrize("name", ["ppo", "sac", "td3"])
-def test_every_head_sees_one_draw_of_an_augmentation(name, form):
-    networks, batch, given = Networks(form, Encoder(jitter=0.5)), transitions(), []
+def test_every_head_sees_one_draw_of_an_augmentation_that_asks_for_reuse(name, form):
+    networks, batch, given = Networks(form, Encoder(jitter=0.5, reuse=True)), transitions(), []
     loss = build(name, networks)
     loss(batch)
     for head in networks.heads:
@@ -174,9 +176,9 @@ def test_a_learner_that_delays_the_actor_still_trains_the_encoder_by_the_critics
     assert_close(list(networks.encoder.parameters()), expected)
 
 
-@pytest.mark.parametrize("form", FORMS)
-def test_batch_statistics_of_the_encoder_move_once(form):
-    networks, batch = Networks(form, Encoder(norm=nn.BatchNorm1d)), transitions()
+@pytest.mark.parametrize("form", STAGED)
+def test_batch_statistics_that_ask_for_reuse_move_once(form):
+    networks, batch = Networks(form, Encoder(norm=nn.BatchNorm1d, reuse=True)), transitions()
     loss, by_hand = build("ppo", networks), copy.deepcopy(networks.encoder)
     loss(batch), by_hand(batch["observation"])
     assert_close(networks.encoder.state_dict(), by_hand.state_dict())
@@ -192,7 +194,7 @@ def test_a_hook_on_a_shared_weight_is_applied_once(form):
     assert_close(weight.grad, expected * 0.5)
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", STAGED)
 def test_a_frozen_encoder_runs_once_and_stays_frozen(form):
     networks, batch = Networks(form, Encoder().requires_grad_(False)), transitions()
     loss = build("sac", networks)
@@ -200,9 +202,9 @@ def test_a_frozen_encoder_runs_once_and_stays_frozen(form):
     assert not any(p.requires_grad for p in networks.encoder.parameters())
 
 
-@pytest.mark.parametrize("form", FORMS)
-def test_an_augmentation_with_no_weights_is_drawn_once(form):
-    encoder = Encoder(jitter=0.5)
+@pytest.mark.parametrize("form", STAGED)
+def test_an_augmentation_with_no_weights_can_ask_for_reuse(form):
+    encoder = Encoder(jitter=0.5, reuse=True)
     encoder.body = nn.ZeroPad1d(1)
     networks, batch = Networks(form, encoder), transitions()
     loss = build("ppo", networks)

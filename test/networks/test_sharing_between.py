@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from networks.encoders import FORMS, Encoder, Networks, build, grads, runs, transitions
+from networks.encoders import FORMS, STAGED, Networks, build, grads, runs, transitions
 from support import FixedNoise
 from torch.testing import assert_close
 
@@ -10,10 +10,10 @@ from rlcore import Learner
 from rlcore import objectives as O
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", STAGED)
 @pytest.mark.parametrize("name, count", [("ppo", 1), ("sac", 3)])
 def test_the_parts_of_a_combined_loss_run_it_once(form, name, count):
-    networks, batch = Networks(form, Encoder(jitter=0.5)), transitions()
+    networks, batch = Networks(form), transitions()
     main = build(name, networks)
     cloning = O.CombinedLoss({"bc": O.BCLoss(main.actor_network), "other": O.BCLoss(networks.deterministic())})
     loss = O.CombinedLoss({"main": main, "cloning": cloning})
@@ -36,9 +36,9 @@ def test_each_term_has_the_gradient_that_it_has_in_its_own_loss(form, trainers):
         together[term].backward()
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", STAGED)
 def test_v_trace_weighs_with_the_features_that_the_loss_has(form):
-    networks, batch = Networks(form, Encoder(jitter=0.5)), transitions().exclude("advantage", "value_target")
+    networks, batch = Networks(form), transitions().exclude("advantage", "value_target")
     loss = build("ppo", networks).make_value_estimator("vtrace")
     assert runs(networks, lambda: loss(batch)) == 2
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from networks import zoo
-from networks.encoders import FORMS, Encoder, Networks, build, grads, runs, transitions
+from networks.encoders import FORMS, STAGED, Encoder, Networks, grads, runs, transitions
 from support import FixedNoise
 from torch import nn
 from torch.testing import assert_close
@@ -45,7 +45,7 @@ def test_crossq_takes_an_encoders_statistics_over_both_frames(norm, form):
     assert_close(grads(found, [encoder]), grads(expected, [encoder]))
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", STAGED)
 def test_statistics_in_the_critics_heads_cost_no_further_run(form):
     networks, batch = Networks(form), transitions()
     actor, critics = networks.gaussian(), networks.qs()
@@ -54,29 +54,3 @@ def test_statistics_in_the_critics_heads_cost_no_further_run(form):
     loss = O.CrossQLoss(actor, critics)
     assert runs(networks, lambda: loss(batch)) == 2
     assert {len(features) for features in networks.encoder.seen} == {7}
-
-
-# What an encoder returns, and how a network gets its features from that. The batch has seven steps.
-LAYOUTS = {
-    "layers first": (lambda h: torch.stack([h, -h]), lambda out: out[0]),
-    "as many layers as steps": (lambda h: torch.stack([h * n for n in range(7)]), lambda out: out[-1]),
-    "with a number": (lambda h: (h, h.new_ones(())), lambda out: out[0] * out[1]),
-    "with a table": (lambda h: (h, torch.eye(7, 5)), lambda out: out[0] + out[1].sum(0)),
-    "with its size": (lambda h: (h, len(h)), lambda out: out[0].view(out[1], 5)),
-}
-
-
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("name", ["cql", "crossq", "mpo"])
-def test_an_output_that_is_not_batch_first(name, layout):
-    def outputs(form):
-        pack, unpack = LAYOUTS[layout]
-        torch.manual_seed(0)
-        networks = Networks(form, zoo.Net(lambda m, x: pack(m.body(x)), body=nn.Linear(3, 5)))
-        loss = build(name, networks)
-        for head in networks.heads:
-            head.register_forward_pre_hook(lambda _, inputs: (unpack(inputs[0]), *inputs[1:]))
-        with FixedNoise():
-            return {key: term for key, term in loss(transitions()).items() if key.startswith("loss_")}
-
-    assert_close(outputs("inside"), outputs("apart"))

@@ -1,4 +1,4 @@
-"""A recurrent network takes batch statistics in several passes, none of which may serve another network."""
+"""A shared trunk with batch statistics, under a memory."""
 
 import pytest
 from networks import zoo

@@ -7,7 +7,7 @@ from networks.pairs import Pair, episodes
 from tensordict.nn import TensorDictModule as Module
 
 
-def memory(changes):
+def memory(changes, key="h"):
     def step(m, x, is_init, h):
         if changes == "is_init":
             h = (h * is_init.logical_not_().clone() + m.layer(x)).tanh()
@@ -15,15 +15,16 @@ def memory(changes):
             h = h.mul_(~is_init).mul_(0.5).add_(m.layer(x))
         return h, h
 
-    keys = ["observation", "is_init", "h"], ["features", ("next", "h")]
+    keys = ["observation", "is_init", key], ["features", ("next", key)]
     return Module(zoo.Net(step, layer=zoo.linear(3)), *keys)
 
 
 def stepped(network, batch):
-    h, steps = batch["h"][:, 0], []
+    key = "h" if "h" in network.in_keys else "g"
+    h, steps = batch[key][:, 0], []
     for one in batch.unbind(1):
-        steps.append(network(one.clone().set("h", h.clone())))
-        h = steps[-1]["next", "h"]
+        steps.append(network(one.clone().set(key, h.clone())))
+        h = steps[-1]["next", key]
     return torch.stack(steps, 1)
 
 
@@ -32,7 +33,7 @@ def stepped(network, batch):
 @pytest.mark.parametrize("changes", ["state", "is_init"])
 def test_each_call_starts_from_what_is_stored(changes, shared, steps):
     batch, trunk = episodes(3, steps).set("h", torch.randn(3, steps, zoo.WIDTH).double()), memory(changes)
-    batch["is_init"][1:] = False
+    batch["is_init"][1:], batch["g"] = False, -batch["h"]
     before = batch.clone()
-    Pair(trunk, trunk if shared else memory(changes)).assert_ordinary(batch, stepped)
+    Pair(trunk, trunk if shared else memory(changes, "g")).assert_ordinary(batch, stepped)
     assert (batch == before).all()

@@ -1,4 +1,4 @@
-"""Further ways to a weight, by which a target must find its own."""
+"""Further ways to a weight. A target finds its own, or is refused."""
 
 import functools
 from types import SimpleNamespace
@@ -61,8 +61,9 @@ def assert_target_keeps_its_weights(make, context):
 
 
 @pytest.mark.parametrize("way", WAYS)
-def test_a_weight_behind_a_reference(way):
-    assert_target_keeps_its_weights(lambda: bound(way), torch.enable_grad())
+def test_a_weight_behind_a_reference_is_refused(way):
+    with pytest.raises(ValueError, match="module.w' through"):
+        assert_target_keeps_its_weights(lambda: bound(way), torch.enable_grad())
 
 
 def test_cached_parametrizations():

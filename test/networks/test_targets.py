@@ -226,7 +226,7 @@ def test_a_targets_call_moves_its_own_buffers_only():
 
 
 @pytest.mark.parametrize("alias", [lambda w: w.data, lambda w: w.detach(), lambda w: w.detach()[:, :].t().t()])
-def test_a_target_sees_its_own_weights_through_an_alias_with_no_graph(alias):
+def test_an_alias_of_a_weight_with_no_graph_is_refused(alias):
     class Aliased(nn.Module):
         def __init__(self):
             super().__init__()
@@ -236,9 +236,7 @@ def test_a_target_sees_its_own_weights_through_an_alias_with_no_graph(alias):
         def forward(self, x):
             return self.layer(x) + x @ self.fixed.t()
 
-    body, old = Aliased(), Aliased()
-    old.load_state_dict(body.state_dict())
-    loss = dqn(body)
+    loss = dqn(Aliased())
     HardUpdate(loss)
-    disturb(body)
-    assert_bootstraps_from(loss, body, old)
+    with pytest.raises(ValueError, match="layer.weight' through"):
+        loss(zoo.episodes(discrete=True))

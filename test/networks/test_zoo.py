@@ -20,6 +20,7 @@ from torch.testing import assert_close
 from torchrl.modules import MLP, ProbabilisticActor, QMixer, QValueModule, TanhNormal
 
 from rlcore import objectives
+from rlcore.core.network_set import target_networks
 from rlcore.objectives.multiagent import QMixerLoss
 from rlcore.objectives.value import GAE
 
@@ -87,6 +88,10 @@ class Study:
 
     def compare(self, loss, /, **terms):
         """Each term is its expected value, and then the networks that it trains."""
+        if self.kind in zoo.STRAYS.values() and target_networks(loss):
+            with pytest.raises(ValueError, match=r"weight' through.*Read the weight from its module"):
+                loss(self.batch.clone())
+            return
         with FixedNoise(), exploring(InteractionType.DETERMINISTIC):
             out = loss(self.batch.clone())
         theirs, ours = zip(*[pair for pair in self.pairs if pair[0].requires_grad], strict=True)
@@ -103,12 +108,12 @@ class Study:
             assert_close(*[torch.cat([x.flatten() for x in side]) for side in (found, wanted)], rtol=1e-8, atol=1e-9)
 
 
-@pytest.fixture(params=zoo.KINDS)
+@pytest.fixture(params=[*zoo.KINDS, *zoo.STRAYS])
 def study(request):
     if "compiled" in request.param:  # Past its limit of recompilations, a function would run uncompiled.
         torch.compiler.reset()
     with exploring(InteractionType.RANDOM):
-        yield Study(zoo.KINDS[request.param])
+        yield Study({**zoo.KINDS, **zoo.STRAYS}[request.param])
 
 
 def distribution(out):

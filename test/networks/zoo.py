@@ -1,6 +1,7 @@
 """Tiny networks of many kinds. Each trunk turns ``[runs, steps, inputs]`` into ``WIDTH`` features."""
 
 import functools
+import io
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -165,6 +166,80 @@ def in_a_hook(net, weight):
     return lambda m, x: F.linear(x, m.weight)
 
 
+@dataclass
+class Holder:
+    weight: torch.Tensor
+
+
+def in_a_dataclass(net, weight):
+    net.holder = Holder(weight)
+    return lambda m, x: F.linear(x, m.holder.weight)
+
+
+WEIGHTS = []
+
+
+def in_a_global(net, weight):
+    net.place = len(WEIGHTS)
+    WEIGHTS.append(weight)
+    return lambda m, x: F.linear(x, WEIGHTS[m.place])
+
+
+def bound_method(n):
+    net = Net(lambda m, x: m.encode(x), body=around(n))
+    net.encode = net.body.forward
+    return net
+
+
+class Closing(nn.Sequential):
+    """Releases a resource when it is deleted, as an environment does."""
+
+    def __init__(self, *layers):
+        super().__init__(*layers)
+        self.resource = io.StringIO()
+
+    def forward(self, x):
+        assert not self.resource.closed
+        return super().forward(x)
+
+    def __del__(self):
+        self.resource.close()
+
+
+def fixed_transformer(n, length=None):
+    """With a ``length`` its table of positions takes just that many steps. The formulas need any number."""
+
+    def attend(m, x):
+        x = x + (m.places if length else m.places[: x.shape[1]])
+        return m.layer(x, torch.ones(x.shape[1], x.shape[1], dtype=torch.bool).triu(1))
+
+    return around(n, Net(attend, layer=encoder_layer(WIDTH), places=nn.Parameter(torch.randn(length or 5, WIDTH))))
+
+
+def faint_memory(n):
+    return around(n, Net(lambda m, x: x + 1e-4 * m.rnn(x)[0], rnn=nn.GRU(WIDTH, WIDTH, batch_first=True)))
+
+
+def lagged(n, lag):
+    return Net(lambda m, x: m.conv(F.pad(x.mT, (lag, 0))).mT, conv=nn.Conv1d(n, WIDTH, 2, dilation=lag))
+
+
+def mixing_hook(n):
+    trunk = around(n)
+    trunk[0].register_forward_hook(lambda *call: call[2].cumsum(-2))
+    return trunk
+
+
+def cell_with_state(n, key):
+    """Takes any leading dimensions, and treats each row as one step from its own state."""
+
+    def remember(m, x, h):
+        h = m.cell(x.flatten(0, -2), None if h is None else h.flatten(0, -2)).unflatten(0, x.shape[:-1])
+        return h, h
+
+    return TensorDictModule(Net(remember, cell=nn.GRUCell(n, WIDTH)), [key, "h"], ["features", ("next", "h")])
+
+
 def compiled_forward(n):
     net = Net(lambda m, x: m.body(x).tanh(), body=linear(n))
     net.forward = torch.compile(net.forward, backend="eager")
@@ -240,6 +315,11 @@ KINDS = {
     "cell over time": Kind(cell_loop, True),
     "LSTMModule": Kind(lambda n, key: rl.LSTMModule(n, WIDTH, in_key=key, out_key="features"), True, True),
     "GRUModule": Kind(lambda n, key: rl.GRUModule(n, WIDTH, in_key=key, out_key="features"), True, True),
+    "transformer with a short table": Kind(fixed_transformer, True),
+    "faint memory": Kind(faint_memory, True),
+    "lag": Kind(lambda n: lagged(n, 3), True),
+    "memory in a hook": Kind(mixing_hook, True),
+    "cell with a state": Kind(cell_with_state, True, True),
     "gru over tokens": Kind(reader, reads=("instruction",)),
     "gru over tokens, and a memory cell": Kind(reader_and_cell, True, True),
     "bidirectional": Kind(lambda n: tokens(n, outputs_of(nn.LSTM(2, 1, batch_first=True, bidirectional=True)))),
@@ -256,12 +336,9 @@ KINDS = {
     "pruned": Kind(changed(lambda layer: prune.random_unstructured(layer, "weight", 0.4))),
     "hooked": Kind(changed(hook)),
     "closure": Kind(closure),
-    "weight in a closure": Kind(aliased(lambda _, w: lambda m, x: F.linear(x, w))),
-    "weight as a default": Kind(aliased(lambda _, w: lambda m, x, w=w: F.linear(x, w))),
-    "weight in a partial": Kind(aliased(lambda _, w: functools.partial(lambda w, m, x: F.linear(x, w), w))),
     "weight in containers": Kind(aliased(in_containers)),
-    "weight as a view": Kind(aliased(as_a_view)),
-    "weight in a hook": Kind(aliased(in_a_hook)),
+    "method as an attribute": Kind(bound_method),
+    "finaliser": Kind(lambda n: Closing(linear(n), nn.Tanh())),
     "compiled": Kind(lambda n: torch.compile(around(n), backend="eager")),
     "compiled forward": Kind(compiled_forward),
     "scripted": Kind(scripted),
@@ -271,6 +348,16 @@ KINDS = {
     "repeated layer": Kind(lambda n: around(n, *[linear(), nn.Tanh()] * 2)),
     "agents": Kind(agents(centralized=False, share_params=False)),
     "agents with plain parameters": Kind(agents(centralized=True, share_params=False, use_td_params=False)),
+}
+# These hold a weight itself, so they can have no target, twin or frozen call.
+STRAYS = {
+    "weight in a closure": Kind(aliased(lambda _, w: lambda m, x: F.linear(x, w))),
+    "weight as a default": Kind(aliased(lambda _, w: lambda m, x, w=w: F.linear(x, w))),
+    "weight in a partial": Kind(aliased(lambda _, w: functools.partial(lambda w, m, x: F.linear(x, w), w))),
+    "weight as a view": Kind(aliased(as_a_view)),
+    "weight in a hook": Kind(aliased(in_a_hook)),
+    "weight in a dataclass": Kind(aliased(in_a_dataclass)),
+    "weight in a global": Kind(aliased(in_a_global)),
 }
 
 

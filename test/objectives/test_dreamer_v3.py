@@ -6,6 +6,7 @@ import math
 import pytest
 import torch
 import torchrl.objectives as peer
+from networks import zoo
 from peers import needs
 from rows.dreamer_v3 import VECTORS, actor_loss, real, whole
 from support import FixedNoise, Opaque, assert_same, evaluate, spoil
@@ -270,11 +271,16 @@ def test_the_model_needs_flags_only_to_predict_them():
         model_loss(lambda_continue=1.0)(bare)
 
 
-def test_padding_in_a_sequence_models_batch_statistics_is_not_silent():
-    norm = TensorDictModule(nn.BatchNorm1d(5), [("next", "state")], ["normalised"])
-    loss = model_loss(TensorDictSequential(toy.dreamer_v3().world_model, norm))
-    with pytest.warns(UserWarning, match="padding.*LayerNorm"):
-        loss(toy.dreamer_batch().set(("collector", "mask"), torch.arange(5).expand(2, 5) < 4))
+@pytest.mark.parametrize("leading", [False, True])
+def test_padding_stays_out_of_a_sequence_models_batch_statistics(leading):
+    norm, lengths = nn.BatchNorm1d(3, momentum=1.0), torch.tensor([[4], [2]])
+    first = TensorDictModule(zoo.Rows(norm), [("next", "observation")], ["normalised"])
+    loss, batch = model_loss(TensorDictSequential(first, toy.dreamer_v3().world_model)), toy.dreamer_batch()
+    real = torch.arange(5) < lengths
+    real = batch["collector", "mask"] = real.flip(1) if leading else real
+    seen = loss(batch)[1]["normalised"][real]
+    assert_close(norm.running_mean, batch["next", "observation"][real].mean(0))
+    assert_close(seen, norm(batch["next", "observation"][real]))
 
 
 def test_a_grid_of_latents_does_not_change_the_reconstruction():

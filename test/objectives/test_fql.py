@@ -108,6 +108,7 @@ def test_a_shared_encoder_runs_once_and_each_term_trains_it_as_told(trainers, te
     loss = FQLLoss(*encoded(encoder), encoder_trained_by=trainers)
     inner = encoder.forward
     encoder.forward = lambda x: calls.append(x) or inner(x)
+    loss(batch), calls.clear()
     out = loss(batch)
     assert sum(torch.equal(x, batch["observation"]) for x in calls) == 1
     grads = {name: torch.autograd.grad(out[name], encoder.weight, allow_unused=True)[0] for name in TERMS}

@@ -1,7 +1,8 @@
-"""What is known of torch's, torchrl's and rlcore's own classes without asking them. Anything else is probed."""
+"""What is known of torch's, torchrl's and rlcore's own classes without asking them. Anything else is tested."""
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any
 
 from tensordict import nn as td
@@ -16,7 +17,7 @@ from torchrl.modules.tensordict_module.probabilistic import (
 )
 
 from rlcore import modules
-from rlcore.batch.keys import Key, is_under
+from rlcore.networks.direct.slots import is_library
 
 WRAPPERS = (td.TensorDictModule, rl.SafeModule, rl.ValueOperator, rl.Actor)
 SEQUENCES = (td.TensorDictSequential, rl.SafeSequential, rl.QValueActor, rl.DistributionalQValueActor)
@@ -25,10 +26,9 @@ SAMPLERS = (td.ProbabilisticTensorDictModule, SafeProbabilisticModule)
 Q_HEADS = (rl.QValueModule, rl.DistributionalQValueModule)
 MEMORIES = (rl.LSTMModule, rl.GRUModule)
 BATCH_NORMS = (_BatchNorm, rl.BatchRenorm1d)
-_LIBRARIES = ("torch", "tensordict", "torchrl", "rlcore")
 _SINCE_0_15 = ("FlowMatchingModel", "FlowMatchingPolicy", "OneStepModel", "OneStepPolicy")
 # In eval mode each of these computes a step from that step alone.
-_STEP_BY_STEP = frozenset(
+STEP_BY_STEP = frozenset(
     (
         *(*WRAPPERS, *SEQUENCES, *POLICIES, *SAMPLERS, *Q_HEADS, td.TensorDictParams),
         *(nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.Identity, nn.Linear, nn.LazyLinear, nn.Embedding),
@@ -56,40 +56,21 @@ def has_batch_norm(module: nn.Module) -> bool:
     return any(isinstance(layer, BATCH_NORMS) for layer in module.modules())
 
 
-def _has_foreign_code(layer: nn.Module) -> bool:
-    """Say whether a ``forward`` that the libraries did not write runs in the layer.
+def projects_only(module: nn.Module) -> bool:
+    """Say whether a module has no forward hook but the one of ``safe=True``."""
+    hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+    return all(getattr(hook, "__name__", "") == "_forward_hook_safe_action" for hook in hooks)
 
-    A hook does not count. Most only record, and a probe would show them made-up steps.
-    """
+
+def is_known(layer: Any, kinds: Collection[type]) -> bool:
+    """Say whether a layer is of one of these classes, and runs no code but the libraries'."""
+    if type(layer) not in kinds or (type(layer) in WRAPPERS and not isinstance(layer.module, nn.Module)):
+        return False
     forward = type(layer).forward
     source = getattr(forward, "__globals__", {}).get("__name__", type(forward).__module__)
-    return "forward" in vars(layer) or str(source).partition(".")[0] not in _LIBRARIES
+    return "forward" not in vars(layer) and is_library(str(source)) and projects_only(layer)
 
 
-def _is_known(layer: Any, kinds: Any) -> bool:
-    wraps_a_function = type(layer) in WRAPPERS and not isinstance(layer.module, nn.Module)
-    return type(layer) in kinds and not _has_foreign_code(layer) and not wraps_a_function
-
-
-def works_step_by_step(module: nn.Module) -> bool:
-    """Say whether the module is made of layers that never let one step affect another, batch norms aside."""
-    return all(_is_known(layer, _STEP_BY_STEP) for layer in module.modules())
-
-
-def remembered_inputs(module: Any) -> set[Key] | None:
-    """Return the inputs that enter the memory of a plain sequence with torchrl's recurrent modules, or ``None``."""
-    remembered: set[Key] = set()
-    for member in reversed(_members(module)):
-        if _is_known(member, MEMORIES) and not any(getattr(rnn, "bidirectional", False) for rnn in member.children()):
-            remembered |= set(member.in_keys)
-        elif not works_step_by_step(member):
-            return None
-        elif any(is_under(a, b) or is_under(b, a) for a in remembered for b in member.out_keys):
-            remembered |= set(member.in_keys)
-    return remembered
-
-
-def _members(module: Any) -> list[Any]:
-    if _is_known(module, SEQUENCES + POLICIES):
-        return [member for child in module.module._modules.values() for member in _members(child)]
-    return [module]
+def fixes_the_batch(module: nn.Module) -> bool:
+    """Say whether a known layer names the size of a leading dimension."""
+    return any(isinstance(layer, nn.Unflatten) and layer.dim == 0 for layer in module.modules())

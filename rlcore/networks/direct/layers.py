@@ -38,6 +38,11 @@ def is_untouched(module: nn.Module) -> bool:
     )
 
 
+def has_backward_hooks(module: nn.Module) -> bool:
+    """Say whether each call of the module sets up a hook for its own backward pass."""
+    return bool(module._backward_hooks or module._backward_pre_hooks)
+
+
 def _stack(module: Any, store: Any, call: Call, weights: Any = None) -> Stack | None:
     """Return a sequence of linear layers and known activations as data, or ``None`` if it is anything else.
 
@@ -54,7 +59,7 @@ def _stack(module: Any, store: Any, call: Call, weights: Any = None) -> Stack | 
             own = (child if store is None else store._modules[name])._parameters
             weight = own.get("weight") if weights is None else weights.get(name + ".weight")
             bias = own.get("bias") if weights is None else weights.get(name + ".bias")
-            if weight is None or bias is None or (call.sharing is not None and call.shares(child)):
+            if weight is None or bias is None:
                 return None
             params += (weight, bias)
             activations.append(None)
@@ -127,8 +132,6 @@ def _is_default_extractor(module: Any) -> bool:
 
 def run(module: Any, store: nn.Module | None, inputs: Sequence[Any], call: Call) -> Any:
     """Return ``module(*inputs)``, with the tensors of ``store`` and on the terms of ``call``."""
-    if call.sharing is not None and call.shares(module):
-        return call.shared(module, store, inputs, lambda given, terms: run(module, store, given, terms))
     kind = type(module)
     if (kind is MLP or kind is MultiAgentMLP) and len(inputs) > 1 and is_untouched(module):
         inputs = (torch.cat(tuple(inputs), -1),)
@@ -154,14 +157,14 @@ def run(module: Any, store: nn.Module | None, inputs: Sequence[Any], call: Call)
         elif kind is NormalParamExtractor and _is_default_extractor(module):
             (loc, raw), mapping = inputs[0].chunk(2, -1), module._modules["scale_mapping"]
             return loc, F.softplus(raw + mapping.bias) + mapping.min_val
-    return call.ordinary(module, store, *inputs)
+    return call.ordinary(module, *inputs)
 
 
 def run_ensemble(members: Sequence[tuple[Any, Any]], inputs: Sequence[Any], call: Call) -> Tensor | None:
     """Return the stacked outputs of plain MLPs, or ``None`` if they are anything else."""
     stacks = []
     for module, store in members:
-        fits = (len(inputs) == 1 or type(module) is MLP) and not call.shares(module)
+        fits = len(inputs) == 1 or type(module) is MLP
         stack = _stack(module, store, call) if fits else None
         if stack is None:
             return None

@@ -1,4 +1,4 @@
-"""A mirror holds other tensors for a module, in a tree of the same shape. Calling it calls that module with them.
+"""A mirror holds other tensors for a module, in a tree of the same shape. Calling it calls a replica with them.
 
 A deep copy would not do: its closures point at the original, later changes never reach it, and some modules have none.
 """
@@ -14,10 +14,13 @@ from tensordict import TensorDict
 from tensordict.nn import TensorDictParams
 from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
+from torch.nn.utils.spectral_norm import SpectralNorm
 from torchrl.modules import MultiAgentNetBase
 
 from rlcore.batch.entries import tensors_of
-from rlcore.networks.direct.slots import KINDS, children, standing_in
+from rlcore.networks.direct import strays
+from rlcore.networks.direct.replicas import Changes, Replica
+from rlcore.networks.direct.slots import KINDS, children, swapped_while_tracing
 
 # Given a tensor to mirror and what an earlier mirror held in its place, returns the new mirror's tensor.
 Make = Callable[[Tensor, Tensor | None], Tensor]
@@ -31,8 +34,13 @@ class _Redirect:
         self.module, self.mirror = module, mirror
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with standing_in(self.module, self.mirror):
-            return self.module(*args, **kwargs)
+        if torch.compiler.is_compiling():
+            with swapped_while_tracing(self.module, self.mirror):
+                return self.module(*args, **kwargs)
+        replica = Replica(self.module, Changes(self.mirror))
+        return strays.run(
+            replica, "mirror", lambda one, args, kwargs: one.of(self.module)(*args, **kwargs), args, kwargs
+        )
 
 
 def is_mirror(module: nn.Module) -> bool:
@@ -48,6 +56,18 @@ def mend_copy(module: nn.Module) -> None:
             own = TensorDict.from_module(holder)
             own.batch_size = used.batch_size
             layer.__dict__["params"] = own
+
+
+def singular_vectors(mirror: Any, weight: Tensor) -> list[tuple[int, Tensor, Tensor]]:
+    """Return the dimension of outputs and the two vectors of each spectral norm of a mirror's weight."""
+    hooks = (
+        [one for one in vars(mirror)["forward"].module._forward_pre_hooks.values() if isinstance(one, SpectralNorm)]
+        if "forward" in vars(mirror)
+        else []
+    )
+    by_hook = [one for one in hooks if getattr(mirror, f"{one.name}_orig") is weight]
+    found = [(one.dim, getattr(mirror, f"{one.name}_u"), getattr(mirror, f"{one.name}_v")) for one in by_hook]
+    return found + [(one.dim, one._u, one._v) for one in mirror.children() if "_u" in one._buffers]
 
 
 class Mirroring:

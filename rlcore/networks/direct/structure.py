@@ -1,4 +1,4 @@
-"""Notices that a module was changed: a layer replaced, a parameter added, its tensors moved."""
+"""Notices that a module was changed: a layer replaced, a parameter or a hook added, its tensors moved."""
 
 from __future__ import annotations
 
@@ -8,6 +8,15 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
+from torch.utils.hooks import RemovableHandle
+from torchrl.modules import MultiAgentNetBase
+
+DECLARATION = "declared_memory"  # the attribute in which a module keeps it
+
+
+def note_declaration() -> None:
+    """Make every structure look again, as the registration of a hook does."""
+    RemovableHandle.next_id += 1
 
 
 def _form(tensor: Tensor | None) -> Any:
@@ -20,6 +29,12 @@ class Structure:
     def __init__(self, modules: Sequence[nn.Module]) -> None:
         self._roots = list(modules)
         self._layers = list({id(layer): layer for module in modules for layer in module.modules()}.values())
+        self._handles, self._everything = RemovableHandle.next_id, self._layers
+        self._additions = self._look_at_additions()
+        # A team's network puts its weights into a template while it runs, as it may in another thread now.
+        teams = [one for one in self._layers if isinstance(one, MultiAgentNetBase) and "params" in one._modules]
+        templates = {id(layer) for team in teams for layer in team._empty_net.modules()}
+        self._layers = [layer for layer in self._layers if id(layer) not in templates]
         self._parts = self._look()
         parameters = [part for part in self._parts if isinstance(part, Tensor)]
         self._watched = [one for one in parameters if is_lazy(one)] + parameters[:1] + parameters[-1:]
@@ -32,12 +47,19 @@ class Structure:
             parts += layer._parameters.values()
         return parts
 
+    def _look_at_additions(self) -> list[object]:
+        return [(*one._forward_hooks, *one._forward_pre_hooks, vars(one).get(DECLARATION)) for one in self._everything]
+
     def _look_at_forms(self) -> list[Any]:
         buffers = [buffer for layer in self._layers if layer._buffers for buffer in layer._buffers.values()]
         return [_form(tensor) for tensor in self._watched + buffers]
 
     def is_current(self, modules: Sequence[nn.Module]) -> bool:
         """Say whether these are still the same modules, made of the same parts."""
+        if self._handles != RemovableHandle.next_id:
+            if self._look_at_additions() != self._additions:
+                return False
+            self._handles = RemovableHandle.next_id
         parts = self._look()
         return (
             len(modules) == len(self._roots)

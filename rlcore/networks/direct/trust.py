@@ -140,12 +140,11 @@ def is_wanted() -> bool:
     return _switch.wanted
 
 
+def libraries_are_stock() -> bool:
+    """Say whether a sequence with no hooks of its own does nothing but run its members."""
+    return not any(getattr(every_module, name, True) for name in _GLOBAL_HOOKS) and not skip_existing() and _is_intact()
+
+
 def direct_calls() -> bool:
     """Say whether modules may be called directly: the switch is on, and nothing would be missed."""
-    return bool(
-        _switch.wanted
-        and _switch.agrees
-        and not any(getattr(every_module, name, True) for name in _GLOBAL_HOOKS)
-        and not skip_existing()
-        and _is_intact()
-    )
+    return _switch.wanted and _switch.agrees and libraries_are_stock()

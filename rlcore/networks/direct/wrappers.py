@@ -5,7 +5,8 @@ Only exactly known types are run here. A subclass, a hook, a safe spec or an opt
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Hashable
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +17,7 @@ from rlcore.networks.call import Call
 from rlcore.networks.direct import layers
 from rlcore.networks.direct.known import MEMORIES, POLICIES, Q_HEADS, SEQUENCES, WRAPPERS
 from rlcore.networks.direct.slots import child_of
+from rlcore.networks.direct.structure import DECLARATION
 from rlcore.networks.members import Member
 from rlcore.networks.scope import Scope
 
@@ -50,6 +52,25 @@ def members(module: Any, store: nn.Module | None) -> list[Member] | None:
     return listed(module, store) if type(module) in SEQUENCES and layers.is_untouched(module) else None
 
 
+def stages(module: Any, store: nn.Module | None, opens_declared: bool = False) -> list[Member]:
+    """Return the modules that a network runs in turn, with nested sequences opened."""
+    found = (
+        listed(module, store)
+        if acts_as_its_members(module) and (opens_declared or DECLARATION not in vars(module))
+        else None
+    )
+    return (
+        [(module, store)] if found is None else [stage for member in found for stage in stages(*member, opens_declared)]
+    )
+
+
+def essence(module: Any) -> Hashable:
+    """Return all that decides what a stage does: the stage, or for a plain wrapper its keys and what it wraps."""
+    if _is_simple_wrapper(module) and "module" in module._modules and module.out_keys == module.out_keys_source:
+        return module._modules["module"], tuple(module.in_keys), tuple(module.out_keys)
+    return cast(Hashable, module)
+
+
 def inner(module: Any, store: nn.Module | None) -> Member:
     """Return what a wrapper wraps."""
     wrapped = module._modules.get("module")
@@ -69,7 +90,7 @@ def run(module: Any, store: nn.Module | None, scope: Scope, call: Call, wanted: 
         return True
     if kind in Q_HEADS and wanted == module.in_keys[0] and layers.is_untouched(module):
         return _mask_values(module, scope)
-    return kind in MEMORIES and call.in_runs and layers.is_untouched(module) and _remember(module, store, scope, call)
+    return kind in MEMORIES and call.in_runs and layers.is_untouched(module) and _remember(module, scope, call)
 
 
 def _mask_values(module: Any, scope: Scope) -> bool:
@@ -85,18 +106,18 @@ def _mask_values(module: Any, scope: Scope) -> bool:
     return True
 
 
-def _remember(module: Any, store: nn.Module | None, scope: Scope, call: Call) -> bool:
+def _remember(module: Any, scope: Scope, call: Call) -> bool:
     """Run torchrl's LSTM or GRU over runs that need no splitting. Its state is ``[runs, steps, layers, size]``."""
     name = "lstm" if type(module) is rl.LSTMModule else "gru"
     rnn, (x, *state) = module._modules.get(name), [scope.values.get(key) for key in module.in_keys[:-1]]
     is_plain = type(rnn) in (nn.LSTM, nn.GRU) and rnn.batch_first and len(module.out_keys) == 1 + len(state)
+    is_plain = is_plain and not rnn.bidirectional and getattr(module, "recurrent_backend", "pad") in ("pad", "auto")
+    is_plain = is_plain and getattr(module, "recurrent_recompute", "none") == "none"
     given = [one for one in state if one is not None]
     if not is_plain or x is None or x.ndim != 3 or len(scope.batch_size) != 2 or len(given) not in (0, len(state)):
         return False
     first = tuple(one[:, 0].transpose(0, 1).contiguous() for one in given)
-    y, last = call.ordinary(
-        rnn, child_of(store, name, rnn), x, (first if name == "lstm" else first[0]) if first else None
-    )
+    y, last = call.ordinary(rnn, x, (first if name == "lstm" else first[0]) if first else None)
     states = [
         one.transpose(0, 1)[:, None].expand(-1, x.shape[1], -1, -1) for one in (last if name == "lstm" else [last])
     ]
@@ -137,9 +158,3 @@ def has_ways_of_its_own(policy: Any) -> bool:
     if "get_dist" in policy.__dict__ or ask not in (None, *[kind.get_dist for kind in POLICIES]):
         return False
     return not layers.is_untouched(policy) or not any(type(policy).forward is kind.forward for kind in POLICIES)
-
-
-def projects_only(module: nn.Module) -> bool:
-    """Say whether a module has no forward hook but the one of ``safe=True``."""
-    hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
-    return all(getattr(hook, "__name__", "") == "_forward_hook_safe_action" for hook in hooks)

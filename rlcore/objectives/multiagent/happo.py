@@ -143,7 +143,8 @@ def _learns(network: Network | None) -> bool:
     """Say whether a term of this network trains anything: itself, or the actor whose features it reads."""
     if network is None:
         return False
-    return any(p.requires_grad for p in network.module.parameters()) or _learns(network.facts.supplier)
+    suppliers = [supplier for supplier, _ in network.facts.suppliers.values()]
+    return any(p.requires_grad for p in network.module.parameters()) or any(map(_learns, suppliers))
 
 
 def groups_of(loss: nn.Module) -> dict[str, HAPPOLoss]:

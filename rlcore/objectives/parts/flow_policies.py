@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from rlcore.batch.keys import Key
 from rlcore.batch.transitions import Frame
 from rlcore.networks.calling import reads
-from rlcore.networks.direct.wrappers import projects_only
+from rlcore.networks.direct.known import projects_only
 from rlcore.networks.members import Members
 from rlcore.networks.network import Network
 

@@ -19,11 +19,11 @@ from rlcore.batch.transitions import Transitions
 from rlcore.core.terms import Batch
 from rlcore.functional.host import is_readable
 from rlcore.functional.shapes import InputError, any_to, as_flag, expand, per_step, widen
-from rlcore.networks.call import frozen
+from rlcore.networks.call import while_frozen
 from rlcore.networks.exploration import interaction
 from rlcore.networks.failures import FAILURES
 from rlcore.objectives.common import LossModule
-from rlcore.objectives.parts.predictions import keys_ahead, warn_of_padding
+from rlcore.objectives.parts.predictions import keys_ahead, on_real_sequences, predict, sees_padding
 from rlcore.objectives.value.trace import Trace
 
 LEFT_IN = "shifted_valid"  # The mask that every loss reads as the agents that count.
@@ -40,7 +40,6 @@ def run_world_model(world_model: nn.Module, step: Transitions) -> Transitions:
         stored = step.entries.dense(key, ahead=True)
         if stored is not None and stored.is_floating_point() and join("next", key) in data.keys(True):
             data.set(join("next", key), step.inputs.cleaned(key, stored, True))
-    warn_of_padding(step.masks.real, world_model)
     try:
         data = _from_first_real_step(world_model, data, step)
     except FAILURES as error:
@@ -54,6 +53,8 @@ def run_world_model(world_model: nn.Module, step: Transitions) -> Transitions:
 def _from_first_real_step(world_model: nn.Module, data: TensorDictBase, step: Transitions) -> TensorDictBase:
     """Call a model that unrolls its own recurrence, with any leading padding moved to the end of its sequence."""
     real = step.masks.real
+    if step.ndim and sees_padding(world_model, real):
+        return cast(TensorDictBase, on_real_sequences(world_model, data, step))
     if real is None or not step.ndim or (is_readable(real) and real.select(step.time_dim, 0).all()):
         return cast(TensorDictBase, world_model(data))
     dim, time = step.time_dim, step.timeline.positions(real)
@@ -71,10 +72,20 @@ def imagine(
     only left out of the loss still has returns.
     """
     first = TensorDict({key: x.detach() for key, x in starts.items()}, step.batch_size, device=step.batch.device)
-    with frozen(env), interaction(InteractionType.RANDOM):
-        imagined: TensorDictBase = env.rollout(
-            horizon, actor, auto_reset=False, tensordict=env.reset(first.reshape(-1)), break_when_any_done=False
+
+    def roll_out(env: EnvBase, actor: nn.Module, first: TensorDictBase) -> TensorDictBase:
+        steps: TensorDictBase = env.rollout(
+            horizon, actor, auto_reset=False, tensordict=env.reset(first), break_when_any_done=False
         )
+        return steps
+
+    real, first = step.masks.real, first.reshape(-1)
+    with interaction(InteractionType.RANDOM):
+        if real is not None and (sees_padding(env, real) or sees_padding(actor, real)) and real.any():
+            imagined = while_frozen(env, roll_out, first[real.flatten()], beside=actor)
+            imagined = imagined[(real.flatten().cumsum(0) - 1).clamp_min(0)]
+        else:
+            imagined = while_frozen(env, roll_out, first, beside=actor)
     imagined = imagined if step.ndim == 1 else imagined.reshape(*step.batch_size, -1)
     key, start = next(iter(starts.items()))
     agents = start.shape[step.ndim : step.ndim + step.layout.declared_dims(key)]
@@ -85,7 +96,6 @@ def imagine(
 
     if step.loss_weights is not None:
         imagined.set(loss.tensor_keys.loss_weight, over_time(step.reduce(ones.to(step.loss_weights), "none")))
-    real = step.masks.real
     if step.mask is not real:
         imagined.set(LEFT_IN, over_time(step.live(ones)))
     flow = loss.value_estimator.batch_reader.keys
@@ -105,8 +115,9 @@ def read_dream(loss: LossModule, imagined: TensorDictBase) -> Transitions:
 
 def prediction(module: nn.Module, role: str, states: TensorDictBase, dream: Transitions) -> Tensor:
     """Return what a module that the loss does not train says of imagined states. The states get a gradient."""
-    with frozen(module), interaction(InteractionType.RANDOM):
-        written = module(states.copy())
+    real = None if dream.masks.real is None else dream.masks.real[..., : states.shape[-1]]
+    with interaction(InteractionType.RANDOM):
+        written = while_frozen(module, lambda frozen, data: predict(frozen, data, real), states.copy())
     found: Tensor = Entries(written, dream.keys, dream.flow_keys, Declarations(), None).find(role)[1]
     return found
 

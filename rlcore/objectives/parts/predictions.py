@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterable
+from functools import partial
 from typing import cast
 
 import torch
@@ -16,11 +16,14 @@ from rlcore.batch.episodes import PADDING_MASK
 from rlcore.batch.keys import FLAGS, BatchKeys, Key, KeyMap, join, parts
 from rlcore.batch.masks import meet
 from rlcore.batch.transitions import Transitions
-from rlcore.functional.host import is_known_finite, is_readable
+from rlcore.functional.host import is_known_finite
 from rlcore.functional.reduction import Reducer
 from rlcore.functional.shapes import all_to
-from rlcore.networks.batch_stats import on_real_rows
+from rlcore.networks.batch_stats import on_real_rows, with_joint_statistics
+from rlcore.networks.call import Call
 from rlcore.networks.direct.known import has_batch_norm
+from rlcore.networks.memory import declarations
+from rlcore.networks.sequence_call import Arrangement, Work
 
 
 def keys_ahead(keys: Iterable[Key]) -> list[Key]:
@@ -30,19 +33,9 @@ def keys_ahead(keys: Iterable[Key]) -> list[Key]:
 
 def sees_padding(module: nn.Module, real: Tensor | None) -> bool:
     """Say whether an ordinary call would take statistics over padding."""
-    return real is not None and module.training and has_batch_norm(module)
-
-
-def warn_of_padding(real: Tensor | None, *modules: nn.Module) -> None:
-    """Warn if padding will enter the batch statistics of modules that must be given all steps."""
-    if real is None or torch.compiler.is_compiling() or not any(sees_padding(module, real) for module in modules):
-        return
-    if not (is_readable(real) and real.all()):
-        warnings.warn(
-            "The batch has padding, which enters the batch normalisation of a model that runs over whole sequences. "
-            "Sample sequences of one length, or use LayerNorm.",
-            stacklevel=2,
-        )
+    if real is None or not module.training:
+        return False
+    return has_batch_norm(module) or any(memory == "batch" for memory, _ in declarations(module))
 
 
 def do_without_flags(step: Transitions) -> None:
@@ -55,14 +48,50 @@ def predict(
     module: TensorDictModuleBase, data: TensorDictBase, real: Tensor | None, method: str = ""
 ) -> TensorDictBase:
     """Call a module that treats each step alone, or a method of it. Only ``real`` steps enter its batch statistics."""
-    call = getattr(module, method) if method else module
     if not (data.ndim and sees_padding(module, real)):
-        return cast(TensorDictBase, call(data))
+        return cast(TensorDictBase, (getattr(module, method) if method else module)(data))
     keys = KeyMap(BatchKeys, "")
     rows = Transitions(TensorDict({PADDING_MASK: real}, data.batch_size), keys, keys, "auto")
-    written = on_real_rows(module, tensors_of(data), data.batch_size, lambda x: x.call(call, module.out_keys), rows)
+    written = on_real_rows(Call(False, module), tensors_of(data), data.batch_size, _calling(module, method), rows)
     for key, value in written.items():
         data.set(key, value)
+    return data
+
+
+def _calling(module: nn.Module, method: str = "") -> Work:
+    return lambda call, scope: scope.call(
+        partial(call.ordinary, module, method=method or None), getattr(module, "out_keys", ())
+    )
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def on_real_sequences(module: nn.Module, data: TensorDictBase, step: Transitions) -> TensorDictBase:
+    """Call a model that unrolls its own recurrence on each row's real steps. Its batch norms see all rows at once."""
+    assert step.masks.real is not None
+    arrangement, flat = (
+        Arrangement(step.ndim, step.time_dim),
+        {key: x.flatten(0, step.ndim - 1) for key, x in tensors_of(data).items()},
+    )
+    places = torch.arange(data.numel(), device=step.masks.real.device).view(data.shape)
+    places, real = (
+        x.movedim(step.time_dim, -1).reshape(-1, data.shape[step.time_dim]) for x in (places, step.masks.real)
+    )
+    lengths = real.sum(1)
+    groups = [places[real & (lengths == n)[:, None]].view(-1, n) for n in lengths.unique().tolist() if n] or [
+        places[:1, :1]
+    ]
+
+    def calls(call: Call, work: Work) -> list[dict[Key, Tensor]]:
+        return [
+            arrangement.call(partial(work, call), step, {key: x[rows] for key, x in flat.items()}, {})
+            for rows in groups
+        ]
+
+    pieces = with_joint_statistics(module, Call(False, module), _calling(module), calls)
+    order = torch.cat([rows.flatten() for rows in groups])
+    source = order.new_zeros(data.numel()).index_copy(0, order, torch.arange(len(order), device=order.device))
+    for key in pieces[0]:
+        data.set(key, torch.cat([piece[key].flatten(0, 1) for piece in pieces])[source].unflatten(0, data.shape))
     return data
 
 

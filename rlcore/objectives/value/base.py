@@ -32,7 +32,7 @@ from rlcore.networks.declared import NetworkDeclarations
 from rlcore.networks.direct.slots import convert_tensors
 from rlcore.networks.members import Members
 from rlcore.networks.network import Network
-from rlcore.objectives.value.critic import Params, in_chunks, next_values, same_tensors, using
+from rlcore.objectives.value.critic import Params, in_chunks, next_values, same_tensors
 from rlcore.objectives.value.trace import Supplier, Trace
 
 T = TypeVar("T")
@@ -214,9 +214,9 @@ class ValueEstimatorBase(TensorDictModuleBase):
         """Return the values of the current or the next states. Those of ``current`` may be reused as next ones."""
         if self.has_stored_values(step, ahead):
             return widen(step.entries.result(step.find("value", ahead)[1]))
-        network = self.held_networks["value_network"].frozen
+        network = self.held_networks["value_network"].frozen.holding(params)
         evaluate = in_chunks(network, self.value_chunk_size, self.num_chunks, self.value_chunk_dim)
-        with using(network, params), torch.set_grad_enabled(self.keeps_graph() and not ahead):
+        with torch.set_grad_enabled(self.keeps_graph() and not ahead):
             if current is not None:
                 return next_values(network, evaluate, step, current)
             return evaluate(step.next if ahead else step.now)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeAlias
 
 import torch
@@ -14,19 +13,12 @@ from rlcore.batch.entries import tensors_of
 from rlcore.batch.keys import Key
 from rlcore.batch.transitions import Frame, Transitions
 from rlcore.functional.host import is_traced
-from rlcore.functional.shapes import InputError, any_to, resolve_dim
+from rlcore.functional.shapes import any_to, resolve_dim
 from rlcore.networks.calling import reads
-from rlcore.networks.direct.slots import holding
 from rlcore.networks.network import Network
 
 Evaluate = Callable[[Frame], Tensor]
 Params: TypeAlias = TensorDictBase | None  # tensors that stand in for a critic's own
-_PROBES = 2
-
-
-def using(network: Network, params: Params) -> AbstractContextManager[None]:
-    """Within the block, the network computes with ``params``, if there are any."""
-    return nullcontext() if params is None else holding(network.module, params)
 
 
 def same_tensors(first: Params, second: Params) -> bool:
@@ -52,7 +44,7 @@ def in_chunks(network: Network, size: int | None, count: int | None, dim: int) -
         return network
 
     def evaluate(frame: Frame) -> Tensor:
-        if network.behaviour(frame).mixes_steps:  # Splitting would change its numbers.
+        if network.behaviour(frame).mixes_steps or network.facts.suppliers:  # Splitting would change its numbers.
             return network(frame)
         axis = resolve_dim(dim, len(frame.batch_size), "value_chunk_dim")
         length, outputs = frame.batch_size[axis], []
@@ -71,34 +63,21 @@ def next_values(network: Network, evaluate: Evaluate, step: Transitions, value: 
     fresh = _differs_from_following(network, step)
     if fresh is None:
         return evaluate(step.next)
-    rows, known = fresh.flatten().nonzero().squeeze(1), (~fresh).flatten().nonzero().squeeze(1)
-    if len(rows) >= len(known):
+    rows = fresh.flatten().nonzero().squeeze(1)
+    if 2 * len(rows) >= fresh.numel():
         return evaluate(step.next)
-    # A few known rows ride along. They disagree if the network mixes rows or draws noise.
-    probes = known[torch.linspace(0, len(known) - 1, _PROBES, dtype=torch.float64).long()]
-    picked = torch.cat([probes, rows])
-    size = torch.Size([1] * (step.ndim - 1) + [len(picked)])
-    places = torch.unravel_index(picked, step.batch_size)
-    try:
-        computed = evaluate(_part(step.next, lambda x: x[places].unflatten(0, size), size))
-    except (RuntimeError, InputError):  # The network needs the batch's own shape.
-        return evaluate(step.next)
-    computed = computed.flatten(0, step.ndim - 1)
+    size = torch.Size([1] * (step.ndim - 1) + [len(rows)])
+    places = torch.unravel_index(rows, step.batch_size)
+    computed = evaluate(_part(step.next, lambda x: x[places].unflatten(0, size), size)).flatten(0, step.ndim - 1)
     result = value.detach().roll(-1, step.time_dim).flatten(0, step.ndim - 1)
-    tolerance = 64 * torch.finfo(result.dtype).eps
-    if not torch.allclose(computed[:_PROBES], result[probes], rtol=tolerance, atol=tolerance):
-        return evaluate(step.next)
-    return result.index_copy(0, rows, computed[_PROBES:]).view(value.shape)
+    return result.index_copy(0, rows, computed).view(value.shape)
 
 
 def _differs_from_following(network: Network, step: Transitions) -> Tensor | None:
     """Flag the steps whose next inputs are not the following step's inputs; ``None`` if none can be reused."""
     module = network.module
     noisy = any(isinstance(layer, nn.modules.dropout._DropoutNd) and layer.training for layer in module.modules())
-    if is_traced() or noisy:
-        return None
-    behaviour = network.behaviour(step.now)
-    if behaviour.time != "none" or (behaviour.batch_statistics and module.training):
+    if is_traced() or noisy or network.facts.suppliers or not network.behaviour(step.now).is_pointwise:
         return None
     dim, fresh = step.time_dim, None
     steps = step.batch_size[dim] - 1

@@ -118,6 +118,8 @@ class EstimatorLink:
             assert self.estimator is not None
             module = self._critic() if name == "value_network" else None if actor is None else actor.module
             setattr(self.estimator, name, module)
+            for own in [one for one in self._loss.network_set.by_name.values() if one.module is module]:
+                self.estimator.held_networks[name].facts.suppliers = own.facts.suppliers
             keys = self.estimator.batch_reader.keys
             if name == "actor_network" and role not in self._loss.batch_reader.keys and role not in keys.chosen:
                 keys.adopt(**{role: policy_keys(module, role).get(role, keys.defaults[role])})

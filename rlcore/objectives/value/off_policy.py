@@ -19,7 +19,7 @@ from rlcore.functional.shapes import InputError
 from rlcore.networks.calling import reads, writes
 from rlcore.networks.policy import Policy, policy_keys
 from rlcore.objectives.value.base import Estimate, EstimatorOptions, ValueEstimatorBase
-from rlcore.objectives.value.critic import Params, using
+from rlcore.objectives.value.critic import Params
 from rlcore.objectives.value.standardize import standardized
 from rlcore.objectives.value.trace import Trace
 
@@ -153,8 +153,8 @@ class Retrace(_ImportanceWeighted):
     def critic_values(self, step: Transitions, ahead: bool, params: Params, current: Tensor | None = None) -> Tensor:
         if self.has_stored_values(step, ahead):
             return super().critic_values(step, ahead, params)
-        critic, frame = self.held_networks["value_network"].frozen, step.next if ahead else step.now
-        with using(critic, params), torch.set_grad_enabled(self.keeps_graph() and not ahead):
+        critic, frame = self.held_networks["value_network"].frozen.holding(params), step.next if ahead else step.now
+        with torch.set_grad_enabled(self.keeps_graph() and not ahead):
             if self.tensor_keys.action not in reads(critic.module):
                 head, values = self._policy(step, ahead, None).discrete, critic(frame)
                 if ahead:

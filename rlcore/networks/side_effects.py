@@ -1,0 +1,79 @@
+"""What a call can leave behind besides its outputs: random numbers that it drew, and tensors that it changed."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
+
+from rlcore.networks.direct.slots import buffers_of
+
+
+def _accelerators(tensors: Iterable[Tensor]) -> list[torch.device]:
+    kind = getattr(torch.accelerator.current_accelerator(), "type", None)
+    return list({x.device for x in tensors if x.device.type == kind})
+
+
+def noise_now(tensors: Iterable[Tensor]) -> Callable[[], None]:
+    """Return a function that rewinds the generators of torch, NumPy and Python, also on these tensors' devices."""
+    devices, python, numpy, cpu = (
+        _accelerators(tensors),
+        random.getstate(),
+        np.random.get_state(),
+        torch.get_rng_state(),
+    )
+    states = [torch.get_device_module(one).get_rng_state(one) for one in devices]
+
+    def rewind() -> None:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        torch.set_rng_state(cpu)
+        for device, state in zip(devices, states, strict=True):
+            torch.get_device_module(device).set_rng_state(state, device)
+
+    return rewind
+
+
+@contextlib.contextmanager
+def same_noise(tensors: Iterable[Tensor]) -> Iterator[None]:
+    """Afterwards the generators are as before."""
+    rewind = noise_now(tensors)
+    try:
+        yield
+    finally:
+        rewind()
+
+
+def _noise(devices: Sequence[torch.device]) -> list[object]:
+    """Return the state of each global generator. Reading a device's does not wait for the device."""
+    # A CUDA graph replays the draws of a call that was checked before, and its generator cannot be read.
+    readable = [one for one in devices if one.type != "cuda" or not torch.cuda.is_current_stream_capturing()]
+    with _disable_current_modes(), torch._C.DisableTorchFunction():  # This is no part of a recorded update.
+        states = [torch.get_rng_state(), *[torch.get_device_module(one).get_rng_state(one) for one in readable]]
+        torch_states = [state.numpy().tobytes() for state in states]
+    _, key, *position = np.random.get_state()
+    return [*torch_states, random.getstate(), np.asarray(key).tobytes(), position]
+
+
+class Traces:
+    """The generators, the buffers of some layers and the inputs of a call, as they were before it."""
+
+    def __init__(self, layers: Sequence[nn.Module], inputs: Sequence[Tensor]) -> None:
+        self._layers, self._inputs, self._devices = layers, inputs, _accelerators(inputs)
+        self._tensors = self._watched()  # Kept, so that no other tensor gets one of their ids.
+        self._before = self._look(self._tensors)
+
+    def _watched(self) -> list[Tensor]:
+        return [*self._inputs, *[x for layer in self._layers for x in buffers_of(layer).values() if x is not None]]
+
+    def _look(self, tensors: list[Tensor]) -> list[object]:
+        return [*_noise(self._devices), *[(id(x), 0 if x.is_inference() else x._version) for x in tensors]]
+
+    def are_unchanged(self) -> bool:
+        """Say whether the call drew nothing, and changed none of the tensors."""
+        return self._look(self._watched()) == self._before
