@@ -213,3 +213,53 @@ WORKLOADS = {
     "SAC, shared CNN": sac_cnn,
     "MAPPO, attention": mappo_attention,
 }
+
+
+class OwnMLP(nn.Module):
+    """A small network as a user writes it. No short cut knows its class."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.first, self.second, self.last = nn.Linear(inputs, 64), nn.Linear(64, 64), nn.Linear(64, outputs)
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return self.last(self.second(self.first(torch.cat(inputs, -1)).relu()).relu())
+
+
+class CellAgent(nn.Module):
+    """The agent of EPyMARL, which takes one step from its state."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.first, self.cell, self.last = nn.Linear(OBSERVATIONS, 64), nn.GRUCell(64, 64), nn.Linear(64, ACTIONS)
+
+    def forward(self, x: Tensor, h: Tensor | None) -> tuple[Tensor, Tensor]:
+        h = self.cell(self.first(x).relu().flatten(0, -2), None if h is None else h.flatten(0, -2))
+        h = h.unflatten(0, x.shape[:-1])
+        return self.last(h), h
+
+
+def own_td3() -> tuple[objectives.LossModule, TensorDict]:
+    actor = Module(OwnMLP(OBSERVATIONS, ACTIONS), ["observation"], ["action"])
+    critic = Module(OwnMLP(OBSERVATIONS + ACTIONS, 1), ["observation", "action"], ["state_action_value"])
+    now, later = torch.randn(2, 96, OBSERVATIONS)
+    data = {"observation": now, "action": torch.rand(96, ACTIONS), "next": {"observation": later, **ending(96)}}
+    return objectives.TD3Loss(actor, critic, bounds=(-1, 1)), TensorDict(data, [96])
+
+
+def own_recurrent_dqn() -> tuple[objectives.LossModule, TensorDict]:
+    agent, seen = (
+        Module(CellAgent(), ["observation", "h"], ["action_value", ("next", "h")]),
+        torch.randn(32, 11, OBSERVATIONS),
+    )
+    data = {
+        "observation": seen[:, :-1],
+        "action": torch.randint(ACTIONS, (32, 10)),
+        "is_init": torch.zeros(32, 10, 1) > 0,
+    }
+    batch = TensorDict(data, [32, 10]).set("next", {"observation": seen[:, 1:], **ending(32, 10)}).clone()
+    return objectives.DQNLoss(agent, action_space="categorical"), batch
+
+
+# These have no hand-written version.
+OWN_MODULES = {"TD3, own modules": own_td3, "DQN, own GRU cell": own_recurrent_dqn}
