@@ -23,6 +23,9 @@ SETTINGS = {
     "DiscreteIQLLoss": {"temperature": 20.0, "expectile": 0.9},
     "MPOLoss": {"num_samples": 8, "alpha_std_init": 0.1},
 }
+# Once the policy is narrow, a step of 0.01 moves it by several standard deviations. HAPPO's later agent then learns
+# from ratios that are far from 1, and the policy wanders off.
+RATES = {"HAPPOLoss": {"actor": 1e-3, "default": 0.01}}
 
 
 def setup(case):
@@ -41,7 +44,7 @@ def setup(case):
     if case.bootstraps:
         loss.value_estimator.gamma = GAMMA
     updater = objectives.SoftUpdate(loss, tau=0.2) if target_networks(loss) else None
-    return loss, rlcore.Learner(loss, lr=0.01, target_updater=updater)
+    return loss, rlcore.Learner(loss, lr=RATES.get(case.name, 0.01), target_updater=updater)
 
 
 def one_state(case, size=64):
