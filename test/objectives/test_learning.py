@@ -19,6 +19,7 @@ SETTINGS = {
     "REDQLoss": {"alpha_init": 1e-3, "min_alpha": 1e-4, "fixed_alpha": True},
     "CQLLoss": {"alpha_init": 1e-3, "fixed_alpha": True, "min_q_weight": 0.01},
     "TD3BCLoss": {"alpha": 100.0},
+    "FQLLoss": {"alpha": 0.03},  # The default holds the actor to the data, whose actions are uniform.
     "IQLLoss": {"temperature": 20.0, "expectile": 0.9},
     "DiscreteIQLLoss": {"temperature": 20.0, "expectile": 0.9},
     "MPOLoss": {"num_samples": 8, "alpha_std_init": 0.1},
