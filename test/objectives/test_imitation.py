@@ -53,11 +53,11 @@ class Causal(nn.Module):
 def test_the_discriminator_learns_the_ratio_of_the_densities():
     def batch():  # With N(1, 1) against N(-1, 1), the best is sigmoid(2 x).
         return TensorDict(
-            observation=torch.randn(256, 1) + 1, collector_observation=torch.randn(256, 1) - 1, batch_size=[256]
+            observation=torch.randn(1024, 1) + 1, collector_observation=torch.randn(1024, 1) - 1, batch_size=[1024]
         )
 
     network, x = discriminator(inputs=1, reads=["observation"]), torch.linspace(-1, 1, 5)[:, None]
-    train(GAILLoss(network), batch, 200)
+    train(GAILLoss(network), batch, 200, lr=0.03)
     assert_close(network.module(x), (2 * x).sigmoid(), atol=0.04, rtol=0)
 
 
