@@ -203,11 +203,11 @@ def test_the_cost_loads_torchrls_empty_state():
 
 def test_tdmpc2_learns_the_best_action_and_its_value():
     """The state flips between -1 and 1. Half of it is the action that earns 1, so with a discount of 0.5 Q is 2."""
-    model, prior, ensemble = tdmpc2_networks(1, 1, width=32, spread=0.0, bins=41)
+    model, prior, ensemble = tdmpc2_networks(1, 1, width=32, spread=0.0, bins=101)
     loss = TdMpc2Loss(model, prior, ensemble, horizon=2, discount=0.5, consistency_coef=1.0, value_coef=1.0)
     learner = Learner(loss, lr={"actor": 3e-3, "default": 1e-2}, target_updater=SoftUpdate(loss, tau=0.2))
     state = torch.tensor([[-1.0, 1.0], [1.0, -1.0]]).repeat(32, 1).unsqueeze(-1)
-    for _ in range(200):
+    for _ in range(300):
         action = torch.rand(64, 2, 1) * 2 - 1
         ahead = {"observation": -state, "reward": 1 - (action - state / 2) ** 2, "terminated": torch.zeros(64, 2, 1)}
         learner.step(TensorDict({"observation": state, "action": action, "next": ahead}, [64, 2]))
