@@ -13,6 +13,7 @@ from torch.nn.parameter import is_lazy
 from rlcore.core.network_set import network_sets
 from rlcore.core.plain_state import remember_attributes
 from rlcore.networks.direct.slots import buffers_of, children, paired, parameters_of
+from rlcore.networks.network import Network
 
 _MACHINERY = frozenset(vars(nn.Module()))
 _FIXED = frozenset((bool, int, float, str, tuple, type(None)))
@@ -21,6 +22,11 @@ _FIXED = frozenset((bool, int, float, str, tuple, type(None)))
 def _values(x: Tensor) -> Tensor | float:
     is_number = x.is_cpu and x.numel() == 1 and x.layout is torch.strided
     return x.item() if is_number else x.detach().clone()  # A number is several times cheaper.
+
+
+def _may_keep_statistics(network: Network) -> bool:
+    found = network.facts.behaviours
+    return not found or any(one.batch_statistics for one in found)
 
 
 class AdaptiveState:
@@ -42,6 +48,7 @@ class AdaptiveState:
         self._holders = [buffers_of(module) for module in layers if buffers_of(module) or module in self._losses]
         self._holders += [parameters_of(loss) for loss in self._losses]
         self._sets = network_sets(self._loss)
+        self._own_networks = [one for held in self._sets for one in held.by_name.values() if not one.facts.is_stock]
         self._parts = self._present_parts()
 
     def _present_parts(self) -> list[object]:
@@ -75,14 +82,9 @@ class AdaptiveState:
             if x is not None and not is_lazy(x)
         ]
 
-        # Until its first call, a network of the user's own may be one that keeps statistics.
-        networks = [network for one in self._sets for network in one.by_name.values() if not network.facts.is_plain]
-        moving = [
-            one for one in networks if not one.facts.behaviours or any(x.batch_statistics for x in one.facts.behaviours)
-        ]
-        restore_networks = remember_attributes(
-            layer for one in moving for module in one.members.modules for layer in module.modules()
-        )
+        moving = [one for one in self._own_networks if _may_keep_statistics(one)]
+        layers = [layer for one in moving for module in one.members.modules for layer in module.modules()]
+        restore_networks = remember_attributes(layers) if layers else lambda: None
 
         def restore() -> None:
             restore_networks()

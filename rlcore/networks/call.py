@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from rlcore.batch.keys import Key
 from rlcore.networks.direct import strays
 from rlcore.networks.direct.replicas import Changes, Forward, Replica
-from rlcore.networks.direct.slots import Choice, caches_weights, swapped_while_tracing
+from rlcore.networks.direct.slots import Choice, buffers_of, caches_weights, parameters_of, swapped_while_tracing
 from rlcore.networks.exploration import interaction
 
 T = TypeVar("T")
@@ -38,6 +38,7 @@ class Call:
         given: by the id of one of the network's tensors, another to compute with.
         forwards: what some layers run in place of their own ``forward``.
         writes_itself: a layer puts tensors into itself while it runs, which another thread must not see.
+        is_stock: all of the network's layers are known, so one with no tensors is the same in every copy.
         withheld: its state keys under which a batch holds another module's memory.
         in_runs: whether the entries are ``[runs, steps, ...]``, with no episode's start after the first step.
         can_swap: whether compiled code may put other tensors into the network, where eager code calls a replica.
@@ -56,6 +57,7 @@ class Call:
     given: Mapping[int, Tensor] | None = None
     forwards: Mapping[nn.Module, Forward] = field(default_factory=dict)
     writes_itself: bool = False
+    is_stock: bool = False
     withheld: Collection[Key] = ()
     in_runs: bool = False
     can_swap: bool = True
@@ -104,7 +106,7 @@ class Call:
 
     def _called(self, module: Any, method: str | None, args: tuple[Any, ...]) -> Any:
         differs = self.store is not None or self.holds or bool(self.evaluates)
-        if self.network is None:
+        if self.network is None or (self.is_stock and not self.evaluates and not _has_tensors(module)):
             return _bound(module, method)(*args)
         if not torch.compiler.is_compiling():
             if differs or self.forwards or self.writes_itself or self.is_apart or self.replica or caches_weights():
@@ -128,6 +130,10 @@ class Call:
 
 
 _eagerly = torch.compiler.disable(Call._on_replica)
+
+
+def _has_tensors(module: nn.Module) -> bool:
+    return bool(parameters_of(module) or buffers_of(module)) or any(map(_has_tensors, module.children()))
 
 
 def _bound(module: Any, method: str | None) -> Callable[..., Any]:

@@ -20,7 +20,7 @@ from rlcore.networks.direct.replicas import Changes, Replica
 from rlcore.networks.failures import FAILURES
 from rlcore.networks.job import Job
 from rlcore.networks.members import Members
-from rlcore.networks.memory import INDEPENDENT, POINTWISE, Behaviour, known_behaviour
+from rlcore.networks.memory import INDEPENDENT, POINTWISE, Behaviour, declarations, known_behaviour
 from rlcore.networks.probe import Use, is_in_sequences, tested_behaviour, with_declared_parts, work_for
 from rlcore.networks.scope import Scope
 from rlcore.networks.sharing import Layouts
@@ -57,6 +57,7 @@ class Facts:
         layers = [layer for module in self._modules for layer in module.modules()]
         self.known = behaviours[0] if all(one == behaviours[0] for one in behaviours) else None
         self.is_plain = self.known is not None and not self.known.mixes_steps and not members.unbuilt
+        self.is_stock = self.known is not None and not any(map(declarations, self._modules))
         self.tested: dict[Hashable, tuple[Behaviour, int]] = {}
         self.noisy = any(map(has_noisy_weights, self._modules))
         self.samplers = samplers(members.first)

@@ -16,7 +16,7 @@ from torchrl.modules import MultiAgentNetBase
 
 from rlcore.functional.shapes import InputError
 from rlcore.networks.direct.mirrors import Mirroring, is_mirror, mend_copy, singular_vectors
-from rlcore.networks.direct.slots import KINDS, Slot, is_unbuilt, paired, slots
+from rlcore.networks.direct.slots import KINDS, Slot, children, is_unbuilt, paired, slots
 from rlcore.networks.direct.structure import Structure
 
 # A module to call, and the mirror whose tensors it computes with; ``None`` stands for its own.
@@ -54,9 +54,9 @@ class _Others(nn.ModuleList):
         super().__init__(modules)
 
     def freeze_alike(self) -> None:
-        if torch.compiler.is_compiling() or all(
-            one.own.requires_grad == one.original.requires_grad == one.learns for one in self.copies
-        ):
+        if torch.compiler.is_compiling():
+            return
+        if not [one for one in self.copies if not one.own.requires_grad == one.original.requires_grad == one.learns]:
             return
         was_frozen = not any(one.learns for one in self.copies)
         for one in self.copies:
@@ -136,15 +136,13 @@ class Members:
 
     def is_current(self) -> bool:
         """Say whether twins and targets still fit the user's modules. Freezing needs no renewal, and is passed on."""
+        if self.count == 1:
+            return self._structure is not None and self._structure.is_current([self.first])
         self.others.freeze_alike()
         return self._structure is not None and self._structure.is_current(self._watched())
 
     def _watched(self) -> list[nn.Module]:
-        return (
-            [self.first, *[other for other in self.others.children() if not is_mirror(other)]]
-            if self.count > 1
-            else [self.first]
-        )
+        return [self.first, *[other for other in children(self.others).values() if not is_mirror(other)]]
 
     @torch.no_grad()
     def renew(self) -> None:

@@ -268,7 +268,16 @@ class Network:
         evaluates = facts.layers if is_target and self._is_set_apart() else self._evaluates
         direct, noisy = _is_direct(frame.step), facts.noisy
         return Call(
-            direct, member[0], member[1], frozen, detached, noisy, evaluates, self._given, writes_itself=facts.has_teams
+            direct,
+            member[0],
+            member[1],
+            frozen,
+            detached,
+            noisy,
+            evaluates,
+            self._given,
+            writes_itself=facts.has_teams,
+            is_stock=facts.is_stock,
         )
 
     def _job(self, member: Member, frame: Frame, call: Call | None = None) -> Job:

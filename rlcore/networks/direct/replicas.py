@@ -15,13 +15,12 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import torch
 from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import TensorDictParams
 from torch import Tensor, nn
-from torch.nn.utils import parametrize
 from torchrl.modules import MultiAgentNetBase
 
 from rlcore.networks.direct.slots import Choice, caches_weights, is_library
@@ -54,6 +53,25 @@ class Changes:
     forwards: Mapping[nn.Module, Forward] = field(default_factory=dict)
     is_apart: bool = False
     in_containers: bool = True
+
+
+class _Traits(NamedTuple):
+    """What a layer's class means for its copy. Asking an abstract class is slow, so it is asked once."""
+
+    is_foreign: bool
+    is_script: bool
+    is_tensordict: bool
+    is_team: bool
+    copied_as: type
+
+
+@functools.lru_cache(1024)
+def _traits(kind: Any) -> _Traits:
+    # What the class's ``__del__`` releases is the original's.
+    members = {"__del__": lambda _: None, "__module__": kind.__module__}
+    copied_as = type(kind)(kind.__name__, (kind,), members) if hasattr(kind, "__del__") else kind
+    special = [issubclass(kind, one) for one in (torch.jit.ScriptModule, TensorDictParams, MultiAgentNetBase)]
+    return _Traits(not is_library(kind.__module__), special[0], special[1], special[2], copied_as)
 
 
 class Replica:
@@ -107,16 +125,17 @@ class Replica:
         """Copy a layer and its children, with the tensors of ``holder``."""
         if id(module) in self._made:
             return self._made[id(module)]
-        if isinstance(module, torch.jit.ScriptModule):
+        changes, traits = self.changes, _traits(module.__class__)
+        if traits.is_script:
             return self._script(module, holder, is_registered)
-        changes = self.changes
-        layer: Any = object.__new__(_class_for(module))
+        layer: Any = object.__new__(_uncached(module) if "parametrizations" in module._modules else traits.copied_as)
         self._made[id(module)] = layer
         state = layer.__dict__
         state.update(module.__dict__)
         state.pop("_compiled_call_impl", None)  # It is bound to the original.
         weight, buffer = (changes.weight, changes.buffer) if is_registered else (self._known, self._known)
-        state["_parameters"] = self._tensors(module._parameters, holder._parameters, weight)
+        own = state["_parameters"]
+        state["_parameters"] = self._tensors(own, holder._parameters, weight) if own else {}
         if state["_buffers"] or changes.is_apart:
             buffers = self._tensors(module._buffers, holder._buffers, buffer)
             # A call may assign a buffer anew, and its holder must then have it.
@@ -126,7 +145,7 @@ class Replica:
         if changes.forwards and module in changes.forwards:
             state["forward"] = functools.partial(_with_layer, changes.forwards[module], weakref.ref(layer))
         self._layers.append((module, layer))
-        has_template = isinstance(module, MultiAgentNetBase) and "params" in module._modules
+        has_template = traits.is_team and "params" in module._modules
         children = state["_modules"] = {}
         for name, child in module._modules.items():
             if has_template and name == "_empty_net":
@@ -181,8 +200,8 @@ class Replica:
 
     def _fill(self, module: Any, layer: Any) -> None:
         """Point a layer's attributes at the replica."""
-        state, is_foreign = layer.__dict__, not is_library(type(module).__module__)
-        if isinstance(module, TensorDictParams):
+        state, (is_foreign, _, is_tensordict, is_team, _) = layer.__dict__, _traits(module.__class__)
+        if is_tensordict:
             return
         if is_foreign:
             self.code += (type(module), *[x for x in state.values() if type(x) is bool])
@@ -193,11 +212,11 @@ class Replica:
             if state[name]:
                 state[name] = OrderedDict((key, self._mapped(hook)) for key, hook in state[name].items())
         for name, child in module._modules.items():
-            if isinstance(child, TensorDictParams):  # An attribute hides a child of its name.
+            if _traits(child.__class__).is_tensordict:  # An attribute hides a child of its name.
                 state[name] = self._entries(child)
             elif name == "_orig_mod":  # What torch.compile made of it calls the original.
                 state["forward"] = state["_modules"][name]
-        if isinstance(module, MultiAgentNetBase) and "params" in module._modules:
+        if is_team and "params" in module._modules:
             for path, tensor in state["params"].items(True, True):
                 *inner, name = (path,) if isinstance(path, str) else path
                 vars(layer._empty_net.get_submodule(".".join(inner)))[name] = tensor
@@ -290,19 +309,12 @@ def _with_layer(forward: Forward, layer: weakref.ref[nn.Module], *args: Any, **k
     return forward(layer(), *args, **kwargs)
 
 
-def _class_for(module: nn.Module) -> type:
-    kind: Any = type(module)
-    if caches_weights() and parametrize.is_parametrized(module):  # That cache knows a weight by the original's id.
-        names: Any = module.parametrizations
-        return type(kind.__name__, (kind,), {name: property(functools.partial(_computed, name)) for name in names})
-    return _without_finaliser(kind) if hasattr(kind, "__del__") else type(module)
+def _uncached(module: Any) -> type:
+    """``parametrize.cached()`` knows a weight by the original's id, so under it a replica computes its own."""
+    kind = type(module)
+    computed = {name: property(functools.partial(_computed, name)) for name in module.parametrizations}
+    return type(kind.__name__, (kind,), computed) if caches_weights() else kind
 
 
 def _computed(name: str, layer: Any) -> Any:
     return layer.parametrizations[name]()
-
-
-@functools.cache
-def _without_finaliser(kind: type) -> type:
-    """What the class's ``__del__`` releases is the original's."""
-    return type(kind)(kind.__name__, (kind,), {"__del__": lambda _: None, "__module__": kind.__module__})
