@@ -156,7 +156,7 @@ class CQLLoss(LossModule):
         lagrange = {"loss_alpha_prime": self.alpha_prime_loss(step)[0]} if self.with_lagrange else {}
         loss_actor_bc, _ = self.actor_bc_loss(step)
         loss_actor, drawn = self.actor_loss(step)
-        self.write_priority(step, errors["td_error"].amax(0))
+        self.write_priority(step, errors["td_error"].amax(0).sqrt())
         return {
             "loss_actor": loss_actor,
             "loss_actor_bc": loss_actor_bc,

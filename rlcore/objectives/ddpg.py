@@ -95,7 +95,7 @@ class DDPGLoss(LossModule):
         loss = step.reduce(distance_loss(value, target, self.loss_function))
         value, target = value.detach(), target.detach()
         error = step.keep((value - target).square())
-        self.write_priority(step, error)
+        self.write_priority(step, (value - target).abs())
         maxima = {"pred_value_max": step.max(value), "target_value_max": step.max(target)}
         return loss, {"td_error": error, "pred_value": value, "target_value": target, **maxima}
 

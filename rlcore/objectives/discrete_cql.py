@@ -86,11 +86,11 @@ class DiscreteCQLLoss(LossModule):
         q, values = self.greedy_q, self._values(step)
         value = q.space.chosen(values, step, step)
         target = self.value_estimator.target(step, q.best_next(step), partial(q.taken_by_target, step))
-        error = (value - target).detach().square().unsqueeze(-1)
-        self.write_priority(step, error)
+        error = (value - target).detach().unsqueeze(-1)
+        self.write_priority(step, error.abs())
         legal = values.detach() > torch.finfo(values.dtype).min / 2
         statistics = {
-            "td_error": step.mean(error, [0])[0],
+            "td_error": step.mean(error.square(), [0])[0],
             "pred_value": step.sum(values.detach().where(legal, 0)) / step.sum(legal).clamp_min(1),
             "target_value": step.mean(target.detach()),
         }

@@ -88,8 +88,7 @@ class DQNLoss(LossModule):
         value = q.taken(step)
         target = self.value_estimator.target(step, q.best_next(step), partial(q.taken_by_target, step))
         error = distance_loss(value, target, self.loss_function)
-        squared = error if self.loss_function == "l2" else (value.detach() - target).square()
-        self.write_priority(step, squared.detach().unsqueeze(-1))
+        self.write_priority(step, (value.detach() - target).abs().unsqueeze(-1))
         return {"loss": step.reduce(error)}
 
     def list_outputs(self) -> list[Key]:

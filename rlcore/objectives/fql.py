@@ -112,7 +112,7 @@ class FQLLoss(LossModule):
         loss_flow = self.flow_loss(step)
         loss_actor, actor_statistics = self.actor_loss(step)
         loss_qvalue, statistics = self.qvalue_loss(step)
-        self.write_priority(step, statistics.pop("td_error"))
+        self.write_priority(step, statistics.pop("td_error").sqrt())
         losses = {"loss_flow": loss_flow, "loss_actor": loss_actor, "loss_qvalue": loss_qvalue}
         return {**losses, **actor_statistics, **statistics}
 

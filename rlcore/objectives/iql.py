@@ -110,7 +110,7 @@ class IQLLoss(LossModule):
         loss_actor, _ = self.actor_loss(step)
         loss_qvalue, errors = self.qvalue_loss(step)
         loss_value, _ = self.value_loss(step)
-        self.write_priority(step, errors["td_error"].amax(0))
+        self.write_priority(step, errors["td_error"].amax(0).sqrt())
         entropy = -step.mean(self._log_prob(step).detach())
         return {"loss_actor": loss_actor, "loss_qvalue": loss_qvalue, "loss_value": loss_value, "entropy": entropy}
 

@@ -97,7 +97,7 @@ class MunchausenDQNLoss(LossModule):
             bonus = self.alpha * log_pi.clamp_min(self.log_policy_min) - log_pi
         # A return of several steps stands in for V' = Q' - log_pi, so it is estimated as that and then shifted back.
         target = self.value_estimator.target(step, next_soft, lambda: soft, bonus=bonus) + log_pi
-        self.write_priority(step, (value - target).square().unsqueeze(-1))
+        self.write_priority(step, (value - target).abs().unsqueeze(-1))
         return {"loss": step.reduce(distance_loss(value, target, self.loss_function))}
 
     def critic_for_estimator(self) -> None:

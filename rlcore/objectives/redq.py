@@ -122,7 +122,7 @@ class REDQLoss(LossModule):
             next_value = lowest - alpha * next_log_prob
         values = self.critic.value(step.now)
         target = self.value_estimator.target(step, next_value, stored_q(self.critic, step))
-        self.write_priority(step, (values.detach() - target).square().amax(0))
+        self.write_priority(step, (values.detach() - target).abs().amax(0))
 
         # Where an agent has no next state to act in, the entropy in its own stands in.
         drawn = log_prob.detach()

@@ -126,7 +126,7 @@ class SACLoss(LossModule):
         loss_qvalue, errors = (self.qvalue_v2_loss if self.state_critic is None else self.qvalue_v1_loss)(step)
         value_terms = {} if self.state_critic is None else {"loss_value": self.value_loss(step)[0]}
         loss_actor, drawn = self.actor_loss(step)
-        self.write_priority(step, errors["td_error"])
+        self.write_priority(step, errors["td_error"] if self.state_critic is None else errors["td_error"].sqrt())
         return {
             "loss_actor": loss_actor,
             "loss_qvalue": loss_qvalue,

@@ -113,7 +113,7 @@ class TD3Loss(LossModule):
     def compute(self, step: Transitions) -> Outputs:
         loss_actor, actor_statistics = self.actor_loss(step)
         loss_qvalue, statistics = self._critics_term(step)
-        self.write_priority(step, statistics.pop("td_error").amax(0))
+        self.write_priority(step, statistics.pop("td_error").amax(0).sqrt())
         return {"loss_actor": loss_actor, "loss_qvalue": loss_qvalue, **actor_statistics, **statistics}
 
     def _critics_term(self, step: Transitions) -> Term:

@@ -72,6 +72,11 @@ def stacked_gradients(loss, total):
     return found
 
 
+def has_absolute_priority(loss):
+    names = ("SACLoss", "DiscreteSACLoss", "CrossQLoss", "TQCLoss", "DistributionalDQNLoss")
+    return type(loss).__name__ in names and getattr(loss, "_version", 2) != 1
+
+
 def assert_parity(ours, theirs, batch):
     results = []
     for loss in (ours, theirs):
@@ -82,6 +87,8 @@ def assert_parity(ours, theirs, batch):
         leaves = {name: value.detach() for name, value in out.items(True, True)}
         results.append((out, leaves, data.get("td_error", None), stacked_gradients(loss, sum(terms))))
     mine, expected = results
+    if mine[2] is not None and not has_absolute_priority(theirs):
+        mine = (*mine[:2], mine[2].square(), mine[3])  # Most of TorchRL's priorities are squared errors.
     assert mine[0].batch_size == expected[0].batch_size
     assert [name for name in mine[0].keys() if name.startswith("loss")] == [
         name for name in expected[0].keys() if name.startswith("loss")

@@ -31,7 +31,7 @@ def munchausen(
     if b.estimator.get("value_type") == "tdlambda":  # The sampled continuation earns its entropy, as V' does.
         r = r - 0.99 * b.estimator["lmbda"] * ~b.done * F.pad(tau * pick(log_pi, b.a)[..., 1:], (0, 1))
     y = b.returns(next_v, pick(now, b.a), reward=r)
-    return {"loss": b.reduce(distance(q, y, loss_function)), "priority": (q - y) ** 2}
+    return {"loss": b.reduce(distance(q, y, loss_function)), "priority": (q - y).abs()}
 
 
 def quantiles(network, s):

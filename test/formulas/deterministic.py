@@ -19,7 +19,7 @@ def ddpg(m, b, loss_function="l2", delay_actor=False, delay_value=True):
         "target_value": y,
         "pred_value_max": q.max(),
         "target_value_max": y.max(),
-        "priority": (q - y) ** 2,
+        "priority": (q - y).abs(),
     }
 
 
@@ -63,7 +63,7 @@ def td3(
         "next_state_value": next_value,
         "pred_value": q,
         "target_value": y,
-        "priority": ((q - y) ** 2).amax(0),
+        "priority": (q - y).abs().amax(0),
     }
 
 

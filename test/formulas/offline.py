@@ -39,7 +39,7 @@ def iql(m, b, num_qvalue_nets=2, loss_function="smooth_l1", temperature=1.0, exp
         "loss_qvalue": b.reduce(distance(q, y, loss_function).sum(0)),
         "loss_actor": b.reduce(-(temperature * u.detach()).exp().clamp(max=100) * log_pi),
         **({} if b.reduction == "none" else {"entropy": -log_pi.mean()}),
-        "priority": ((q - y) ** 2).amax(0),
+        "priority": (q - y).abs().amax(0),
     }
 
 
@@ -114,7 +114,7 @@ def cql(
         "loss_actor_bc": b.reduce(T.alpha * log_pi - actor(b.s).log_prob(b.a)),
         "loss_qvalue": b.reduce(distance(q, y, loss_function).sum(0)),
         "loss_cql": b.reduce(gaps.sum(0)),
-        "priority": ((q - y) ** 2).amax(0),
+        "priority": (q - y).abs().amax(0),
         **T.terms(b, log_pi),
     }
     if with_lagrange:
@@ -173,7 +173,7 @@ def fql(m, b, num_qvalue_nets=2, alpha=10.0, q_aggregation="mean", normalize_q_l
         "distillation_loss": distillation,
         "q_loss": -value,
         "target_value": y,
-        "priority": ((q - y) ** 2).amax(0),
+        "priority": (q - y).abs().amax(0),
     }
 
 

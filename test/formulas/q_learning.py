@@ -18,7 +18,7 @@ def dqn(m, b, action_space, loss_function="l2", delay_value=True, double_dqn=Fal
     Q = m.net("value_network")
     target = Q.target(delay_value)
     q, y = pick(Q(b.s), b.a), b.returns(best(Q, target, b.next_s, double_dqn), pick(target(b.s), b.a))
-    return {"loss": b.reduce(distance(q, y, loss_function)), "priority": (q - y) ** 2}
+    return {"loss": b.reduce(distance(q, y, loss_function)), "priority": (q - y).abs()}
 
 
 @formula("DiscreteCQLLoss", *REPLAY, *BESIDES_L2, ONE_HOT, {"delay_value": False})
@@ -32,7 +32,7 @@ def discrete_cql(m, b, action_space, loss_function="l2", delay_value=True):
         "td_error": ((q - y) ** 2).mean(0),
         "pred_value": values.mean(),
         "target_value": y.mean(),
-        "priority": (q - y) ** 2,
+        "priority": (q - y).abs(),
     }
 
 
@@ -77,4 +77,4 @@ def qmix(m, b, action_space, reward_aggregation, loss_function="l2", delay_value
         target_mix(lift(pick(target(b.s), b.a), b.s), b.s),
         reward=r,
     )
-    return {"loss": b.reduce(distance(q, y, loss_function)), "priority": (q - y) ** 2}
+    return {"loss": b.reduce(distance(q, y, loss_function)), "priority": (q - y).abs()}

@@ -115,7 +115,7 @@ def sac_with_state_value(
         "loss_actor": b.reduce(-value),
         "loss_qvalue": b.reduce(distance(q, y, loss_function)),
         "loss_value": b.reduce(distance(V(b.s), value_target, loss_function)),
-        "priority": (q - y) ** 2,
+        "priority": (q - y).abs(),
         **T.terms(b, log_pi),
     }
 
@@ -197,7 +197,7 @@ def redq(
         "action_log_prob_actor": log_pi,
         "next.state_value": next_value,
         "target_value": y,
-        "priority": ((q - y) ** 2).amax(0),
+        "priority": (q - y).abs().amax(0),
     }
 
 

@@ -96,7 +96,7 @@ def maddpg(m, b, loss_function="l2", delay_actor=True, delay_value=True, gumbel_
         "loss_value": b.reduce(distance(q, y, loss_function), live=here),
         "pred_value": q[here].mean(),
         "target_value": y[here].mean(),
-        "priority": (q - y) ** 2 * here,
+        "priority": (q - y).abs() * here,
     }
 
 
@@ -137,7 +137,7 @@ def facmac(m, b, reward_aggregation, loss_function="l2", delay_actor=True, delay
         "loss_value": b.reduce(distance(q, y, loss_function)),
         "pred_value": q.mean(),
         "target_value": y.mean(),
-        "priority": (q - y) ** 2,
+        "priority": (q - y).abs(),
     }
 
 
@@ -155,7 +155,7 @@ def qplex(m, b, reward_aggregation, loss_function="l2", delay_value=True, double
     targets, r = (Q.target(delay_value), mix.target(delay_value)), shared_reward(b, reward_aggregation)
     q, next_a = total(Q, mix, b.s, b.a, here), (Q if double_dqn else targets[0])(b.next_s).argmax(-1)
     y = b.returns(total(*targets, b.next_s, next_a, there), total(*targets, b.s, b.a, here), reward=r)
-    return {"loss": b.reduce(distance(q, y, loss_function)), "priority": (q - y) ** 2}
+    return {"loss": b.reduce(distance(q, y, loss_function)), "priority": (q - y).abs()}
 
 
 def joint_targets(m, b, reward_aggregation, delay_value=True, delay_local_value=True):
@@ -187,7 +187,7 @@ def weighted_qmix(m, b, weighting="optimistic", alpha=0.1, loss_function="l2", *
         "loss_mixed": b.reduce(w * distance(q, y, loss_function)),
         "loss_joint": b.reduce(distance(joint(b.s, hot(b.a, here)), y, loss_function)),
         "weight": w.mean(),
-        "priority": (q - y) ** 2,
+        "priority": (q - y).abs(),
     }
 
 
@@ -210,7 +210,7 @@ def qtran(m, b, opt_coeff=1, nopt_coeff=1, loss_function="l2", **options):
         "loss_td": b.reduce(distance(q, y, loss_function)),
         "loss_opt": b.reduce(opt_coeff * gap(Q(b.s).argmax(-1)) ** 2),
         "loss_nopt": b.reduce(nopt_coeff * gap(b.a).clamp(max=0) ** 2),
-        "priority": (q - y) ** 2,
+        "priority": (q - y).abs(),
     }
 
 
@@ -243,5 +243,5 @@ def coma(m, b, entropy_coeff=0.0, loss_function="l2", delay_qvalue=True):
         "entropy": now.entropy()[here].mean(),
         "loss_entropy": b.reduce(-entropy_coeff * now.entropy(), live=here),
         "loss_critic": b.reduce(distance(q, y, loss_function), live=here),
-        "priority": (q - y) ** 2 * here,
+        "priority": (q - y).abs() * here,
     }

@@ -117,7 +117,7 @@ class COMALoss(LossModule):
             lambda: step.acted.keep(of_action(self.critic.target(now), action)),
             lambda: expand(policy.log_ratio(step.ndim).detach(), value.shape, "the ratio"),
         )
-        self.write_priority(step, (value - target).square())
+        self.write_priority(step, (value - target).abs())
         return {
             "loss_objective": step.reduce(-advantage * policy.log_prob()),
             **entropy_terms(step, policy.entropy(), self.entropy_coeff),

@@ -117,7 +117,7 @@ class FACMACLoss(LossModule):
         current = partial(taken, self.critic.target, self.mixer.target)
         reward = team_reward(step, value, self.reward_aggregation)
         target = self.value_estimator.target(step, next_value, current, reward=reward)
-        self.write_priority(step, (value - target).square().unsqueeze(-1))
+        self.write_priority(step, (value - target).abs().unsqueeze(-1))
 
         utilities = step.acted.keep(self.critic.frozen.value(showing(acted, action)))
         return {

@@ -103,7 +103,7 @@ class MADDPGLoss(LossModule):
             lambda: self.critic.target.value(taken),
             lambda: self.actor.frozen.policy(step.now).log_ratio(step.ndim),
         )
-        self.write_priority(step, (value - target).square())
+        self.write_priority(step, (value - target).abs())
         return {
             "loss_actor": step.reduce(-own_values(self.critic.frozen, acted, own, stored)),
             "loss_value": step.reduce(distance_loss(value, target, self.loss_function)),

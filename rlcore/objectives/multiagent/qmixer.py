@@ -101,7 +101,7 @@ class QMixerLoss(LossModule):
         current = partial(taken, self.critic.target, self.mixer.target)
         reward = team_reward(step, value, self.reward_aggregation)
         target = self.value_estimator.target(step, next_value, current, reward=reward)
-        self.write_priority(step, (value.detach() - target).square().unsqueeze(-1))
+        self.write_priority(step, (value.detach() - target).abs().unsqueeze(-1))
         return {"loss": step.reduce(distance_loss(value, target, self.loss_function))}
 
     def critic_for_estimator(self) -> nn.Module | None:

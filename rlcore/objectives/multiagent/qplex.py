@@ -103,7 +103,7 @@ class QPLEXLoss(LossModule):
         current = partial(taken, self.critic.target, self.mixer.target)
         reward = team_reward(step, value, self.reward_aggregation)
         target = self.value_estimator.target(step, next_value, current, reward=reward)
-        self.write_priority(step, (value - target).square().unsqueeze(-1))
+        self.write_priority(step, (value - target).abs().unsqueeze(-1))
         return {"loss": step.reduce(distance_loss(value, target, self.loss_function))}
 
     def list_inputs(self) -> list[Key]:

@@ -113,7 +113,7 @@ class QTRANLoss(LossModule):
 
         gap_at_best = sum_to(of_action(values, best), step.ndim) - joint_at_best + offset
         gap = sum_to(of_action(values, action), step.ndim) - joint.detach() + offset
-        self.write_priority(step, (joint - target).square().unsqueeze(-1))
+        self.write_priority(step, (joint - target).abs().unsqueeze(-1))
         return {
             "loss_td": step.reduce(distance_loss(joint, target, self.loss_function)),
             "loss_opt": step.reduce(self.opt_coeff * gap_at_best.square()),

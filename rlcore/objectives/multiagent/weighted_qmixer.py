@@ -124,7 +124,7 @@ class WeightedQMixerLoss(LossModule):
                 is_better = self.joint.value(showing(step.now, best)) < target
             matters = is_better | (action == best).flatten(step.ndim).all(-1)
         weight = torch.where(matters, 1, self.alpha.to(mixed.dtype))
-        self.write_priority(step, (mixed - target).square().unsqueeze(-1))
+        self.write_priority(step, (mixed - target).abs().unsqueeze(-1))
         return {
             "loss_mixed": step.reduce(weight * error),
             "loss_joint": step.reduce(distance_loss(joint, target, self.loss_function)),

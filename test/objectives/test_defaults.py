@@ -1,0 +1,21 @@
+"""Defaults that give the right number, where TorchRL's do not."""
+
+import pytest
+from cases import CASES
+from torch.testing import assert_close
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*no updater")
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if case.name != "DistributionalDQNLoss"], ids=str)
+def test_priorities_for_errors_of_one_and_three_are_as_one_to_three(case):
+    loss, found = case.build(), []
+    for reward in (1e5, 3e5):
+        batch = case.batch()
+        for key in [key for key in batch.keys(True, True) if key[-1] == "reward"]:
+            batch[key].fill_(reward)
+        loss(batch)
+        found += [x.mean() for key, x in batch.flatten_keys().items() if key.endswith("td_error")]
+    assert bool(found) == ("priority" in loss.batch_reader.keys)
+    if found:
+        assert_close(float(found[1] / found[0]), 3.0, rtol=1e-3, atol=0)
