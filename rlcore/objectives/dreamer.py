@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Self, cast
+from typing import ClassVar, cast
 
 import torch
 from tensordict.nn import TensorDictModuleBase
@@ -35,7 +35,7 @@ from rlcore.objectives.parts.imagination import (
     run_world_model,
 )
 from rlcore.objectives.parts.predictions import with_finite_end
-from rlcore.objectives.value.registry import EstimatorChoice, ValueEstimators
+from rlcore.objectives.value.registry import ValueEstimators
 
 __all__ = ["DreamerActorLoss", "DreamerModelLoss", "DreamerValueLoss"]
 
@@ -182,8 +182,7 @@ class DreamerActorLoss(LossModule):
     the steps after one count in nothing. Returns ``loss_actor``, and the imagined steps with "lambda_target". Only
     the actor is among its parameters.
 
-    By default lambda is 0, which gives TorchRL's numbers: its returns span one step, whatever its lambda. The
-    paper's returns are ``make_value_estimator(lmbda=0.95)``.
+    Lambda is 0.95. ``make_value_estimator(lmbda=0.0)`` gives TorchRL's numbers, whose returns span one step.
 
     >>> from rlcore import toy
     >>> parts = toy.dreamer()
@@ -208,7 +207,6 @@ class DreamerActorLoss(LossModule):
 
     default_value_estimator = ValueEstimators.TDLambda
     learns = "state"
-    torchrl_unused = ("_value_estimator.lmbda",)
     torchrl_homes: ClassVar[Mapping[str, Sequence[str]]] = {"model_based_env": ["_others.1"]}
     actor_model: TensorDictModuleBase
 
@@ -226,12 +224,6 @@ class DreamerActorLoss(LossModule):
         self._others = UnlistedModules([value_model, model_based_env])
         self.imagination_horizon, self.discount_loss = imagination_horizon, discount_loss
         self.refuse_changes("value_model", "model_based_env")
-        self.make_value_estimator()
-
-    def make_value_estimator(self, value_type: EstimatorChoice | None = None, **hyperparams: object) -> Self:
-        """Replace the estimator. With neither a type nor ``lmbda``, lambda stays 0."""
-        defaults = {"lmbda": 0.0} if value_type is None else {}
-        return super().make_value_estimator(value_type, **{**defaults, **hyperparams})
 
     @property
     def value_model(self) -> nn.Module:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Self, cast
+from typing import ClassVar, cast
 
 import torch
 from tensordict.nn import TensorDictModuleBase
@@ -25,7 +25,7 @@ from rlcore.objectives.common import LossModule
 from rlcore.objectives.parts.imagination import discounts, imagine, imagined_returns, prediction, read_dream
 from rlcore.objectives.parts.return_range import ReturnRange
 from rlcore.objectives.parts.rollouts import at_time
-from rlcore.objectives.value.registry import EstimatorChoice, ValueEstimators
+from rlcore.objectives.value.registry import ValueEstimators
 
 __all__ = ["DreamerV3ActorLoss"]
 
@@ -46,8 +46,7 @@ class DreamerV3ActorLoss(LossModule):
     parameters.
 
     The paper has a continuation model, ``use_reinforce=True`` and a gamma of 0.997. With no continuation model ``c``
-    is 1 and by default lambda is 0, which gives TorchRL's numbers: its returns then span one step, whatever its
-    lambda. Lambda-returns are ``make_value_estimator(lmbda=0.95)``.
+    is 1. Lambda is 0.95; TorchRL's returns with no continuation model are those of ``lmbda=0.0``.
 
     >>> from rlcore import toy
     >>> parts = toy.dreamer_v3()
@@ -121,13 +120,6 @@ class DreamerV3ActorLoss(LossModule):
         self.adopt_keys(**policy_keys(actor_model, None))
         self.refuse_changes("value_model", "model_based_env", "continuation_model")
         self.refuse_changes("retnorm", advice="Pass the return_normalization arguments to the constructor.")
-        self.torchrl_unused = ["_value_estimator.lmbda"] if continuation_model is None else []
-        self.make_value_estimator()
-
-    def make_value_estimator(self, value_type: EstimatorChoice | None = None, **hyperparams: object) -> Self:
-        """Replace the estimator. With neither a type, ``lmbda`` nor a continuation model, lambda stays 0."""
-        defaults = {"lmbda": 0.0} if value_type is None and self.continuation_model is None else {}
-        return super().make_value_estimator(value_type, **{**defaults, **hyperparams})
 
     @property
     def value_model(self) -> nn.Module:

@@ -19,3 +19,11 @@ def test_priorities_for_errors_of_one_and_three_are_as_one_to_three(case):
     assert bool(found) == ("priority" in loss.batch_reader.keys)
     if found:
         assert_close(float(found[1] / found[0]), 3.0, rtol=1e-3, atol=0)
+
+
+@pytest.mark.parametrize("version", [1, 3])
+def test_the_dreamers_default_return_is_the_lambda_return(version):
+    parts, kind = (toy.dreamer(), O.DreamerActorLoss) if version == 1 else (toy.dreamer_v3(), O.DreamerV3ActorLoss)
+    loss = kind(parts.actor, parts.critic, parts.env)
+    found = loss.lambda_target(torch.tensor([[[0.0], [0.0], [1.0]]]), torch.zeros(1, 3, 1))
+    assert_close(found.flatten(), torch.tensor([(0.99 * 0.95) ** 2, 0.99 * 0.95, 1.0]))
