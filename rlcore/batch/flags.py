@@ -9,7 +9,15 @@ from rlcore.batch.entries import Entries
 from rlcore.batch.keys import FLAGS, Key, is_under, join, parts
 from rlcore.batch.layout import Layout
 from rlcore.batch.once import once
+from rlcore.functional.host import is_readable
 from rlcore.functional.shapes import all_to, as_flag, both, either, per_step
+
+
+def _without_a_buffers_marks(truncated: Tensor, done: Tensor | None) -> Tensor:
+    """torchrl's trainers store every step as truncated, and leave ``done`` as it was. That flag then says nothing."""
+    if done is None or (is_readable(truncated) and not truncated.all()):
+        return truncated
+    return truncated & ~(truncated.all() & ~done.all()) if truncated.numel() > 1 else truncated
 
 
 class Flags:
@@ -25,7 +33,10 @@ class Flags:
             accepted = role in self.entries.flow_keys.defaults
             self._stored[role] = self.entries.find(role, ahead=True, required=False) if accepted else (role, None)
         flag = self._stored[role][1]
-        return None if flag is None else per_step(as_flag(flag), self.ndim)
+        if flag is None:
+            return None
+        flag = per_step(as_flag(flag), self.ndim)
+        return _without_a_buffers_marks(flag, self.stored("done")) if role == "truncated" else flag
 
     @once
     def group(self) -> tuple[str, ...] | None:
@@ -46,6 +57,9 @@ class Flags:
             flag = self.entries.lookup((*prefix, name), ahead)
             if isinstance(flag, Tensor):
                 flag = per_step(as_flag(flag), self.ndim)
+                if name == "truncated":
+                    done = self.entries.lookup((*prefix, "done"), ahead)
+                    flag = _without_a_buffers_marks(flag, as_flag(done) if isinstance(done, Tensor) else None)
                 found = flag if found is None else either(found, flag, name)
         return found
 
@@ -100,7 +114,9 @@ class Flags:
         for role in FLAGS:
             stored = self.entries.peek(role, ahead=True)
             if stored is not None and (self.reset is None or parts(stored[0])[:-1] != self.group):
-                found.append(all_to(as_flag(stored[1]), self.ndim))
+                flag, done = as_flag(stored[1]), self.entries.peek("done", ahead=True)
+                flag = _without_a_buffers_marks(flag, as_flag(done[1])) if role == "truncated" and done else flag
+                found.append(all_to(flag, self.ndim))
         if not found and self.groups:  # Only groups have flags, and all of them must be done.
             found = [torch.stack([all_to(flag, self.ndim) for flag in self.groups.values()]).all(0)]
         ends = found[0] if found else self.entries.never()

@@ -10,12 +10,21 @@ from cases import CASES
 from peers import collector, needs, require
 from rows import ROWS
 from support import FixedNoise
-from tensordict.nn import TensorDictSequential
+from tensordict import TensorDict
+from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch.testing import assert_close
 from torchrl.data import LazyTensorStorage, ReplayBuffer, SamplerWithoutReplacement, TensorDictReplayBuffer
 from torchrl.envs import GymEnv
-from torchrl.modules import MLP, EGreedyModule, ProbabilisticActor, QValueActor, TanhNormal, ValueOperator
-from torchrl.trainers import algorithms
+from torchrl.modules import (
+    MLP,
+    EGreedyModule,
+    OneHotCategorical,
+    ProbabilisticActor,
+    QValueActor,
+    TanhNormal,
+    ValueOperator,
+)
+from torchrl.trainers import ReplayBufferTrainer, algorithms
 
 from rlcore import objectives, toy
 
@@ -24,7 +33,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 @pytest.mark.parametrize("name", ["PPO", "SAC", "TD3", "DQN"])
 def test_a_trainer_moves_the_networks_and_their_targets(name):
-    from tensordict.nn import NormalParamExtractor, TensorDictModule
+    from tensordict.nn import NormalParamExtractor
 
     if name in ("TD3", "DQN"):
         require("torchrl 0.12", f"{name}Trainer")
@@ -127,3 +136,37 @@ def test_a_stepper_ends_where_it_does_with_torchrls_loss(name):
             )
 
     trained_alike(lambda library: row.make(library=library), train)
+
+
+@pytest.mark.parametrize("size", [(3,), (1, 3)])
+def test_what_a_trainers_buffer_stores_gives_torchrls_targets(size):
+    never, buffer = torch.zeros(*size, 1, dtype=torch.bool), ReplayBuffer(storage=LazyTensorStorage(3))
+    ahead = {"reward": torch.ones(*size, 1), "state_value": torch.zeros(*size, 1)}
+    ahead.update({name: never.clone() for name in ("done", "terminated", "truncated")})
+    batch = TensorDict(state_value=torch.zeros(*size, 1), next=ahead, batch_size=size)
+    stored = ReplayBufferTrainer(buffer, flatten_tensordicts=True).extend(batch)
+    found = objectives.value.GAE(gamma=1.0, lmbda=1.0, value_network=None)(stored)["value_target"]
+    assert found.flatten().tolist() == [3, 2, 1]
+
+
+def test_the_ppo_trainer_learns_cartpole():
+    env = GymEnv("CartPole-v1")
+    logits = TensorDictModule(MLP(4, 2, num_cells=[32, 32]), ["observation"], ["logits"])
+    actor = ProbabilisticActor(logits, ["logits"], distribution_class=OneHotCategorical, return_log_prob=True)
+    loss = objectives.ClipPPOLoss(actor, ValueOperator(MLP(4, 1, num_cells=[32, 32])), normalize_advantage=True)
+    algorithms.PPOTrainer(
+        collector=collector(env, actor, frames_per_batch=500, total_frames=5000),
+        total_frames=5000,
+        frame_skip=1,
+        optim_steps_per_batch=4,
+        loss_module=loss,
+        optimizer=torch.optim.Adam(loss.parameters(), lr=3e-3),
+        gae=objectives.value.GAE(gamma=0.99, lmbda=0.95, value_network=loss.critic_network),
+        replay_buffer=TensorDictReplayBuffer(
+            storage=LazyTensorStorage(500), sampler=SamplerWithoutReplacement(), batch_size=125
+        ),
+        progress_bar=False,
+        enable_logging=False,
+    ).train()
+    with torch.no_grad():  # A policy that acts at random lasts 22 steps.
+        assert sum(len(env.rollout(200, actor)) for _ in range(5)) / 5 > 80
