@@ -17,6 +17,8 @@ from rlcore.functional.shapes import InputError
 
 Kind = TypeVar("Kind", bound=type)
 _KEYWORD = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
+# TorchRL refuses any value for these but None, which its own configs pass.
+_RETIRED = ("gamma", "lmbda", "priority_key", "advantage_key", "value_target_key", "value_key")
 _ENTRY = re.compile(r"^    (\w+(?:, \w+)*): (.*(?:\n        .*)*)", re.MULTILINE)
 
 
@@ -50,6 +52,8 @@ def check_constructor(cls: type) -> None:
             newer = OLDER_SPELLINGS.get(name)
             if newer in valid and newer not in kwargs:
                 kwargs[newer] = kwargs.pop(name)
+            elif name in _RETIRED and kwargs[name] is None:
+                del kwargs[name]
             elif name in ("gamma", "lmbda") and hasattr(type(self), "make_value_estimator"):
                 raise TypeError(f"{owner}: {name} belongs to the estimator. Call make_value_estimator({name}=...).")
             else:

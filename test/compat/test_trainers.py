@@ -170,3 +170,31 @@ def test_the_ppo_trainer_learns_cartpole():
     ).train()
     with torch.no_grad():  # A policy that acts at random lasts 22 steps.
         assert sum(len(env.rollout(200, actor)) for _ in range(5)) / 5 > 80
+
+
+@needs("torchrl 0.15", "these configs")
+@pytest.mark.parametrize("name", ["SACLoss", "TD3Loss", "IQLLoss", "PPOLoss", "A2CLoss", "DDPGLoss", "CQLLoss", "GAE"])
+def test_the_default_configs_build(name, monkeypatch):
+    from hydra.utils import instantiate
+    from torchrl.trainers.algorithms.configs import objectives as configs
+
+    for kind in (name, "ClipPPOLoss"):
+        monkeypatch.setattr(configs, kind, getattr(objectives.value if kind == "GAE" else objectives, kind))
+    config, is_deterministic = getattr(configs, f"{name}Config")(), name in ("TD3Loss", "DDPGLoss")
+    given = {
+        "actor_network": toy.deterministic_actor() if is_deterministic else toy.gaussian_actor(),
+        "qvalue_network": toy.action_critic(),
+        "critic_network": toy.state_critic(),
+        "value_network": None if name == "SACLoss" else toy.action_critic() if is_deterministic else toy.state_critic(),
+        "bounds": (-1, 1),
+        **({"gamma": 0.9, "lmbda": 0.8} if name == "GAE" else {}),
+    }
+    made = instantiate(config, _partial_=True)(**{key: x for key, x in given.items() if hasattr(config, key)})
+    assert type(made).__module__.startswith("rlcore")
+    assert all(x.isfinite().all() for x in made(toy.batch()).values(True, True))
+
+
+def test_torchrls_estimator_loads():
+    ours = objectives.value.GAE(gamma=0.5, lmbda=0.5, value_network=None)
+    ours.load_state_dict(peer.value.GAE(gamma=0.75, lmbda=0.25, value_network=None).state_dict())
+    assert (float(ours.gamma), float(ours.lmbda)) == (0.75, 0.25)

@@ -441,6 +441,11 @@ class ValueEstimatorBase(TensorDictModuleBase):
     def _has_own_value_estimate(self) -> bool:
         return type(self).value_estimate is not ValueEstimatorBase.value_estimate
 
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:
+        for name in [prefix + name for name in self.coefficient_set.names if prefix + name in state]:
+            state[name] = torch.atleast_1d(state[name])  # TorchRL saves a number with no dimension.
+        super()._load_from_state_dict(state, prefix, *rest)
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         for module in self.network_modules():
             convert_tensors(module, fn, as_overridden=True)
