@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from rlcore.batch.errors import UnknownNameError, nearest
+from rlcore.functional.host import is_traced
+from rlcore.functional.pending import Pending
 from rlcore.functional.shapes import InputError, check_unit_interval
 from rlcore.networks.direct.slots import buffers_of, parameters_of
 
@@ -35,12 +37,15 @@ FactorCoefficient: TypeAlias = _Assignable[Tensor, Factor]
 class CoefficientSet:
     """A module's coefficients, which are buffers of that module.
 
-    Assigning a number writes into the buffer, so compiled code needs no recompile. A buffer has shape ``[1]``,
+    Assigning a number writes into the buffer, so that compiled code and CUDA graphs follow it. The tensor that was read
+    before is first given memory of its own, and so keeps its number. A buffer has shape ``[1]``,
     because torch.compile takes a float64 tensor with no dimension for a Python float, and then loses writes to it.
 
     Attributes:
         names: the coefficients.
         for_each_stream: those that were given as a sequence.
+        shaped: those that may have a number for each part of an action.
+        copied: those that the module reads only through ``copy_of``.
         device, dtype: where they are kept, and as what.
     """
 
@@ -48,6 +53,9 @@ class CoefficientSet:
         self._owner = owner
         self.names: list[str] = []
         self.for_each_stream: list[str] = []
+        self.shaped: list[str] = []
+        self.copied: list[str] = []
+        self._shown: dict[str, tuple[Tensor, Tensor]] = {}  # Each buffer that was read, and what was returned for it.
         self.device, self.dtype = torch.device("cpu"), torch.float64
         self._exact: dict[str, Tensor] = {}  # What was rounded to float32, as it was before.
 
@@ -63,7 +71,26 @@ class CoefficientSet:
     def get(self, name: str) -> Tensor | None:
         """Return a coefficient. One number has no dimension, and shares the buffer's memory."""
         value = buffers_of(self._owner)[name]
-        return value[0] if value is not None and value.shape == (1,) else value
+        if value is None or is_traced() or value.requires_grad or isinstance(value, Pending):
+            return value[0] if value is not None and value.shape == (1,) else value
+        if name not in self._shown or self._shown[name][0] is not value:
+            with torch.inference_mode(False):  # Its own count of changes leaves a pending backward pass alone.
+                self._shown[name] = value, (value[0] if value.shape == (1,) else value).data
+        return self._shown[name][1]
+
+    def copy_of(self, name: str) -> Tensor:
+        """Return the present number of a coefficient that is about to move."""
+        value = buffers_of(self._owner)[name]
+        assert value is not None
+        return value.clone()[0]
+
+    def learnt(self) -> dict[str, nn.Parameter]:
+        """Return the coefficients that were given as parameters."""
+        held = {name: buffers_of(self._owner)[name] for name in self.names}
+        return {name: value for name, value in held.items() if isinstance(value, nn.Parameter)}
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "_shown": {}}
 
     def take(self, name: str, value: object) -> bool:
         """Assign to a coefficient, or a number to another tensor of the module; say whether it was either."""
@@ -76,6 +103,21 @@ class CoefficientSet:
         if held is not None:
             (held.data if held.requires_grad else held).fill_(value)
         return held is not None
+
+    def move(self, name: str, value: Number) -> None:
+        """Change a coefficient between a forward pass and its backward pass, which still sees the old number."""
+        current = buffers_of(self._owner).get(name) if name in self.names else None
+        # A trace cannot give what was read other memory, so there only what was read as a copy moves in place.
+        if current is None or current.requires_grad or (name not in self.copied and is_traced()):
+            return self.replace(name, value)
+        self._write(name, current, self._as_buffer(name, self._checked(name, value)))
+
+    def _write(self, name: str, buffer: Tensor, value: Tensor) -> None:
+        if not is_traced() and name in self._shown:
+            shown = self._shown.pop(name)[1]
+            with torch.inference_mode(False):
+                shown.data = shown.detach().clone()
+        buffer.copy_(value)
 
     def replace(self, name: str, value: Number) -> None:
         """Give a coefficient a new tensor, so that a backward pass still sees the value that was used."""
@@ -91,7 +133,7 @@ class CoefficientSet:
         if isinstance(value, bool) or not isinstance(value, int | float | Tensor | SupportsFloat):
             raise TypeError(f"{type(self._owner).__name__}: {name} is {value!r}. Pass a number or a tensor.")
         number = value if isinstance(value, Tensor) else float(value)
-        if isinstance(number, Tensor) and number.numel() != 1 and name not in FACTORS:
+        if isinstance(number, Tensor) and number.numel() != 1 and name not in (*FACTORS, *self.shaped):
             raise InputError(f"{name} has shape {list(number.shape)}. Pass one number.")
         if name in _UNIT_INTERVAL:
             check_unit_interval(number, name)
@@ -106,7 +148,7 @@ class CoefficientSet:
             return
         fresh, current = self._as_buffer(name, given), buffers[name]
         if current is not None and current.shape == fresh.shape and not current.requires_grad:
-            current.copy_(fresh)
+            self._write(name, current, fresh)
         else:
             buffers[name] = fresh.clone()
 

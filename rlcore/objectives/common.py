@@ -267,7 +267,7 @@ class LossModule(TensorDictModuleBase):
     def adapt(self, **values: Number) -> None:
         """Move coefficients from within ``compute``, if ``is_adapting``. The backward pass sees the old values."""
         for name, value in values.items() if self.is_adapting() else ():
-            replace = replace_across_ranks if self.batch_reader.distributed else CoefficientSet.replace
+            replace = replace_across_ranks if self.batch_reader.distributed else CoefficientSet.move
             replace(self.coefficient_set, name, value)
 
     def write_priority(self, step: Transitions, error: Tensor) -> None:

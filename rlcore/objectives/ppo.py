@@ -328,13 +328,14 @@ class KLPENPPOLoss(PPOLoss):
             )
         super().__init__(actor_network, critic_network, clip_value=clip_value, **options)
         self.add_coefficients(beta=beta, dtarg=dtarg)
+        self.coefficient_set.copied.append("beta")
         self.increment, self.decrement, self.samples_mc_kl = increment, decrement, samples_mc_kl
         self._initial_beta = float(beta)
 
     def surrogate_terms(
         self, step: Transitions, log_ratio: Tensor, advantage: Tensor, policy: Policy, proximal: Policy | None
     ) -> Outputs:
-        old, beta = proximal or self.actor.stored_policy(step.now, like=advantage), self.beta
+        old, beta = proximal or self.actor.stored_policy(step.now, like=advantage), self.coefficient_set.copy_of("beta")
         kl = old.kl(policy, self.samples_mc_kl)
         surrogate = ratio_of(log_ratio) * -advantage + beta * expand(kl, advantage.shape, "the KL")
         kl = step.keep(kl.detach())

@@ -1,8 +1,12 @@
 """Defaults that give the right number, where TorchRL's do not."""
 
 import pytest
+import torch
 from cases import CASES
 from torch.testing import assert_close
+
+from rlcore import objectives as O
+from rlcore import toy
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*no updater")
 

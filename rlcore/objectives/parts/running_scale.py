@@ -23,6 +23,7 @@ class RunningScale:
             raise InputError(f"scale_tau is {tau}. Pass a value in (0, 1].")
         self._loss = loss
         loss.add_coefficients(pi_scale=1.0, scale_tau=tau)
+        loss.coefficient_set.copied.append("pi_scale")
 
     def _coefficient(self, name: str) -> Tensor:
         value: Tensor = getattr(self._loss, name)
@@ -50,7 +51,7 @@ class RunningScale:
         """Move towards the spread of the values that count, on all ranks, if the loss is adapting."""
         if not self._loss.is_adapting():
             return
-        steps, value, old = steps or Reducer(), widen(value.detach()), self.value
+        steps, value, old = steps or Reducer(), widen(value.detach()), self._loss.coefficient_set.copy_of("pi_scale")
         rows = steps.gather(torch.stack([value, steps.live(value).to(value.dtype)], -1).reshape(-1, 2))
         low, high = percentiles(rows[:, 0], rows[:, 1] > 0, _LEVELS)
         spread = (high - low).clamp_min(1).to(old.dtype)
@@ -60,4 +61,4 @@ class RunningScale:
         """Return the values divided by the scale."""
         if update:
             self.update(value)
-        return value / self.value[0].to(value.dtype, copy=True)
+        return value / self._loss.coefficient_set.copy_of("pi_scale").to(value.dtype)

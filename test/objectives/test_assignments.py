@@ -1,0 +1,98 @@
+"""An assignment takes effect or is refused, and a value that was read before keeps its number."""
+
+import pytest
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import rlcore
+from rlcore import objectives as O
+from rlcore import toy
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*no updater")
+
+
+def ppo(kind=O.ClipPPOLoss, **options):
+    return kind(toy.gaussian_actor(), toy.state_critic(), **options)
+
+
+def sac(**options):
+    return O.SACLoss(toy.gaussian_actor(), toy.action_critic(), **options)
+
+
+@pytest.mark.parametrize("name", ["clip_epsilon", "entropy_coeff", "gamma", "weight"])
+def test_annealing_from_a_value_that_was_read_before(name):
+    loss = ppo()
+    weights = O.CombinedLoss({"ppo": loss}).weights
+    read, write = lambda: getattr(loss, name), lambda value: setattr(loss, name, value)
+    if name == "weight":
+        read, write = lambda: weights["ppo"], lambda value: weights.__setitem__("ppo", value)
+    first, number = read(), float(read())
+    for t in range(51):
+        write(first * (1 - t / 100))
+    assert (float(first), float(read())) == (number, number / 2)
+
+
+def test_a_coefficient_is_live_and_stays_in_its_memory():
+    loss = ppo()
+    place = loss.clip_epsilon.data_ptr()
+    loss.clip_epsilon = 0.3
+    loss.clip_epsilon.copy_(torch.tensor(0.5))
+    assert (float(loss.state_dict()["clip_epsilon"]), loss.clip_epsilon.data_ptr()) == (0.5, place)
+
+
+class Replay(TorchDispatchMode):
+    """Repeats the same operators on the same memory, as a CUDA graph does."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operator, _, args=(), kwargs=None):
+        self.calls.append((operator, args, kwargs or {}, operator(*args, **(kwargs or {}))))
+        return self.calls[-1][-1]
+
+    @torch.no_grad()
+    def __call__(self):
+        for operator, args, kwargs, results in self.calls:
+            for old, new in zip(tree_leaves(results), tree_leaves(operator(*args, **kwargs)), strict=True):
+                if isinstance(old, torch.Tensor) and not (operator.is_view or old is new):
+                    old.data.copy_(new)
+
+
+def test_the_kl_coefficient_goes_on_moving_under_a_replay():
+    loss = ppo(O.KLPENPPOLoss)
+    batch = loss.value_estimator(loss.actor_network(toy.batch())).detach()
+    with Replay() as replay:
+        loss.total(loss(batch))
+    replay(), replay()
+    assert float(loss.beta) == 0.125
+
+
+def test_td_mpc2s_scale_goes_on_moving_under_a_replay():
+    from rlcore.objectives.parts.running_scale import RunningScale
+
+    scale, values = RunningScale(ppo(), 0.5), torch.arange(101.0)
+    with Replay() as replay:
+        scale(values, update=True)
+    replay()
+    assert float(scale.value) == 0.25 * 1 + 0.75 * 90
+
+
+def test_a_backward_pass_sees_the_number_from_before_adapt():
+    class Shrinking(rlcore.LossModule):
+        def __init__(self):
+            super().__init__()
+            self.x = nn.Parameter(torch.ones((), dtype=torch.float64))
+            self.add_coefficients(weight=2.0)
+
+        def compute(self, step):
+            term = self.weight * self.x
+            self.adapt(weight=self.weight / 2)
+            return {"loss": term}
+
+    loss = Shrinking()
+    place = loss.weight.data_ptr()
+    loss(toy.batch())["loss"].backward()
+    assert (float(loss.x.grad), float(loss.weight), loss.weight.data_ptr()) == (2, 1, place)
