@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Unpack
 
 import torch
+from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 
@@ -289,7 +291,8 @@ class KLPENPPOLoss(PPOLoss):
 
     Has ``PPOLoss``'s keys and options. Also reads the old policy's parameters, such as "loc" and "scale", and
     returns ``kl``. After a training call, ``beta`` is multiplied by ``increment`` if the KL was above
-    ``1.5 dtarg``, and by ``decrement`` if it was below ``dtarg / 1.5``.
+    ``1.5 dtarg``, and by ``decrement`` if it was below ``dtarg / 1.5``. ``Learner.fit`` does that once, after
+    its last epoch, as the paper does.
 
     >>> from rlcore import toy
     >>> actor = toy.gaussian_actor()
@@ -330,20 +333,45 @@ class KLPENPPOLoss(PPOLoss):
         self.add_coefficients(beta=beta, dtarg=dtarg)
         self.coefficient_set.copied.append("beta")
         self.increment, self.decrement, self.samples_mc_kl = increment, decrement, samples_mc_kl
-        self._initial_beta = float(beta)
+        self._initial_beta, self._holds_beta = float(beta), False
 
     def surrogate_terms(
         self, step: Transitions, log_ratio: Tensor, advantage: Tensor, policy: Policy, proximal: Policy | None
     ) -> Outputs:
-        old, beta = proximal or self.actor.stored_policy(step.now, like=advantage), self.coefficient_set.copy_of("beta")
-        kl = old.kl(policy, self.samples_mc_kl)
+        kl, beta = self._divergence(step, advantage, policy, proximal), self.coefficient_set.copy_of("beta")
         surrogate = ratio_of(log_ratio) * -advantage + beta * expand(kl, advantage.shape, "the KL")
         kl = step.keep(kl.detach())
+        if not self._holds_beta:
+            self._adapt_beta(step, kl)
+        return {"loss_objective": step.reduce(surrogate), "kl": kl.unsqueeze(-1)}
+
+    def _divergence(self, step: Transitions, like: Tensor | None, policy: Policy, proximal: Policy | None) -> Tensor:
+        return (proximal or self.actor.stored_policy(step.now, like=like)).kl(policy, self.samples_mc_kl)
+
+    def _adapt_beta(self, step: Transitions, kl: Tensor) -> None:
         if self.is_adapting():
-            mean = step.mean(kl)
+            mean, beta = step.mean(kl), self.coefficient_set.copy_of("beta")
             lowered = torch.where((mean < self.dtarg / 1.5) & (step.count(kl) > 0), beta * self.decrement, beta)
             self.adapt(beta=torch.where(mean > self.dtarg * 1.5, beta * self.increment, lowered))
-        return {"loss_objective": step.reduce(surrogate), "kl": kl.unsqueeze(-1)}
+
+    @contextlib.contextmanager
+    def adapting_once(self, batch: TensorDictBase) -> Iterator[None]:
+        """Hold ``beta`` within the block, and then adapt it to the KL on the whole batch. ``Learner.fit`` does that."""
+
+        def adapt() -> None:
+            with torch.no_grad():
+                step = with_advantage(self, self.read_batch(batch), self.critic)
+                like = step.scalar("advantage")
+                proximal = self.actor.target.policy(step.now, like=like) if self.delay_actor else None
+                kl = step.keep(self._divergence(step, like, self.actor.policy(step.now, like=like), proximal))
+            self._adapt_beta(step, kl)
+
+        self._holds_beta = True
+        try:
+            yield
+        finally:
+            self._holds_beta = False
+        self.run_in_loss_modes(adapt)
 
     def reset(self) -> None:
         """Return ``beta`` to its initial value."""

@@ -17,7 +17,7 @@ from rlcore.functional import ranks
 from rlcore.networks.direct.tensordicts import put_together, take_apart
 from rlcore.networks.recurrent import refusing_memory
 from rlcore.objectives.common import LossModule
-from rlcore.objectives.ppo import PPOLoss
+from rlcore.objectives.ppo import KLPENPPOLoss, PPOLoss
 
 _UNEVEN = (
     "Learner.fit: the ranks would make different numbers of updates (epochs x minibatches: {}). Give each rank a "
@@ -145,8 +145,12 @@ def fit(
             ranks.Meeting(loss.tensor_placement.device, False).abandon(error)
         raise
     size = size or len(batch)
-    in_order = refusing_memory(_mixing) if _losing_their_order(loss, batch) else contextlib.nullcontext()
-    with ranks.agreeing(f"{epochs} x {math.ceil(len(batch) / size)}", _UNEVEN), in_order:
+    with contextlib.ExitStack() as terms:
+        for penalised in [one for one in loss.modules() if isinstance(one, KLPENPPOLoss)]:
+            terms.enter_context(penalised.adapting_once(batch))
+        if _losing_their_order(loss, batch):
+            terms.enter_context(refusing_memory(_mixing))
+        terms.enter_context(ranks.agreeing(f"{epochs} x {math.ceil(len(batch) / size)}", _UNEVEN))
         return _run_epochs(update, batch, epochs, size, max_kl)
 
 

@@ -7,8 +7,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import rlcore
+from rlcore import Learner, toy
 from rlcore import objectives as O
-from rlcore import toy
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*no updater")
 
@@ -96,3 +96,11 @@ def test_a_backward_pass_sees_the_number_from_before_adapt():
     place = loss.weight.data_ptr()
     loss(toy.batch())["loss"].backward()
     assert (float(loss.x.grad), float(loss.weight), loss.weight.data_ptr()) == (2, 1, place)
+
+
+@pytest.mark.parametrize(("lr", "expected"), [(0.0, 0.5), (0.1, 2.0)])
+def test_one_fit_adapts_the_kl_coefficient_once_to_the_policy_that_it_ends_with(lr, expected):
+    loss = ppo(O.KLPENPPOLoss)
+    batch = loss.value_estimator(loss.actor_network(toy.batch())).detach()
+    Learner(loss, lr=lr).fit(batch, epochs=1 if lr else 10, minibatch_size=None if lr else 2)
+    assert float(loss.beta) == expected
