@@ -44,6 +44,7 @@ class CoefficientSet:
     Attributes:
         names: the coefficients.
         for_each_stream: those that were given as a sequence.
+        learnt: those that were given as parameters, which the loss lists among its own.
         shaped: those that may have a number for each part of an action.
         copied: those that the module reads only through ``copy_of``.
         device, dtype: where they are kept, and as what.
@@ -53,6 +54,7 @@ class CoefficientSet:
         self._owner = owner
         self.names: list[str] = []
         self.for_each_stream: list[str] = []
+        self.learnt: dict[str, nn.Parameter] = {}
         self.shaped: list[str] = []
         self.copied: list[str] = []
         self._shown: dict[str, tuple[Tensor, Tensor]] = {}  # Each buffer that was read, and what was returned for it.
@@ -83,11 +85,6 @@ class CoefficientSet:
         value = buffers_of(self._owner)[name]
         assert value is not None
         return value.clone()[0]
-
-    def learnt(self) -> dict[str, nn.Parameter]:
-        """Return the coefficients that were given as parameters."""
-        held = {name: buffers_of(self._owner)[name] for name in self.names}
-        return {name: value for name, value in held.items() if isinstance(value, nn.Parameter)}
 
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_shown": {}}
@@ -143,6 +140,9 @@ class CoefficientSet:
         buffers, given = buffers_of(self._owner), None if value is None else self._checked(name, value)
         others = [one for one in self.for_each_stream if one != name]
         self.for_each_stream[:] = [*others, name] if isinstance(value, Sequence) else others
+        self.learnt.pop(name, None)
+        if isinstance(given, nn.Parameter) and given.requires_grad:
+            self.learnt[name] = given
         if given is None or given.requires_grad:
             buffers[name] = given  # A learnt coefficient stays the user's own tensor.
             return

@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from rlcore.compat.originals import restore_original
 from rlcore.compat.types import UpdaterType, is_peer_loss, peer_target_slots
 from rlcore.core.network_set import network_sets, target_networks
+from rlcore.functional.shapes import check_unit_interval
 from rlcore.networks.direct.slots import Slot, tensor_at
 from rlcore.networks.members import Member
 
@@ -114,6 +115,16 @@ class SoftUpdate(TargetNetUpdater):
         self.eps = given[0] if tau is None else 1 - tau
         self._precise: dict[int, Tensor] = {}
         super().__init__(loss_module)
+
+    @property
+    def tau(self) -> float:
+        """The share of the network that enters the target. It may be assigned, as ``eps`` may."""
+        return 1 - self.eps
+
+    @tau.setter
+    def tau(self, tau: float) -> None:
+        check_unit_interval(tau, "SoftUpdate: tau")
+        self.eps = 1 - float(tau)
 
     @torch.no_grad()
     def step(self) -> None:

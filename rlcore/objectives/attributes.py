@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import difflib
 import warnings
 from typing import cast
 
-from torch import nn
+from torch import Tensor, nn
 
 from rlcore.compat import members, views
 from rlcore.compat.types import is_in_peer_style
+from rlcore.core.coefficients import FACTORS
+from rlcore.core.own_code import is_named_in_code, own_classes
 from rlcore.core.protocol import Loss, as_module
 from rlcore.objectives.value.base import ValueEstimatorBase
 from rlcore.objectives.value.link import EstimatorLink
@@ -22,7 +25,7 @@ class Attributes:
 
     Attributes:
         fixed: the attributes that must keep their value, each with the advice for who tries another.
-        unused: the same for arguments that are no attributes. A subclass may store them, so that only warns.
+        unused: the same for arguments that are no attributes. A subclass whose own code has one may store it.
     """
 
     def __init__(self, loss: Loss, link: EstimatorLink) -> None:
@@ -71,9 +74,25 @@ class Attributes:
             if link.has_factor(name):
                 link.assign(name, value)
             if not loss.coefficient_set.take(name, value) and not is_kept:
+                self._refuse_misspelling(name, value)
                 nn.Module.__setattr__(as_module(loss), name, value)  # type: ignore[arg-type]
                 loss.tensor_placement.welcome(value)
             link.is_provisional = link.is_provisional or (name == "default_value_estimator" and link.is_default)
+
+    def _refuse_misspelling(self, name: str, value: object) -> None:
+        """Refuse a new attribute that is nearly a coefficient's name, and that nothing would read."""
+        loss = self._loss
+        if not isinstance(value, int | float | Tensor) or name.startswith("_") or name in vars(loss):
+            return
+        known = [*loss.coefficient_set.names, *filter(self._link.keeps, FACTORS)]
+        # A longer name, such as clip_epsilon_start, is the user's own.
+        close = difflib.get_close_matches(
+            name, [one for one in known if f"{one}_" not in name and f"_{one}" not in name], 1, 0.75
+        )
+        if close and not hasattr(loss, name) and not is_named_in_code(type(loss).__mro__, name):
+            raise AttributeError(
+                f"{type(loss).__name__} has no {name}, so assigning it would have no effect. Did you mean {close[0]!r}?"
+            )
 
     def _is_foreign(self, estimator: object) -> bool:
         """A loss that computes its targets in TorchRL's way may hold one of TorchRL's estimators, or none."""
@@ -82,7 +101,10 @@ class Attributes:
     def _is_fixed(self, name: str, value: object) -> bool:
         """Refuse an assignment that would have no effect. Say whether this one only repeats the present value."""
         if name in self.unused:
-            warnings.warn(f"{type(self._loss).__name__} does not read {name}. {self.unused[name]}", stacklevel=4)
+            said = f"{type(self._loss).__name__} does not read {name}. {self.unused[name]}"
+            if not is_named_in_code(own_classes(type(self._loss)), name):
+                raise AttributeError(said)
+            warnings.warn(said, stacklevel=4)
         if name not in self.fixed:
             return False
         present = getattr(self._loss, name, _NOTHING)

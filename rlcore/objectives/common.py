@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, cast
 
@@ -257,7 +257,7 @@ class LossModule(TensorDictModuleBase):
         self._attribute_router.fixed.update(dict.fromkeys(names, advice))
 
     def warn_of_assigning(self, *names: str, advice: str = "Pass it to the constructor.") -> None:
-        """Warn when one of these is assigned: arguments that the loss has no attribute for."""
+        """Refuse these arguments as attributes, which the loss does not read. In a subclass that stores one, warn."""
         self._attribute_router.unused.update(dict.fromkeys(names, advice))
 
     def is_adapting(self) -> bool:
@@ -371,6 +371,18 @@ class LossModule(TensorDictModuleBase):
         if name in FACTORS and "_estimator_link" in vars(self) and self._estimator_link.keeps(name):
             buffers_of(self)[name] = None  # torch would take the estimator's for an attribute of that name.
         super().register_buffer(name, tensor, persistent)
+
+    def named_parameters(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, nn.Parameter]]:
+        """Yield the parameters, and after them the coefficients that were given as parameters."""
+        found = list(super().named_parameters(prefix, recurse, remove_duplicate))
+        for path, module in self.named_modules(prefix=prefix) if recurse else [(prefix, self)]:
+            for name, value in (
+                vars(module)["coefficient_set"].learnt.items() if "coefficient_set" in vars(module) else ()
+            ):
+                found += [] if any(value is one for _, one in found) else [(f"{path}.{name}".lstrip("."), value)]
+        return iter(found)
 
     def train(self, mode: bool = True) -> Self:
         """Set the mode of the networks, which their targets have too."""

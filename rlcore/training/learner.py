@@ -11,6 +11,7 @@ from tensordict import TensorDict, TensorDictBase
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from rlcore.batch.errors import nearest
 from rlcore.core.forwarded import Forwarded
 from rlcore.core.kl_schedule import KLAdaptiveLR
 from rlcore.core.network_set import network_sets, target_networks
@@ -35,11 +36,16 @@ _DEFAULT_TAU = 0.005
 
 
 def _find_updater(loss: LossModule) -> TargetNetUpdater | None:
-    if loss.network_set.updater is not None or not target_networks(loss):
+    own = loss.network_set.updater
+    if not target_networks(loss) or (own is not None and all(one.updater is own for one in network_sets(loss))):
         return cast("TargetNetUpdater | None", loss.network_set.updater)
     if all(one.updater is None for one in network_sets(loss)):
         return SoftUpdate(loss, tau=_DEFAULT_TAU)
     # Parts of a combined loss have updaters of their own, and keep them.
+    if own is not None:
+        raise ValueError(
+            "Learner: the combined loss has an updater, and one of its parts a later one. Make one for each part."
+        )
     for owner in loss.modules():
         if isinstance(owner, LossModule) and owner.network_set.updater is None and owner.network_set.with_targets:
             SoftUpdate(owner, tau=_DEFAULT_TAU)
@@ -162,6 +168,8 @@ class Learner:
                 stacklevel=2,
             )
         self._compiled = CompiledStep(self._update) if compile and COMPILED_STEP.is_present else None
+        self._network_sets = [] if target_updater else network_sets(inner)
+        self._updaters = self._present_updaters()
         self._takes_turns = bool(groups_of(inner))
         self.handed_on: TensorDictBase | None = None
 
@@ -190,6 +198,23 @@ class Learner:
             )
         self._update.trained = TrainedParameters(self.loss, [optimizer])
 
+    @property
+    def lr(self) -> ByName:
+        """The learning rate, or the rate of each part if they differ. Assigning one number sets them all."""
+        return self._update.trained.rates()
+
+    @lr.setter
+    def lr(self, lr: ByName) -> None:
+        if self.schedulers:
+            raise ValueError("Learner: its schedulers set the learning rate. Set learner.schedulers = [] first.")
+        self._update.trained.set_rates(lr)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if type(self) is Learner and not (name.startswith("_") or name == "handed_on" or hasattr(Learner, name)):
+            known = [one for one in vars(Learner) if not one.startswith("_")]
+            raise AttributeError(f"Learner: assigning {name} would have no effect. {nearest(name, known)}")
+        super().__setattr__(name, value)
+
     def step(self, batch: TensorDictBase) -> TensorDict:
         """Do one update, and return the loss's outputs and ``grad_norm``, detached.
 
@@ -200,7 +225,13 @@ class Learner:
         """
         return self._train(self._step, batch)
 
+    def _present_updaters(self) -> list[object]:
+        return [one.updater for one in self._network_sets]
+
     def _train(self, train: Callable[[TensorDictBase], Outputs], batch: TensorDictBase) -> TensorDict:
+        if self._present_updaters() != self._updaters:  # One was made for the loss since.
+            self.target_updater = _find_updater(self.loss)
+            self._updaters = self._present_updaters()
         return of_scalars(rounds.run_round(self._update, train, batch) if self._takes_turns else train(batch))
 
     def _step(self, batch: TensorDictBase) -> Outputs:

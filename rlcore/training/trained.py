@@ -9,7 +9,7 @@ import operator
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -55,6 +55,7 @@ class TrainedParameters:
 
     def __init__(self, loss: LossModule, optimizers: Sequence[Optimizer] | None, lr: ByName = DEFAULT_LR) -> None:
         self._loss, self._sets = loss, network_sets(loss)
+        self._coefficients = [vars(one)["coefficient_set"] for one in loss.modules() if "coefficient_set" in vars(one)]
         self.all: list[Tensor] = list(loss.parameters())
         self._facts, self._is_default = self._present_facts(), optimizers is None
         self._rates = dict(lr) if isinstance(lr, Mapping) else {REST: lr}
@@ -71,7 +72,8 @@ class TrainedParameters:
         self._report_missing()
 
     def _present_facts(self) -> list[object]:
-        return [network.facts for one in self._sets for network in one.by_name.values()]
+        learnt = [value for one in self._coefficients for value in one.learnt.values()]
+        return [*learnt, *[network.facts for one in self._sets for network in one.by_name.values()]]
 
     def divided(self, names: Iterable[str], what: str) -> dict[str, list[Tensor]]:
         """Return the parameters of each named part of the loss, and the others under "default"."""
@@ -79,6 +81,29 @@ class TrainedParameters:
         if names not in self._divided:
             self._divided[names] = divide(self._loss, self.all, names, what)
         return self._divided[names]
+
+    def _groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self.optimizers for group in optimizer.param_groups]
+
+    def _group_names(self) -> list[str]:
+        names = list(self.divided(self._rates, "lr")) if self._is_default else []
+        return names + [f"group {index}" for index in range(len(names), len(self._groups()))]
+
+    def rates(self) -> ByName:
+        """Return the learning rate, or each group's if they differ."""
+        rates = {name: float(group["lr"]) for name, group in zip(self._group_names(), self._groups(), strict=True)}
+        return rates if len(set(rates.values())) > 1 else next(iter(rates.values()))
+
+    def set_rates(self, lr: ByName) -> None:
+        """Set the learning rate of all groups, or of those that are named."""
+        groups = dict(zip(self._group_names(), self._groups(), strict=True))
+        rates = lr if isinstance(lr, Mapping) else dict.fromkeys(groups, lr)
+        for name, rate in rates.items():
+            if name not in groups or not rate >= 0:
+                raise ValueError(f"Learner: lr is {rate} for {name!r}. Pass 0 or more, for some of {list(groups)}.")
+        for name, rate in rates.items():
+            present = groups[name]["lr"]
+            groups[name]["lr"] = present.fill_(rate) if isinstance(present, Tensor) else float(rate)
 
     def stepped(self) -> list[Tensor]:
         """Return the optimisers' parameters."""

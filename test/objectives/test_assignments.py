@@ -1,10 +1,14 @@
 """An assignment takes effect or is refused, and a value that was read before keeps its number."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
+from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from torchrl.data import Bounded
 
 import rlcore
 from rlcore import Learner, toy
@@ -15,10 +19,6 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*no updater")
 
 def ppo(kind=O.ClipPPOLoss, **options):
     return kind(toy.gaussian_actor(), toy.state_critic(), **options)
-
-
-def sac(**options):
-    return O.SACLoss(toy.gaussian_actor(), toy.action_critic(), **options)
 
 
 @pytest.mark.parametrize("name", ["clip_epsilon", "entropy_coeff", "gamma", "weight"])
@@ -104,3 +104,91 @@ def test_one_fit_adapts_the_kl_coefficient_once_to_the_policy_that_it_ends_with(
     batch = loss.value_estimator(loss.actor_network(toy.batch())).detach()
     Learner(loss, lr=lr).fit(batch, epochs=1 if lr else 10, minibatch_size=None if lr else 2)
     assert float(loss.beta) == expected
+
+
+def sac(**options):
+    return O.SACLoss(toy.gaussian_actor(), toy.action_critic(), **options)
+
+
+@pytest.mark.parametrize(
+    ("make", "name", "advice"),
+    [
+        (ppo, "clip_eps", "clip_epsilon"),
+        (ppo, "entropy_cof", "entropy_coeff"),
+        (ppo, "gama", "gamma"),
+        (sac, "min_alpha", "min_log_alpha"),
+        (lambda: O.CombinedLoss({"sac": sac()}), "gamma", "loss.name"),
+        (lambda: Learner(ppo()), "learning_rate", "lr"),
+    ],
+)
+def test_an_assignment_that_would_have_no_effect_is_refused(make, name, advice):
+    with pytest.raises(AttributeError, match=advice):
+        setattr(make(), name, 0.05)
+
+
+def test_attributes_of_the_users_own_are_kept():
+    loss = ppo()
+    loss.clip_epsilon_start = loss.initial_entropy_coeff = loss.updates = 1
+    assert loss.clip_epsilon_start == 1
+
+
+def moves(learner, module):
+    before = copy.deepcopy(list(module.parameters()))
+    learner.step(toy.batch())
+    return not all(map(torch.equal, before, module.parameters()))
+
+
+@pytest.mark.parametrize("own_optimizer", [False, True])
+def test_a_learners_rate(own_optimizer):
+    loss = ppo()
+    learner = Learner(loss, torch.optim.SGD(loss.parameters(), torch.tensor(0.25))) if own_optimizer else Learner(loss)
+    learner.lr = 0.0
+    assert learner.lr == 0 and not moves(learner, loss)
+    learner.lr = 0.5
+    assert learner.lr == 0.5 and moves(learner, loss)
+
+
+def test_the_rate_of_one_part():
+    learner = Learner(ppo(), lr={"actor": 0.1, "default": 0.2})
+    learner.lr = {"actor": 0.0}
+    assert learner.lr == {"actor": 0.0, "default": 0.2} and not moves(learner, learner.loss.actor_network)
+    with pytest.raises(ValueError, match="actor"):
+        learner.lr = {"actr": 0.1}
+
+
+@pytest.mark.parametrize("way", ["tau", "a later updater"])
+def test_the_updater_that_a_learner_steps(way):
+    loss = sac()
+    learner = Learner(loss, lr=0.1)
+    learner.step(toy.batch())
+    setattr(learner.target_updater, "tau", 1.0) if way == "tau" else O.SoftUpdate(loss, tau=1.0)
+    learner.step(toy.batch())
+    assert_close(loss.target_qvalue_network[0].state_dict(), loss.qvalue_network.state_dict())
+
+
+def test_an_automatic_target_entropy_that_is_changed_in_place():
+    loss, batch, results = sac(action_spec=Bounded(-1, 1, (2,))), toy.batch(), []
+    given, restored = copy.deepcopy(loss), copy.deepcopy(loss)
+    given.target_entropy = 5.0
+    loss.target_entropy.fill_(5.0)
+    restored.load_state_dict(copy.deepcopy(loss).state_dict())
+    for one in (given, loss, restored):
+        torch.manual_seed(0)
+        results.append(torch.autograd.grad(one(batch)["loss_alpha"], one.log_alpha))
+    assert_close(results[1:], results[:1] * 2)
+
+
+@pytest.mark.parametrize("late", [False, True])
+def test_a_parameter_as_a_coefficient_is_trained(late):
+    loss, weight = ppo(), nn.Parameter(torch.tensor(0.5))
+    learner = Learner(loss) if late else None
+    loss.entropy_coeff = weight
+    (learner or Learner(loss)).step(toy.batch())
+    assert loss.entropy_coeff is weight and weight.item() != 0.5
+
+
+def test_a2c_takes_up_an_entropy_coefficient_that_was_zero():
+    loss = ppo(O.A2CLoss, entropy_coeff=0)
+    loss.entropy_coeff = 0.1
+    out = loss(toy.batch())
+    assert_close(out["loss_entropy"], -0.1 * out["entropy"])

@@ -14,14 +14,16 @@ from rlcore.batch.transitions import Transitions
 from rlcore.core.coefficients import Number
 from rlcore.core.forwarded import Forwarded
 from rlcore.core.terms import Batch, step_of
+from rlcore.functional.host import is_traced
 from rlcore.functional.reduction import Reducer
 from rlcore.functional.shapes import InputError
 from rlcore.networks.actions import Spec
+from rlcore.networks.direct.slots import buffers_of
 from rlcore.networks.specs import action_size
 from rlcore.objectives.common import LossModule
 
 TargetEntropy: TypeAlias = Literal["auto"] | float
-_PART = "entropy_temperature"
+_PART, _SHOWN = "entropy_temperature", "_automatic_target_entropy"
 
 
 def alpha_attribute() -> Forwarded[Tensor, Number]:
@@ -52,7 +54,8 @@ class Temperature:
     ) -> None:
         if initial <= 0 or highest == 0 or (lowest or 0) > (highest or math.inf):
             raise InputError(f"alpha_init is {initial}, in [{lowest}, {highest}]. Pass positive numbers, in order.")
-        self._loss, self._automatic = loss, automatic
+        self._loss, self._automatic, self._nominal = loss, automatic, 0.0
+        loss.register_state_dict_pre_hook(_keep_edit)
         like = next((p for p in loss.parameters() if p.is_floating_point()), torch.empty(0))
         dtype = torch.promote_types(like.dtype, torch.float32)
         log_alpha = torch.tensor(math.log(initial), dtype=dtype, device=like.device)
@@ -101,17 +104,37 @@ class Temperature:
         given = self._loss.coefficient_set.get("_target_entropy")
         if given is not None:
             return given
-        size = action_size(self.action_spec(), self._loss.tensor_keys.action)
-        if size is None:
-            name = type(self._loss).__name__
-            raise InputError(f"{name}: the action's size is unknown. Pass action_spec or target_entropy.")
-        return self._log_alpha.new_full((), -float(size))
+        if is_traced():
+            return self._log_alpha.new_full((), self._automatic_target()) + self._edit()
+        if buffers_of(self._loss).get(_SHOWN) is None:  # It is kept, so that a change in place takes effect.
+            self._nominal = self._automatic_target()
+            with torch.inference_mode(False):
+                self._loss.register_buffer(_SHOWN, self._log_alpha.new_full((), self._nominal), persistent=False)
+        return cast(Tensor, buffers_of(self._loss)[_SHOWN])
 
     @target_entropy.setter
     def target_entropy(self, target: Number | Literal["auto"]) -> None:
         if isinstance(target, str) and target != "auto":
             raise InputError(f"target_entropy is {target!r}. Pass a number or 'auto'.")
         self._loss.coefficient_set.take("_target_entropy", self._automatic if isinstance(target, str) else target)
+        buffers_of(self._loss).pop(_SHOWN, None)
+
+    def _automatic_target(self) -> float:
+        size = action_size(self.action_spec(), self._loss.tensor_keys.action)
+        if size is None:
+            name = type(self._loss).__name__
+            raise InputError(f"{name}: the action's size is unknown. Pass action_spec or target_entropy.")
+        return -float(size)
+
+    def _edit(self) -> Tensor | float:
+        """Return how far the user has moved the automatic target in place."""
+        shown = buffers_of(self._loss).get(_SHOWN)
+        return 0.0 if shown is None else shown - self._nominal
+
+    def keep_edit(self) -> None:
+        """Make an automatic target that was changed in place a given one, which the state dict holds."""
+        if self._edit() != 0:
+            self.target_entropy = self.target_entropy
 
     def action_spec(self) -> Spec | None:
         """Return the loss's ``action_spec``, or else the actor's."""
@@ -135,10 +158,15 @@ class Temperature:
         numbers = _count_action_numbers(step)
         if not numbers:
             return log_prob + self.target_entropy
+        log_prob = log_prob + self._edit() if _SHOWN in buffers_of(self._loss) else log_prob
         size, acting = numbers // log_prob.numel(), (actors or step.acted).mask
         if acting is not None and acting.ndim > log_prob.ndim:  # A joint action is that of the agents who act.
             return log_prob - size * acting.flatten(log_prob.ndim).to(log_prob.dtype).mean(-1)
         return log_prob - size
+
+
+def _keep_edit(loss: nn.Module, *_: object) -> None:
+    getattr(loss, _PART).keep_edit()
 
 
 def _count_action_numbers(step: Transitions) -> int:
