@@ -67,3 +67,4 @@ def assign_to_view(network: Network, target: bool, attribute: str, given: object
             )
     for key, value in [(key, value.clone()) for key, value in values.items()]:  # They may be each other's.
         own[key].copy_(value)
+    network.members.has_loaded_targets = network.members.has_loaded_targets or target

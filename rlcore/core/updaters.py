@@ -14,13 +14,13 @@ from rlcore.compat.types import UpdaterType, is_peer_loss, peer_target_slots
 from rlcore.core.network_set import network_sets, target_networks
 from rlcore.functional.shapes import check_unit_interval
 from rlcore.networks.direct.slots import Slot, tensor_at
-from rlcore.networks.members import Member
+from rlcore.networks.members import Member, Members
 
 _HALF = (torch.float16, torch.bfloat16)
 
 
 class TargetNetUpdater(UpdaterType):
-    """The base of updaters. Creating one copies the networks into their targets.
+    """The base of updaters. Creating one copies the networks into their targets, unless those were loaded.
 
     Parameters and buffers both follow. A subclass writes ``_step(source, target)`` for one tensor.
 
@@ -47,7 +47,19 @@ class TargetNetUpdater(UpdaterType):
         self._slots: list[tuple[Slot, Slot]] = peer_target_slots(loss) if is_peer else []
         for networks in self._sets:
             networks.updater = self
-        self.init_()
+        if type(self).init_ is not TargetNetUpdater.init_ or not any(
+            one.members.has_loaded_targets for one in self._networks
+        ):
+            self.init_()
+        else:
+            self._copy([one.members for one in self._networks if not one.members.has_loaded_targets])
+
+    @torch.no_grad()
+    def _copy(self, unloaded: list[Members]) -> None:
+        for networks in self._sets:
+            networks.refresh()
+        for source, target in [pair for members in unloaded for pair in members.target_slots()]:
+            tensor_at(target).copy_(tensor_at(source))
 
     def _tensors(self) -> tuple[list[Tensor], list[Tensor]]:
         """Return the sources and the targets, parameters first. A tensor that several targets share is there once."""

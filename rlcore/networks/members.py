@@ -6,6 +6,7 @@ import contextlib
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from torchrl.modules import MultiAgentNetBase
 
 from rlcore.functional.shapes import InputError
 from rlcore.networks.direct.mirrors import Mirroring, is_mirror, mend_copy, singular_vectors
-from rlcore.networks.direct.slots import KINDS, Slot, children, is_unbuilt, paired, slots
+from rlcore.networks.direct.slots import KINDS, Slot, children, is_unbuilt, paired, slots, tensor_at
 from rlcore.networks.direct.structure import Structure
 
 # A module to call, and the mirror whose tensors it computes with; ``None`` stands for its own.
@@ -97,10 +98,12 @@ class Members:
         targets: a target for each member, or ``None``.
         trained, followed: each member, and each member with its target's tensors.
         mode: the mode that the loss last gave the targets. One that differs from it was set on its own.
+        has_loaded_targets: whether the user gave the targets values, which a new updater must leave.
         own_targets: the names of the module's child that is trained and of the one that follows it, if it has such.
     """
 
     own_targets: tuple[str, str] | None = None
+    has_loaded_targets = False
 
     def __init__(self, given: Sequence[nn.Module], count: int, target: bool, earlier: Sequence[Members] = ()) -> None:
         if len(set(given)) < len(given):
@@ -113,6 +116,7 @@ class Members:
         self.mode, self.unbuilt = self.first.training, False
         self._structure: Structure | None = None
         self._tied: list[Tensor] = []
+        self._sources: list[tuple[Tensor, Tensor]] = []  # Each parameter of a target, and the one that it follows.
         self.renew()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -163,11 +167,17 @@ class Members:
         self._tied = tied
         self.trained = [(first, None), *[(first, one) if is_mirror(one) else (one, None) for one in self.others]]
         if self.targets is not None:
-            mirror, olds = Mirroring(_for_target), [*self.targets, *[None] * self.count]
+            sources, self._sources = {id(kept): source for kept, source in self._sources}, []
+            mirror, olds = (
+                Mirroring(partial(self._for_target, sources), forgets_replaced=True),
+                [*self.targets, *[None] * self.count],
+            )
             made = [
                 mirror(module, module if store is None else store, old)
                 for (module, store), old in zip(self.trained, olds, strict=False)
             ]
+            for target in made:
+                target.register_load_state_dict_pre_hook(self._note_loading)
             del self.targets[:]
             self.targets.extend(made)
             self.followed = [(module, target) for (module, _), target in zip(self.trained, made, strict=True)]
@@ -175,6 +185,27 @@ class Members:
             self.followed = list(self.trained)
         self.unbuilt = any(map(is_unbuilt, self.modules))
         self._structure = Structure(self._watched())
+
+    def _for_target(self, sources: dict[int, Tensor], tensor: Tensor, kept: Tensor | None) -> Tensor:
+        """Return a target's tensor. It starts anew where the user has put in another parameter."""
+        made = _following(tensor, kept if sources.get(id(kept), tensor) is tensor else None, False)
+        self._sources += [(made, tensor)] if isinstance(tensor, nn.Parameter) else []
+        return made
+
+    def _note_loading(self, _: nn.Module, state: dict[str, Tensor], prefix: str, *__: object) -> None:
+        self.has_loaded_targets = self.has_loaded_targets or any(key.startswith(prefix) for key in state)
+
+    @torch.no_grad()
+    def warm_start(self) -> None:
+        """Copy the first module into its twins, and each member into its target."""
+        for _, twin in self.trained:
+            for source, copy in [pair for pair in paired(self.first, twin) if pair[1] is not None]:
+                for kind in KINDS:
+                    for name, tensor in getattr(copy, kind).items():
+                        if tensor is not None and not is_lazy(tensor):
+                            tensor.copy_(tensor_at((source, kind, name)))
+        for source_slot, target_slot in self.target_slots() if self.followed else ():
+            tensor_at(target_slot).copy_(tensor_at(source_slot))
 
     def _twin(self, tied: list[Tensor], old: nn.Module | None) -> nn.Module:
         shared, was_shared = {id(p) for p in tied}, {id(p) for p in self._tied}
@@ -219,10 +250,6 @@ class Members:
                         if follower is not None and tensor is not None and not is_lazy(tensor):
                             found[id(tensor)] = ((source, kind, name), (follower, kind, name))
         return list(found.values())
-
-
-def _for_target(tensor: Tensor, kept: Tensor | None) -> Tensor:
-    return _following(tensor, kept, False)
 
 
 def _following(tensor: Tensor, kept: Tensor | None, learns: bool) -> Tensor:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
-from rlcore.networks.direct.slots import buffers_of
+from rlcore.networks.direct.slots import buffers_of, version_of
 
 
 def _accelerators(tensors: Iterable[Tensor]) -> list[torch.device]:
@@ -72,7 +72,7 @@ class Traces:
         return [*self._inputs, *[x for layer in self._layers for x in buffers_of(layer).values() if x is not None]]
 
     def _look(self, tensors: list[Tensor]) -> list[object]:
-        return [*_noise(self._devices), *[(id(x), 0 if x.is_inference() else x._version) for x in tensors]]
+        return [*_noise(self._devices), *[(id(x), version_of(x)) for x in tensors]]
 
     def are_unchanged(self) -> bool:
         """Say whether the call drew nothing, and changed none of the tensors."""

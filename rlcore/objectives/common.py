@@ -29,7 +29,7 @@ from rlcore.core.arguments import check_constructor, with_all_arguments
 from rlcore.core.coefficients import FACTORS, CoefficientSet, FactorCoefficient, Number
 from rlcore.core.forwarded import Forwarded
 from rlcore.core.key_lists import IN_KEYS, OUT_KEYS, KeyLists, Returned, is_term_name
-from rlcore.core.network_set import Ensemble, NetworkSet, Role, Trainers
+from rlcore.core.network_set import Ensemble, NetworkSet, Role, Trainers, network_sets
 from rlcore.core.placement import Placement
 from rlcore.core.protocol import Learns, Visit
 from rlcore.core.reader import BatchReader, Prioritized
@@ -340,6 +340,21 @@ class LossModule(TensorDictModuleBase):
         self.batch_reader.set_group(group, self.network_modules())
         self._estimator_link.share_keys()
 
+    def warm_start(self) -> Self:
+        """Copy each network into its twins and targets. Call it after you load pretrained weights into a network.
+
+        >>> from rlcore import toy
+        >>> from rlcore.objectives import DQNLoss
+        >>> loss = DQNLoss(toy.q_network())
+        >>> _ = loss.value_network.load_state_dict(toy.q_network().state_dict())
+        >>> _ = loss.warm_start()
+        """
+        for networks in network_sets(self):
+            networks.refresh()
+            for network in networks.by_name.values():
+                network.members.warm_start()
+        return self
+
     def select_out_keys(self, *keys: Key) -> Self:
         """Keep only these outputs."""
         self.key_lists.select(keys)
@@ -447,6 +462,10 @@ class LossModule(TensorDictModuleBase):
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:
         self.sync_networks()
         stored.bring_up_to_date(self, state, prefix, errors=rest[-1])
+        for name, network in self.network_set.by_name.items():
+            if network.members.own_targets is not None:
+                held = f"{prefix}{name}.{network.members.own_targets[1]}"
+                network.members.has_loaded_targets |= any(key.startswith(held) for key in state)
         super()._load_from_state_dict(state, prefix, *rest)
 
 

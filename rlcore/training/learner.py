@@ -24,6 +24,7 @@ from rlcore.training import checkpoint, minibatches, rounds
 from rlcore.training.compiled.step import CompiledStep
 from rlcore.training.distributed import DistributedLoss
 from rlcore.training.files import StrPath
+from rlcore.training.first_step import UnstartedTargets
 from rlcore.training.gradients import Limits, limits_by_name
 from rlcore.training.trained import DEFAULT_LR, ByName, TrainedParameters
 from rlcore.training.update import NonFiniteGradientError, Update
@@ -170,6 +171,7 @@ class Learner:
         self._compiled = CompiledStep(self._update) if compile and COMPILED_STEP.is_present else None
         self._network_sets = [] if target_updater else network_sets(inner)
         self._updaters = self._present_updaters()
+        self._unstarted = UnstartedTargets(inner)
         self._takes_turns = bool(groups_of(inner))
         self.handed_on: TensorDictBase | None = None
 
@@ -229,6 +231,7 @@ class Learner:
         return [one.updater for one in self._network_sets]
 
     def _train(self, train: Callable[[TensorDictBase], Outputs], batch: TensorDictBase) -> TensorDict:
+        self._unstarted.catch_up()
         if self._present_updaters() != self._updaters:  # One was made for the loss since.
             self.target_updater = _find_updater(self.loss)
             self._updaters = self._present_updaters()
@@ -273,6 +276,7 @@ class Learner:
 
         A kill or a full disk during the save leaves the previous file whole.
         """
+        self._unstarted.catch_up()
         checkpoint.save(self._update, path, extra)
 
     def load(self, path: StrPath) -> dict[str, Any]:

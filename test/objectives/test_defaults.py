@@ -1,12 +1,16 @@
 """Defaults that give the right number, where TorchRL's do not."""
 
+import copy
+
 import pytest
 import torch
 from cases import CASES
+from tensordict.nn import TensorDictModule as Module
+from torch import nn
 from torch.testing import assert_close
 
+from rlcore import Learner, toy
 from rlcore import objectives as O
-from rlcore import toy
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*no updater")
 
@@ -31,3 +35,69 @@ def test_the_dreamers_default_return_is_the_lambda_return(version):
     loss = kind(parts.actor, parts.critic, parts.env)
     found = loss.lambda_target(torch.tensor([[[0.0], [0.0], [1.0]]]), torch.zeros(1, 3, 1))
     assert_close(found.flatten(), torch.tensor([(0.99 * 0.95) ** 2, 0.99 * 0.95, 1.0]))
+
+
+def td3(**options):
+    return O.TD3Loss(toy.deterministic_actor(), toy.action_critic(), **{"bounds": (-1, 1), **options})
+
+
+def targets_of(loss):
+    return {key: x.clone() for key, x in loss.state_dict().items() if "target_" in key}
+
+
+@pytest.mark.parametrize("around", [Learner, O.HardUpdate, lambda loss: O.SoftUpdate(loss, tau=0.1)])
+@pytest.mark.parametrize("way", ["loss", "copy", "combined", "target", "view"])
+def test_loaded_targets_stay_loaded(way, around):
+    loss, other = td3(), td3()
+    nn.init.normal_(next(other.target_actor_network[0].parameters()))
+    if way == "target":
+        loss.target_actor_network[0].load_state_dict(other.target_actor_network[0].state_dict())
+    elif way == "view":
+        loss.target_actor_network_params = other.target_actor_network_params.data
+    else:
+        loss.load_state_dict(other.state_dict())
+    loss, expected = copy.deepcopy(loss) if way == "copy" else loss, targets_of(loss)
+    around(O.CombinedLoss({"td3": loss}) if way == "combined" else loss)
+    assert_close(targets_of(loss), expected)
+
+
+def test_networks_that_were_loaded_alone_reach_their_targets():
+    loss, actor = td3(), toy.deterministic_actor()
+    loss.load_state_dict({"_format": torch.tensor(1)} | actor.state_dict(prefix="actor_network."), strict=False)
+    O.SoftUpdate(loss, tau=0.1)
+    assert_close(loss.target_actor_network[0].state_dict(), actor.state_dict())
+
+
+@pytest.mark.parametrize("part", ["layer", "parameter"])
+def test_a_target_starts_from_a_layer_that_is_put_in_later(part):
+    body = nn.Sequential(nn.Linear(3, 2), nn.BatchNorm1d(2))
+    loss = O.TD3Loss(Module(body, ["observation"], ["action"]), toy.action_critic(), bounds=(-1, 1))
+    O.SoftUpdate(loss, tau=0.1)
+    if part == "layer":
+        body[0], body[1] = nn.Linear(3, 2), nn.BatchNorm1d(2)
+        body[1].running_mean.fill_(3)
+    else:
+        body[0].weight = nn.Parameter(torch.ones(2, 3))
+    loss.sync_networks()
+    assert_close(loss.target_actor_network[0].state_dict(), loss.actor_network.state_dict())
+
+
+@pytest.mark.parametrize("with_targets", [False, True])
+def test_weights_that_are_loaded_before_a_learners_first_step(with_targets):
+    loss, other = td3(), td3()
+    learner = Learner(loss, lr=0.0, target_updater=O.SoftUpdate(loss, tau=0.0))
+    nn.init.normal_(next(other.actor_network.parameters()))
+    loss.load_state_dict(other.state_dict()) if with_targets else loss.actor_network.load_state_dict(
+        other.actor_network.state_dict()
+    )
+    learner.step(toy.batch())
+    expected = other.target_actor_network[0] if with_targets else other.actor_network
+    assert_close(loss.target_actor_network[0].state_dict(), expected.state_dict())
+
+
+def test_a_warm_start_reaches_twins_and_targets():
+    loss, pretrained = td3(), toy.action_critic().state_dict()
+    loss.qvalue_network.load_state_dict(pretrained)
+    O.CombinedLoss({"td3": loss}).warm_start()
+    copies = [*loss.qvalue_network_others, *loss.target_qvalue_network]
+    assert_close([one.state_dict() for one in copies], [pretrained] * 3)

@@ -76,10 +76,13 @@ class Mirroring:
     Args:
         make: returns each tensor of a mirror.
         is_tied: says whether a module is to be used as it is, with no mirror.
+        forgets_replaced: a layer that has taken another's place gets none of the tensors of that one's mirror.
     """
 
-    def __init__(self, make: Make, is_tied: Callable[[nn.Module], bool] = lambda _: False) -> None:
-        self._make, self._is_tied = make, is_tied
+    def __init__(
+        self, make: Make, is_tied: Callable[[nn.Module], bool] = lambda _: False, forgets_replaced: bool = False
+    ) -> None:
+        self._make, self._is_tied, self._forgets_replaced = make, is_tied, forgets_replaced
         self._made: dict[int, Any] = {}
 
     def __call__(self, module: nn.Module, weights: nn.Module, old: nn.Module | None) -> nn.Module:
@@ -117,8 +120,13 @@ class Mirroring:
             state.update({name: _own(value) for name, value in module.__dict__.items()})
         state.update({name: type(state[name])() for name in _CALL_HOOKS}, forward=_Redirect(module, mirror))
         state.pop("_compiled_call_impl", None)
+        is_replaced = (
+            self._forgets_replaced
+            and old is not None
+            and getattr(vars(old).get("forward"), "module", None) is not module
+        )
         for kind in KINDS:
-            kept = {} if old is None else dict(getattr(old, kind).items())
+            kept = {} if old is None or is_replaced else dict(getattr(old, kind).items())
             state[kind] = {name: self._tensor(x, kept.get(name)) for name, x in getattr(weights, kind).items()}
         before = {} if old is None else old._modules
         state["_modules"] = {

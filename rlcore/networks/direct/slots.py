@@ -56,6 +56,11 @@ def tensor_at(slot: Slot) -> Tensor:
     return tensor
 
 
+def version_of(tensor: Tensor) -> int:
+    """Return how often a tensor was changed in place, as far as torch counts that."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def put(slot: Slot, tensor: Tensor) -> None:
     """Fill a slot."""
     getattr(slot[0], slot[1])[slot[2]] = tensor
