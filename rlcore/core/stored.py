@@ -49,6 +49,13 @@ def is_optional(loss: nn.Module, entry: str) -> bool:
     return name.startswith(TERM_WEIGHT) or (name in _SWITCHED and hasattr(owner, "coefficient_set"))
 
 
+def has_free_shape(loss: nn.Module, entry: str) -> bool:
+    """Say whether an entry is a coefficient that may be one number in one state dict, and several in another."""
+    path, _, name = entry.rpartition(".")
+    held = getattr(dict(loss.named_modules()).get(path), "coefficient_set", None)
+    return held is not None and name in held.shaped
+
+
 def bring_up_to_date(loss: Loss, state: dict[str, Tensor], prefix: str, errors: list[str]) -> None:
     """Rewrite the entries under ``prefix`` in the present format, or refuse a newer one."""
     if torchrl_state.is_torchrl(state, prefix, _MARKER):
@@ -59,6 +66,8 @@ def bring_up_to_date(loss: Loss, state: dict[str, Tensor], prefix: str, errors: 
     elif prefix + _MARKER in state:
         for name in [name for name in _SWITCHED if name in loss.coefficient_set.names]:
             loss.coefficient_set.take(name, state.get(prefix + name))
+    for name in [name for name in loss.coefficient_set.shaped if prefix + name in state]:
+        loss.coefficient_set.take(name, state[prefix + name])
     saved = [key[len(prefix) :] for key in state if key.startswith(prefix + TERM_WEIGHT)]
     loss.coefficient_set.add({name: 1.0 for name in saved if name not in loss.coefficient_set.names})
     for name in [name for name in loss.coefficient_set.names if name.startswith(TERM_WEIGHT) and name not in saved]:

@@ -12,7 +12,7 @@ from torch import Tensor
 from rlcore.batch.keys import Key
 from rlcore.batch.transitions import Transitions
 from rlcore.core.arguments import with_all_arguments
-from rlcore.core.coefficients import Coefficient
+from rlcore.core.coefficients import Coefficient, Number
 from rlcore.core.network_set import Ensemble, Trainers
 from rlcore.core.reader import Prioritized
 from rlcore.core.terms import Outputs, Term, term
@@ -32,6 +32,20 @@ from rlcore.objectives.parts.options import TD3Options
 from rlcore.objectives.value.registry import ValueEstimators
 
 __all__ = ["TD3BCLoss", "TD3Loss"]
+
+
+class _Share(float):
+    """A default that is a share of half the action's range, as in the authors' code. Any other number is a distance."""
+
+
+_POLICY_NOISE, _NOISE_CLIP = _Share(0.2), _Share(0.5)
+
+
+def _in_action_units(noise: Number, low: Tensor, high: Tensor) -> Number:
+    if not isinstance(noise, _Share):
+        return noise
+    scaled = noise * ((high.cpu().double() - low.cpu().double()) / 2).nan_to_num(1.0, 1.0)
+    return scaled if len(scaled.unique()) > 1 else float(scaled.flatten()[0])
 
 
 @with_all_arguments
@@ -55,8 +69,9 @@ class TD3Loss(LossModule):
     Args:
         action_spec: a ``Bounded`` spec, which gives ``low`` and ``high``. Pass this or ``bounds``.
         bounds: ``(low, high)``.
-        policy_noise: the deviation of the noise on the next action.
-        noise_clip: the largest size of that noise.
+        policy_noise: the deviation of the noise on the next action, in the action's units: a number, or a tensor
+            with one for each dimension. By default it is 0.2 of half of each dimension's range.
+        noise_clip: the largest size of that noise. By default it is 0.5 of half the range.
         delay_actor: bootstrap with the action of a target of the actor.
     """
 
@@ -82,8 +97,8 @@ class TD3Loss(LossModule):
         action_spec: Spec | None = None,
         bounds: tuple[Bound, Bound] | None = None,
         num_qvalue_nets: int = 2,
-        policy_noise: float = 0.2,
-        noise_clip: float = 0.5,
+        policy_noise: Number = _POLICY_NOISE,
+        noise_clip: Number = _NOISE_CLIP,
         loss_function: Distance = "smooth_l1",
         delay_actor: bool = True,
         delay_qvalue: bool = True,
@@ -103,12 +118,16 @@ class TD3Loss(LossModule):
         self.num_qvalue_nets, self.delay_actor, self.delay_qvalue = num_qvalue_nets, delay_actor, delay_qvalue
         self.refuse_changes("num_qvalue_nets", "delay_actor", "delay_qvalue")
         self.warn_of_assigning("bounds", "action_spec", advice="Assign to min_action and max_action.")
-        self.add_coefficients(policy_noise=policy_noise, noise_clip=noise_clip)
         limits = bounds if action_spec is None else action_bounds(action_spec, writes(actor_network))
         if limits is None or (bounds is not None and action_spec is not None):
             raise InputError("the action's range is needed once. Pass a Bounded action_spec, or bounds=(low, high).")
         for name, bound in zip(("min_action", "max_action"), as_bounds(*limits), strict=True):
             self.register_buffer(name, bound.to(self.tensor_placement.device))
+        noises = {"policy_noise": policy_noise, "noise_clip": noise_clip}
+        self.coefficient_set.shaped += noises
+        self.add_coefficients(
+            **{name: _in_action_units(x, self.min_action, self.max_action) for name, x in noises.items()}
+        )
 
     def compute(self, step: Transitions) -> Outputs:
         loss_actor, actor_statistics = self.actor_loss(step)
@@ -135,7 +154,11 @@ class TD3Loss(LossModule):
         with torch.no_grad():
             ahead = self.actor.target.run(step.next, acts=True)
             action = self.actor.written(ahead, "action")
-            noise = (noise_like(action) * self.policy_noise).clamp(-self.noise_clip, self.noise_clip)
+            deviation, limit = (
+                fit_bound(x, action, step.ndim).to(action.dtype) if x.ndim else x
+                for x in (self.policy_noise, self.noise_clip)
+            )
+            noise = (noise_like(action) * deviation).clamp(-limit, limit)
             low, high = (fit_bound(bound, action, step.ndim) for bound in (self.min_action, self.max_action))
             next_value = self.critic.target.value(ahead.with_action((action + noise).clamp(low, high))).amin(0)
         step.find("action")

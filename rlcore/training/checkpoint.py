@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from rlcore.core.stored import is_optional
+from rlcore.core.stored import has_free_shape, is_optional
 from rlcore.objectives.common import LossModule
 from rlcore.training.files import StrPath, replace_file
 from rlcore.training.update import Update
@@ -178,7 +178,12 @@ def _mismatch(loss: LossModule, saved: dict[str, Any], own: dict[str, Any]) -> s
         return f"only {'the file' if name in saved['loss'] else 'this loss'} has the entry {name}"
     for name, value in own["loss"].items():
         built = isinstance(value, Tensor) and not torch.nn.parameter.is_lazy(value)
-        if built and name in saved["loss"] and saved["loss"][name].shape != value.shape:
+        if (
+            built
+            and name in saved["loss"]
+            and saved["loss"][name].shape != value.shape
+            and not has_free_shape(loss, name)
+        ):
             return f"{name} has shape {list(saved['loss'][name].shape)} in the file and {list(value.shape)} here"
     sizes = [
         [len(group["params"]) for one in _optimizers_in(state) for group in one["param_groups"]]

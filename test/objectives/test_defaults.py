@@ -101,3 +101,29 @@ def test_a_warm_start_reaches_twins_and_targets():
     O.CombinedLoss({"td3": loss}).warm_start()
     copies = [*loss.qvalue_network_others, *loss.target_qvalue_network]
     assert_close([one.state_dict() for one in copies], [pretrained] * 3)
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"bounds": (-100, 100)}, [20.0, 20.0]),
+        ({"bounds": (torch.tensor([-1.0, -100.0]), torch.tensor([1.0, 100.0]))}, [0.2, 20.0]),
+        ({"bounds": (-100, 100), "policy_noise": 0.2}, [0.2, 0.2]),
+        ({"bounds": (-100, 100), "policy_noise": torch.tensor([1.0, 3.0])}, [1.0, 3.0]),
+    ],
+)
+def test_td3s_target_noise(options, expected):
+    seen, actor = [], Module(nn.Linear(3, 2), ["observation"], ["action"])
+    nn.init.zeros_(actor.module.weight), nn.init.zeros_(actor.module.bias)
+    loss, batch = O.TD3Loss(actor, toy.action_critic(), **options), toy.batch(size=(4000,))
+    loss.qvalue_network.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]["action"]))
+    loss.value_loss(batch), seen.clear(), loss.value_loss(batch)
+    assert_close(seen[0].std(0), torch.tensor(expected), rtol=0.05, atol=0)
+
+
+def test_a_stored_td3_keeps_its_one_noise(tmp_path):
+    bounds = torch.tensor([-1.0, -100.0]), torch.tensor([1.0, 100.0])
+    Learner(td3(bounds=bounds, policy_noise=0.25, noise_clip=0.5)).save(tmp_path / "run.pt")
+    learner = Learner(td3(bounds=bounds))
+    learner.load(tmp_path / "run.pt")
+    assert learner.loss.policy_noise.tolist() == 0.25

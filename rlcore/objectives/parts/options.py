@@ -7,7 +7,7 @@ from typing import TypedDict
 
 import torch
 from tensordict.nn import TensorDictModuleBase
-from torch import nn
+from torch import Tensor, nn
 
 from rlcore.batch.keys import Key
 from rlcore.compat.outputs import ScalarOutputMode
@@ -79,8 +79,8 @@ class TD3Options(_OffPolicy, total=False):
     action_spec: Spec | None
     bounds: tuple[Bound, Bound] | None
     num_qvalue_nets: int
-    policy_noise: float
-    noise_clip: float
+    policy_noise: float | Tensor
+    noise_clip: float | Tensor
     loss_function: Distance
     delay_actor: bool
     delay_qvalue: bool
