@@ -6,7 +6,6 @@ import contextlib
 import contextvars
 import functools
 import inspect
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Protocol, TypeVar, cast
 
@@ -15,6 +14,7 @@ from tensordict import TensorDictBase
 
 from rlcore.batch.entries import replace_entry
 from rlcore.batch.transitions import Transitions
+from rlcore.compat.own_code import is_named_in_code
 from rlcore.compat.types import private_methods_of_twin
 from rlcore.networks.policy import Policy
 
@@ -68,19 +68,23 @@ def _adapted(method: Callable[..., T], takes_step: bool) -> Callable[..., T]:
     positional = [kind for kind in kinds if kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD]
     places = None if inspect.Parameter.VAR_POSITIONAL in kinds else len(positional) - 1
 
+    first = list(inspect.signature(method).parameters.values())[1:2]
+    wants_step = takes_step and any(one.name == "step" or "Transitions" in str(one.annotation) for one in first)
+
     def call(self: _Loss, args: tuple[object, ...], kwargs: dict[str, object]) -> T:
+        if wants_step and args:
+            step = self.read_batch(args[0]) if isinstance(args[0], TensorDictBase) else args[0]
+            return method(self, step, *args[1:places], **kwargs)
         shown = [_as_in_torchrl(arg) for arg in args[:places]]
         try:
             with _priority_copied_back(args[0], shown[0]) if takes_step and shown else contextlib.nullcontext():
                 return method(self, *shown, **kwargs)
         except AttributeError as error:
-            if not (takes_step and shown and error.obj is shown[0] and isinstance(shown[0], TensorDictBase)):
-                raise
-            step = args[0] if isinstance(args[0], Transitions) else self.read_batch(shown[0])
-            if not hasattr(step, error.name or ""):
-                raise
-        # It asked for what only a step has, so it is written as rlcore's own terms are and only lacks @term.
-        return method(self, step, *args[1:places], **kwargs)
+            if takes_step and shown and error.obj is shown[0] and hasattr(Transitions, error.name or ""):
+                raise TypeError(
+                    f"{method.__qualname__} got a TensorDict, which has no {error.name}. Mark it with @rlcore.term."
+                ) from error
+            raise
 
     @functools.wraps(method)
     def override(self: _Loss, *args: object, **kwargs: object) -> T:
@@ -122,19 +126,22 @@ def adapt_overrides(cls: type) -> None:
             setattr(cls, name, _in_loss_modes(method))
 
 
-def warn_of_private_overrides(cls: type, inherited: type) -> None:
-    """Name the private methods of TorchRL's that a new class replaces, since rlcore never calls them.
+def private_advice(name: str) -> str:
+    """Return what to do about a private method of TorchRL's."""
+    if name == "_log_weight":
+        return "Use log_ratio_of(step, log_prob, old_log_prob), or surrogate_terms."
+    return "Move that code into a public method: see 'Writing a loss' in the manual."
+
+
+def refuse_private_overrides(cls: type, inherited: type) -> None:
+    """Refuse a class that replaces private methods of TorchRL's, unless its own code calls them: rlcore never does.
 
     ``inherited`` is the rlcore class that it extends; plain mixins before that count as its own.
     """
-    private = private_methods_of_twin(cls)
-    own = [
-        base for base in cls.__mro__ if base is cls or not (issubclass(base, inherited) or base in inherited.__mro__)
-    ]
-    names = sorted({name for base in own for name in vars(base) if name in private})
-    if names:
-        warnings.warn(
-            f"{cls.__name__} overrides {', '.join(names)}, which is private to TorchRL and which rlcore never calls. "
-            "Move that code into a public method: see 'Writing a loss' in the manual.",
-            stacklevel=3,
-        )
+    own = [base for base in cls.__mro__ if not base.__module__.startswith("rlcore.") and base not in inherited.__mro__]
+    private = private_methods_of_twin(cls) if own else set()
+    for name in sorted({name for base in own for name in vars(base) if name in private}):
+        if not is_named_in_code(own, name):
+            raise TypeError(
+                f"{cls.__name__} overrides {name}, which is private to TorchRL and which rlcore never calls. {private_advice(name)}"
+            )

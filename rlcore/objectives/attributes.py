@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import difflib
 import warnings
+from collections.abc import Callable
 from typing import cast
 
 from torch import Tensor, nn
 
 from rlcore.compat import members, views
+from rlcore.compat.own_code import is_named_in_code, own_classes
 from rlcore.compat.types import is_in_peer_style
 from rlcore.core.coefficients import FACTORS
-from rlcore.core.own_code import is_named_in_code, own_classes
 from rlcore.core.protocol import Loss, as_module
 from rlcore.objectives.value.base import ValueEstimatorBase
 from rlcore.objectives.value.link import EstimatorLink
@@ -32,6 +33,7 @@ class Attributes:
         self._loss, self._link = loss, link
         self.fixed: dict[str, str] = {}
         self.unused: dict[str, str] = {}
+        self._is_choosing = False
 
     def get(self, name: str) -> object:
         """Return an attribute that the loss does not have as a plain one."""
@@ -63,6 +65,12 @@ class Attributes:
         elif name in networks.by_name or (name in networks.absent and value is not None):
             networks.replace(name, value)
             link.supply_networks()
+        elif name == "value_estimator" and not (self._is_choosing or isinstance(value, nn.Module)):
+            self._is_choosing = True  # A subclass's own method may assign it again.
+            try:
+                cast(Callable[[object], object], as_module(loss).make_value_estimator)(value)
+            finally:
+                self._is_choosing = False
         elif name == "value_estimator" or (name == "_value_estimator" and not self._is_foreign(value)):
             # In TorchRL's idiom, an estimator with no network reads the values that the loss stores in the batch.
             is_whole = name == "_value_estimator" and value is not None and is_in_peer_style(loss)

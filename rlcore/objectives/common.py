@@ -124,11 +124,11 @@ class LossModule(TensorDictModuleBase):
         if isinstance(vars(cls).get("gamma"), int | float):
             cls.gamma = ClassGamma(vars(cls)["gamma"])  # type: ignore[assignment]
         check_constructor(cls)
-        overrides.warn_of_private_overrides(cls, LossModule)
         overrides.adapt_overrides(cls)
 
     def __init__(self, *, reduction: Reduction | None = None, use_prioritized_weights: Prioritized = "auto") -> None:
         super().__init__()
+        overrides.refuse_private_overrides(type(self), LossModule)
         check_choice("use_prioritized_weights", use_prioritized_weights, ("auto", True, False))
         self.batch_reader = BatchReader(type(self), self._AcceptedKeys)
         self.key_lists = KeyLists(type(self), self.list_inputs, self.list_outputs)

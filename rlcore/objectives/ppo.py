@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Unpack
+from typing import NoReturn, Unpack
 
 import torch
 from tensordict import TensorDictBase
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from rlcore.batch.keys import Key
 from rlcore.batch.transitions import Transitions
 from rlcore.compat.members import actor_and_critic
+from rlcore.compat.overrides import private_advice
 from rlcore.core.arguments import with_all_arguments
 from rlcore.core.coefficients import Coefficient, OptionalCoefficient
 from rlcore.core.network_set import Trainers
@@ -185,6 +186,9 @@ class PPOLoss(LossModule):
         optional = {"value_clip_fraction": clipped, "explained_variance": explained}
         given = {name: value for name, value in optional.items() if value is not None}
         return {"loss_critic": reduce_column(step, error), **given}
+
+    def _log_weight(self, *_: object, **__: object) -> NoReturn:
+        raise TypeError(f"{type(self).__name__}: _log_weight is private to TorchRL. {private_advice('_log_weight')}")
 
     def advantage_of(self, step: Transitions) -> Tensor:
         """Return ``A`` for each step and agent, before ``normalize_advantage``."""

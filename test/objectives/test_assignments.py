@@ -1,5 +1,6 @@
 """An assignment takes effect or is refused, and a value that was read before keeps its number."""
 
+import contextlib
 import copy
 
 import pytest
@@ -192,3 +193,35 @@ def test_a2c_takes_up_an_entropy_coefficient_that_was_zero():
     loss.entropy_coeff = 0.1
     out = loss(toy.batch())
     assert_close(out["loss_entropy"], -0.1 * out["entropy"])
+
+
+@pytest.mark.parametrize("argument", ["step", "batch"])
+def test_an_override_with_no_mark_runs_once(argument):
+    def with_step(self, step):
+        self.policy_noise = self.policy_noise / 2
+        return step.reduce(self.actor.run(step.now)["action"].sum(-1)), {}
+
+    method = with_step if argument == "step" else lambda self, batch: with_step(self, batch)
+    loss = type("Own", (O.TD3Loss,), {"actor_loss": method})(
+        toy.deterministic_actor(), toy.action_critic(), bounds=(-1, 1)
+    )
+    with contextlib.nullcontext() if argument == "step" else pytest.raises(TypeError, match="@rlcore.term"):
+        loss(toy.batch())
+    assert float(loss.policy_noise) == 0.1
+
+
+def test_assigning_an_estimator_goes_through_a_subclasss_own_method():
+    class Own(O.ClipPPOLoss):
+        def make_value_estimator(self, value_type=None, **options):
+            return super().make_value_estimator(value_type, gamma=0.5, **options)
+
+    loss = ppo(Own)
+    loss.value_estimator = "td0"
+    assert (type(loss.value_estimator).__name__, float(loss.gamma)) == ("TD0Estimator", 0.5)
+
+
+@pytest.mark.parametrize("method", ["_log_weight", "forward"])
+def test_torchrls_log_weight_is_refused_with_the_new_name(method):
+    kind = type("Own", (O.ClipPPOLoss,), {method: lambda self, batch: self._log_weight(batch)})
+    with pytest.raises(TypeError, match="log_ratio_of"):
+        ppo(kind)(toy.batch())

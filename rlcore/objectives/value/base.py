@@ -129,7 +129,6 @@ class ValueEstimatorBase(TensorDictModuleBase):
         cls.default_keys = cls._AcceptedKeys
         KeyLists.take_from_class(cls)
         check_constructor(cls)
-        overrides.warn_of_private_overrides(cls, ValueEstimatorBase)
 
     def __init__(
         self,
@@ -150,6 +149,7 @@ class ValueEstimatorBase(TensorDictModuleBase):
         shifted_budget: int = 1,
     ) -> None:
         super().__init__()
+        overrides.refuse_private_overrides(type(self), ValueEstimatorBase)
         given = [size for size in (value_chunk_size, *{num_chunks, num_chunk}) if size is not None]
         if len(given) > 1 or any(size < 1 for size in given):
             raise InputError(f"the chunk settings are {given}. Pass one of value_chunk_size and num_chunks, 1 or more.")

@@ -20,7 +20,7 @@ def own_classes(kind: type) -> list[type]:
 
 
 def is_named_in_code(classes: Iterable[type], name: str) -> bool:
-    """Say whether a method of these classes mentions an attribute."""
-    members = [one for base in classes for one in vars(base).values()]
+    """Say whether a method of these classes, other than one of that name, mentions an attribute."""
+    members = [one for base in classes for key, one in vars(base).items() if key != name]
     functions = [inspect.unwrap(getattr(one, "fget", None) or getattr(one, "__func__", one)) for one in members]
     return any(name in _names_in(one.__code__) for one in functions if inspect.isfunction(one))
