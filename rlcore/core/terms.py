@@ -12,6 +12,7 @@ from torch import Tensor
 from rlcore.batch.transitions import Transitions
 from rlcore.compat.members import pop_batch
 from rlcore.compat.overrides import overridable
+from rlcore.compat.own_code import is_named_in_code, own_classes
 from rlcore.core.protocol import Loss
 from rlcore.functional.reduction import Reducer
 
@@ -65,3 +66,15 @@ def term(method: Callable[Concatenate[Owner, Transitions, P], T]) -> Callable[Co
         return self.run_in_loss_modes(lambda: method(self, self.read_batch(given), *args, **kwargs))
 
     return overridable(on_any_batch, takes_step=True)
+
+
+def refuse_uncalled_terms(kind: type) -> None:
+    """Refuse a class of the user's with a ``term`` that no code of the loss calls."""
+    for base in own_classes(kind):
+        for name in [name for name, member in vars(base).items() if getattr(member, "takes_step", False)]:
+            is_inherited = any(name in vars(other) for other in kind.__mro__ if other not in own_classes(kind))
+            if not (is_inherited or is_named_in_code(kind.__mro__, name)):
+                raise TypeError(
+                    f"{kind.__name__}: nothing calls the term {name}, so it would not be trained. Call it in compute, "
+                    "and return it under a name that starts with 'loss_'."
+                )

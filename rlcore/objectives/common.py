@@ -36,6 +36,7 @@ from rlcore.core.reader import BatchReader, Prioritized
 from rlcore.core.terms import HandedOn, Outputs, term
 from rlcore.functional import ranks
 from rlcore.functional.reduction import Reduction
+from rlcore.functional.shapes import InputError
 from rlcore.networks.calling import reads, writes
 from rlcore.networks.declared import NetworkDeclarations
 from rlcore.networks.direct.slots import buffers_of, children
@@ -286,10 +287,25 @@ class LossModule(TensorDictModuleBase):
             return self.key_lists.as_tuple(LossModule.forward(self, batch), self.out_keys)
         if args or tensors:
             raise TypeError(f"{type(self).__name__}: pass a TensorDict or tensors as keywords, not both.")
-        result = self.run_in_loss_modes(lambda: self.compute(self.read_batch(tensordict)))
+        result = self.run_in_loss_modes(lambda: self._computed(self.read_batch(tensordict)))
         outputs = self.key_lists.kept(result[0] if isinstance(result, tuple) else result)
         packed = self.pack_outputs(outputs, tensordict.batch_size)
         return (packed, result[1]) if isinstance(result, tuple) else packed
+
+    def _computed(self, step: Transitions) -> Outputs | HandedOn:
+        """Return what ``compute`` gives. A term that it left for each step is averaged over the steps that count."""
+        result = self.compute(step)
+        if step.mask is None or self.reduction == "none":
+            return result
+        outputs = result[0] if isinstance(result, tuple) else result
+        for name, value in list(outputs.items()):
+            if is_term_name(name) and value.ndim and name not in self.excluded_terms:
+                if value.shape[: step.ndim] != step.batch_size:
+                    raise InputError(
+                        f"{name} has shape {list(value.shape)}, and the batch has a mask. Return step.reduce({name})."
+                    )
+                outputs[name] = step.reduce(value, "mean")
+        return result
 
     def total(self, out: Returned) -> Tensor:
         """Return the scalar to minimise: the sum of ``terms_of(out)``."""
@@ -300,7 +316,12 @@ class LossModule(TensorDictModuleBase):
 
     def terms_of(self, out: Returned) -> Outputs:
         """Return the outputs that are minimised, each as one number, from what a call returned."""
-        named = self.key_lists.by_name(out, lambda: self.out_keys)
+        named = list(self.key_lists.by_name(out, lambda: self.out_keys))
+        for name, value in named:
+            if isinstance(value, Tensor) and value.requires_grad and not is_term_name(name):
+                raise InputError(
+                    f"{type(self).__name__}: {name} has a gradient and would not be trained. Start its name with 'loss_', or detach it."
+                )
         terms = {str(name): value for name, value in named if is_term_name(name) and name not in self.excluded_terms}
         return {name: value.mean() if value.ndim else value for name, value in terms.items()}
 

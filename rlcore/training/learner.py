@@ -15,7 +15,7 @@ from rlcore.batch.errors import nearest
 from rlcore.core.forwarded import Forwarded
 from rlcore.core.kl_schedule import KLAdaptiveLR
 from rlcore.core.network_set import network_sets, target_networks
-from rlcore.core.terms import Outputs
+from rlcore.core.terms import Outputs, refuse_uncalled_terms
 from rlcore.core.updaters import SoftUpdate, TargetNetUpdater, UpdaterGroup
 from rlcore.networks.direct.tensordicts import of_scalars
 from rlcore.objectives.common import LossModule
@@ -151,6 +151,7 @@ class Learner:
         _check_settings(max_grad_norm, accumulate, autocast)
         inner.sync_networks()
         for part in [part for part in inner.modules() if isinstance(part, LossModule)]:
+            refuse_uncalled_terms(type(part))
             part.return_all_terms()
         optimizers = optimizer if optimizer is None or isinstance(optimizer, Sequence) else [optimizer]
         trained = TrainedParameters(inner, optimizers, DEFAULT_LR if lr is None else lr)

@@ -225,3 +225,34 @@ def test_torchrls_log_weight_is_refused_with_the_new_name(method):
     kind = type("Own", (O.ClipPPOLoss,), {method: lambda self, batch: self._log_weight(batch)})
     with pytest.raises(TypeError, match="log_ratio_of"):
         ppo(kind)(toy.batch())
+
+
+def with_further_output(name, make):
+    class Own(O.BCLoss):
+        def compute(self, step):
+            return {**super().compute(step), name: make(self.actor.run(step.now)["action"].square().sum(-1))}
+
+    return Own(toy.deterministic_actor())
+
+
+def test_an_output_with_a_gradient_that_is_no_term_is_refused():
+    with pytest.raises(ValueError, match="penalty has a gradient.*'loss_'"):
+        Learner(with_further_output("penalty", torch.mean)).step(toy.batch())
+
+
+def test_a_term_for_each_step_leaves_padding_out():
+    loss, batch = with_further_output("loss_penalty", lambda x: x), toy.batch()
+    padded = batch.clone().set(("collector", "mask"), torch.arange(8) < 5)
+    assert_close(loss.total(loss(padded)), loss.total(loss(batch[:5])))
+    with pytest.raises(ValueError, match="step.reduce"):
+        with_further_output("loss_penalty", lambda x: x[:3])(padded)
+
+
+def test_a_term_that_nothing_calls_is_refused():
+    class Own(O.BCLoss):
+        @rlcore.term
+        def penalty(self, step):
+            return step.reduce(self.actor.run(step.now)["action"].square().sum(-1))
+
+    with pytest.raises(TypeError, match="nothing calls the term penalty"):
+        Learner(Own(toy.deterministic_actor()))
