@@ -143,5 +143,6 @@ def refuse_private_overrides(cls: type, inherited: type) -> None:
     for name in sorted({name for base in own for name in vars(base) if name in private}):
         if not is_named_in_code(own, name):
             raise TypeError(
-                f"{cls.__name__} overrides {name}, which is private to TorchRL and which rlcore never calls. {private_advice(name)}"
+                f"{cls.__name__} overrides {name}, which is private to TorchRL and which rlcore never calls. "
+                + private_advice(name)
             )

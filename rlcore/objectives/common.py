@@ -299,7 +299,7 @@ class LossModule(TensorDictModuleBase):
             return result
         outputs = result[0] if isinstance(result, tuple) else result
         for name, value in list(outputs.items()):
-            if is_term_name(name) and value.ndim and name not in self.excluded_terms:
+            if is_term_name(name) and value.numel() > 1 and name not in self.excluded_terms:
                 if value.shape[: step.ndim] != step.batch_size:
                     raise InputError(
                         f"{name} has shape {list(value.shape)}, and the batch has a mask. Return step.reduce({name})."
@@ -320,7 +320,8 @@ class LossModule(TensorDictModuleBase):
         for name, value in named:
             if isinstance(value, Tensor) and value.requires_grad and not is_term_name(name):
                 raise InputError(
-                    f"{type(self).__name__}: {name} has a gradient and would not be trained. Start its name with 'loss_', or detach it."
+                    f"{type(self).__name__}: {name} has a gradient and would not be trained. Start its name with "
+                    "'loss_', or detach it."
                 )
         terms = {str(name): value for name, value in named if is_term_name(name) and name not in self.excluded_terms}
         return {name: value.mean() if value.ndim else value for name, value in terms.items()}
