@@ -138,6 +138,8 @@ class Case:
         """Return float64 transitions in which step 1 terminates and step 3 meets a time limit."""
         group = group or self.group
         data = toy.batch(group, self.discrete, size)
+        if self.name == "HAPPOLoss":
+            data["happo_factor"] = torch.ones(*size, 1)
         if self.name == "KLPENPPOLoss":
             shape = data[key(group, "action")].shape
             data[key(group, "loc")], data[key(group, "scale")] = (

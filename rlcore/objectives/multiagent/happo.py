@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import warnings
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from typing import Literal, Unpack
@@ -19,7 +18,7 @@ from rlcore.batch.transitions import Transitions
 from rlcore.core.arguments import with_all_arguments
 from rlcore.core.terms import Outputs
 from rlcore.functional.policy import ratio_of
-from rlcore.functional.shapes import align, sum_to
+from rlcore.functional.shapes import InputError, align, any_to, sum_to
 from rlcore.networks.network import Network
 from rlcore.networks.normalizers import update_normalizer
 from rlcore.networks.policy import Policy
@@ -44,7 +43,8 @@ class HAPPOLoss(ClipPPOLoss):
     ``i`` is the agent whose turn it is, and ``j`` runs over those that have had theirs. ``Learner.step`` and
     ``Learner.fit`` do a whole round: every agent in random order, then the critic. ``take_turns`` does that for your
     own loop. Agents with different spaces get one loss for each group, in a ``CombinedLoss``. Has ``ClipPPOLoss``'s
-    keys, options and outputs, and reads the product as ``happo_factor``. Outside a round it gives all agents' terms.
+    keys, options and outputs, and reads the product as ``happo_factor``. Outside a round it refuses a
+    training call, unless you store that factor yourself.
 
     >>> import rlcore
     >>> from rlcore import toy
@@ -83,11 +83,11 @@ class HAPPOLoss(ClipPPOLoss):
             return self.critic_terms(step, self.actor.policy(step.now, like=step.scalar("advantage")))
         if self._agent is not None:
             step.restrict(meet(step.mask, self._agent.expand(*step.batch_size, *self._agent.shape)))
-        is_checked = self.batch_reader.log is not None
-        if self._turn is None and self.is_adapting() and not (is_checked or torch.compiler.is_compiling()):
-            warnings.warn(
-                "HAPPOLoss: outside a round all agents learn at once, as in MAPPO. Use a Learner, or take_turns.",
-                stacklevel=2,
+        is_plain_call = self._turn is None and self.is_adapting() and self.batch_reader.log is None
+        if is_plain_call and step.lookup(step.key("happo_factor")) is None:
+            raise InputError(
+                "outside a round all agents would learn at once. Train it with a Learner, or loop over "
+                "rlcore.take_turns(loss, batch). For all agents at once, use MAPPOLoss."
             )
         return super().compute(step)
 
@@ -100,8 +100,11 @@ class HAPPOLoss(ClipPPOLoss):
         return super().surrogate_terms(step, log_ratio, advantage, policy, proximal)
 
     def ratio_statistics(self, step: Transitions, log_weight: Tensor) -> Outputs:
-        own = log_weight if self._agent is None else sum_to(step.keep(log_weight), step.ndim)
-        return super().ratio_statistics(step, own)
+        if self._agent is None or step.mask is None:
+            return super().ratio_statistics(step, log_weight)
+        own = step.with_results()
+        own.restrict(any_to(step.mask, step.ndim))
+        return super().ratio_statistics(own, sum_to(step.keep(log_weight), step.ndim))
 
     def critic_terms(self, step: Transitions, policy: Policy) -> Outputs:
         return {} if self._turn == "agent" else super().critic_terms(step, policy)
