@@ -19,13 +19,14 @@ from torch.utils import _pytree as pytree
 
 from rlcore.core.stored import has_free_shape, is_optional
 from rlcore.objectives.common import LossModule
+from rlcore.training import turn_states
 from rlcore.training.files import StrPath, replace_file
 from rlcore.training.update import Update
 
 FORMAT = "rlcore.Learner"
-VERSION = 1
+VERSION = 2
 # The entries that a file may lack, and what that means.
-_OPTIONAL: Mapping[str, object] = {"more_optimizers": [], "schedulers": [], "accumulated": None, "turns": {}}
+_OPTIONAL: Mapping[str, object] = {"more_optimizers": [], "schedulers": [], "accumulated": None}
 _KERNEL_OPTIONS = ("fused", "foreach", "capturable")
 
 
@@ -58,11 +59,6 @@ def _restore_random(state: dict[str, Any]) -> None:
     np.random.set_state(state["numpy"])
 
 
-def _states_in_turn(learner: Update, name: str) -> list[object]:
-    with learner.trained.in_turn(name):
-        return [optimizer.state_dict()["state"] for optimizer in learner.trained.optimizers]
-
-
 def _snapshot(learner: Update) -> dict[str, Any]:
     updater, optimizers, accumulator = learner.target_updater, learner.trained.optimizers, learner.accumulator
     return {
@@ -79,7 +75,6 @@ def _snapshot(learner: Update) -> dict[str, Any]:
         "loss": learner.loss.state_dict(),
         "optimizer": optimizers[0].state_dict(),
         "more_optimizers": [one.state_dict() for one in optimizers[1:]],
-        "turns": {name: _states_in_turn(learner, name) for name in learner.trained.turns},
         "schedulers": [one.state_dict() for one in learner.schedulers],
         "accumulated": [accumulator.saved(learner.trained.stepped()), accumulator.count] if accumulator.count else None,
         "updater": None if updater is None else updater.state_dict(),
@@ -104,12 +99,7 @@ def _restore_optimizers(learner: Update, states: Sequence[Mapping[str, Any]]) ->
 
 def _restore(learner: Update, state: Mapping[str, Any]) -> None:
     learner.loss.load_state_dict(state["loss"])
-    optimizers = _optimizers_in(state)
-    _restore_optimizers(learner, optimizers)
-    learner.trained.turns.clear()
-    for name, states in state["turns"].items():
-        with learner.trained.in_turn(name):
-            _restore_optimizers(learner, [{**one, "state": own} for one, own in zip(optimizers, states, strict=True)])
+    _restore_optimizers(learner, _optimizers_in(state))
     for scheduler, saved in zip(learner.schedulers, state["schedulers"], strict=True):
         scheduler.load_state_dict(saved)
     means, count = state["accumulated"] or ([], 0)
@@ -169,6 +159,13 @@ def _read(path: StrPath) -> dict[str, Any]:
     return {**_OPTIONAL, **state}
 
 
+def _move_turns_into_optimizers(state: dict[str, Any]) -> None:
+    """Version 1 has each turn's whole optimiser states in an entry of their own."""
+    for name, states in state.pop("turns", {}).items():
+        for optimizer, own in zip(_optimizers_in(state), states, strict=True):
+            optimizer["state"].setdefault(turn_states.TURNS, {})[name] = turn_states.packed(own)
+
+
 def _mismatch(loss: LossModule, saved: dict[str, Any], own: dict[str, Any]) -> str | None:
     for part in {**own["kinds"], **saved["kinds"]}:
         kinds = [state["kinds"].get(part, "none") for state in (saved, own)]
@@ -205,6 +202,7 @@ def load(learner: Update, path: StrPath) -> dict[str, Any]:
         problem = _mismatch(learner.loss, saved, before)
         if problem is None:
             extra = dict(saved["extra"])
+            _move_turns_into_optimizers(saved)
             _restore(learner, saved)
             return extra
     except (KeyError, ValueError, TypeError, RuntimeError, AttributeError) as error:

@@ -32,6 +32,8 @@ def _check(update: Update) -> None:
 def run_round(update: Update, train: Callable[[TensorDictBase], Outputs], batch: TensorDictBase) -> Outputs:
     """Train in each turn, with that turn's own optimiser state, and return the metrics' means."""
     _check(update)
+    update.loss.sync_networks()
+    update.trained.follow_the_loss()  # Within a turn, the other turns' states are out of its reach.
     history = []
     with contextlib.closing(take_turns(update.loss, batch)) as turns:
 

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import inspect
 import operator
 import warnings
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -18,13 +16,13 @@ from torch.optim import Optimizer
 from rlcore.core.network_set import network_sets
 from rlcore.core.terms import Outputs
 from rlcore.objectives.common import LossModule
+from rlcore.training import turn_states
 from rlcore.training.selection import REST, divide
 
 _NAMED_AT_MOST = 8
 _TAKE_SPARSE = (torch.optim.SGD, torch.optim.Adagrad, torch.optim.SparseAdam)
 DEFAULT_LR = 3e-4
 ByName: TypeAlias = float | Mapping[str, float]  # one number, or one for each network
-_State: TypeAlias = defaultdict[Tensor, dict[str, object]]
 
 
 def _check_usable(optimizers: Sequence[Optimizer]) -> None:
@@ -50,7 +48,6 @@ class TrainedParameters:
 
     Attributes:
         all: the loss's parameters.
-        turns: where agents learn in turn, the optimisers' states in each one's.
     """
 
     def __init__(self, loss: LossModule, optimizers: Sequence[Optimizer] | None, lr: ByName = DEFAULT_LR) -> None:
@@ -67,7 +64,6 @@ class TrainedParameters:
             optimizers = [torch.optim.Adam(rates, lr=rates[-1]["lr"], fused=fused or None)]  # type: ignore[arg-type]
         _check_usable(optimizers)
         self.optimizers = list(optimizers)
-        self.turns: dict[str, list[_State]] = {}
         self._reported: set[str] = set()
         self._report_missing()
 
@@ -112,17 +108,10 @@ class TrainedParameters:
     @contextlib.contextmanager
     def in_turn(self, name: str) -> Iterator[None]:
         """Give the optimisers this turn's state. Agents may share tensors, and no other's momentum is in it."""
-        unused = [optimizer.state for optimizer in self.optimizers]
-        stepped, is_new = set(self.stepped()), name not in self.turns
-        for optimizer, state in zip(self.optimizers, self.turns.get(name, unused), strict=True):
-            own = {p: copy.deepcopy(held) if is_new else held for p, held in state.items() if p in stepped}
-            optimizer.state = defaultdict(dict, own)
-        try:
+        with contextlib.ExitStack() as turn:
+            for optimizer in self.optimizers:
+                turn.enter_context(turn_states.in_turn(optimizer, name))
             yield
-        finally:
-            self.turns[name] = [optimizer.state for optimizer in self.optimizers]
-            for optimizer, state in zip(self.optimizers, unused, strict=True):
-                optimizer.state = state
 
     def follow_the_loss(self) -> None:
         """Take in what has changed since the networks were last seen. Call it after they were synced."""
@@ -138,8 +127,10 @@ class TrainedParameters:
             added = {id(p) for group in optimizer.param_groups[len(divided) :] for p in group["params"]}
             for parameter in [p for p in self.stepped() if id(p) in gone]:
                 optimizer.state.pop(parameter, None)
+            stepped = self.stepped()
             for group, held in zip(optimizer.param_groups, divided, strict=False):
                 group["params"] = [p for p in held if id(p) not in added]
+            turn_states.follow_parameters(optimizer, stepped)
         self._report_missing()
 
     def _report_missing(self) -> None:

@@ -1,13 +1,19 @@
 """Teams of any size, agents that die, and rivals."""
 
+import copy
+from collections import defaultdict
+from pathlib import Path
+
 import pytest
 import torch
+from stored import read_batch
 from tensordict import TensorDict
 from tensordict.nn import InteractionType, set_interaction_type
 from tensordict.nn import TensorDictModule as Module
 from torch.testing import assert_close
 from torchrl import modules as rl
 
+import rlcore
 from rlcore import Learner, toy
 from rlcore import objectives as O
 
@@ -48,3 +54,35 @@ def test_happo_refuses_an_ordinary_training_loop():
         loss(batch)
     with torch.no_grad():
         assert loss(batch)["loss_objective"].isfinite()
+
+
+def test_happos_checkpoint_grows_as_its_weights_do(tmp_path):
+    sizes = []
+    for agents in (2, 16):
+        learner = Learner(happo(agents, 64))
+        learner.step(team_batch(agents, (8,))), learner.save(tmp_path / "run.pt")
+        sizes.append((tmp_path / "run.pt").stat().st_size)
+    assert sizes[1] <= 8 * sizes[0]
+
+
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.RMSprop, torch.optim.Adagrad, torch.optim.NAdam])
+def test_happo_resumes_through_the_optimisers_state_dict_as_one_optimiser_for_each_turn(kind):
+    losses, batch = [happo(3, fixed_order=True) for _ in range(3)], team_batch(3, (8,))
+    first, resumed = (Learner(loss, kind(loss.parameters(), lr=0.01)) for loss in losses[:2])
+    losses[2].load_state_dict(losses[0].state_dict())
+    first.step(batch)
+    resumed.loss.load_state_dict(first.loss.state_dict())
+    resumed.optimizer.load_state_dict(copy.deepcopy(first.optimizer.state_dict()))
+    resumed.step(batch)
+    optimizers = defaultdict(lambda: kind(losses[2].parameters(), lr=0.01))
+    for name, data in (turn for _ in range(2) for turn in rlcore.take_turns(losses[2], batch)):
+        losses[2].zero_grad(), losses[2].total(losses[2](data)).backward(), optimizers[name].step()
+    assert_close(resumed.loss.state_dict(), losses[2].state_dict())
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_run_of_happo_resumes(version):
+    learner = Learner(happo(2))
+    extra = learner.load(Path(__file__).parents[1] / f"data/checkpoint_v{version}_happo.pt")
+    learner.step(read_batch(extra))
+    assert_close(dict(learner.loss.state_dict()), extra["after"])
