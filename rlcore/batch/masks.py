@@ -11,7 +11,7 @@ from rlcore.batch.entries import Entries
 from rlcore.batch.episodes import PADDING_MASK
 from rlcore.batch.errors import missing_entry, show
 from rlcore.batch.flags import Flags
-from rlcore.batch.keys import Key, join, parts
+from rlcore.batch.keys import Key, each, join, parts
 from rlcore.batch.layout import Layout
 from rlcore.batch.once import once
 from rlcore.batch.timeline import Timeline
@@ -49,6 +49,7 @@ class StoredMasks(NamedTuple):
 def read_masks(entries: Entries, layout: Layout, named: Key | None, valid: Key | None) -> StoredMasks:
     """Find the masks. ``named`` is the reader's ``loss_mask_key``, and ``valid`` the estimator's key."""
     ndim, group = entries.ndim, entries.flow_keys.group
+    group = _group_of_action(entries) if group is None and named is not None else group
     kinds: dict[str, Tensor | None] = {"real": None, "valid": None, "included": None}
     holder: Key = ()
 
@@ -90,6 +91,20 @@ def read_masks(entries: Entries, layout: Layout, named: Key | None, valid: Key |
         weights,
         holder if group is None else group,
     )
+
+
+def _group_of_action(entries: Entries) -> Key | None:
+    """Return the innermost entry that holds the action and a mask, for a reader that was told no group."""
+    named = getattr(entries.keys.names, "action", None)
+    for key in entries.declared.actions() if named is None else each(named):
+        for depth in range(len(parts(key)) - 1, 0, -1):
+            group = join(parts(key)[:depth])
+            if entries.dense(join(group, "mask")) is not None:
+                is_an_input = (
+                    entries.lookup(group).ndim == entries.ndim and join(group, "mask") in entries.declared.inputs()
+                )
+                return None if is_an_input else group
+    return None
 
 
 def _loss_weights(entries: Entries, layout: Layout) -> Tensor | None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-import torch
 from torch import Tensor
 
 from rlcore.batch.entries import Read
@@ -136,21 +135,4 @@ def stand_ins(loss: Loss, step: Transitions, reads: list[Read]) -> Iterator[Find
             return
 
 
-def unread_mask(loss: Loss, step: Transitions, reads: list[Read]) -> Iterator[Finding]:
-    if step.flow_keys.group is not None or loss.batch_reader.loss_mask_key is None:
-        return
-    read = [key for role, key, _, _ in reads if role == "mask"] + step.entries.declared.action_masks()
-    for group in dict.fromkeys(parts(key)[:-1] for key in step.entries.declared.actions()):
-        key = join(group, "mask")
-        mask = step.lookup(key)
-        is_agents = group and isinstance(mask, Tensor) and mask.shape == step.lookup(group).batch_size
-        if is_agents and key not in read and not torch.all(mask):
-            yield Finding(
-                "unread_mask",
-                key,
-                f"{show(key)} says that some agents do not act, and the loss counts their actions all the same.",
-                f"Call set_group({show(join(group))}).",
-            )
-
-
-IN_THE_DATA = (unmoved_flags, overlapping_steps, unjoined_turns, unflagged_cuts, stand_ins, unread_mask)
+IN_THE_DATA = (unmoved_flags, overlapping_steps, unjoined_turns, unflagged_cuts, stand_ins)

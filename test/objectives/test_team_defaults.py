@@ -86,3 +86,25 @@ def test_a_stored_run_of_happo_resumes(version):
     extra = learner.load(Path(__file__).parents[1] / f"data/checkpoint_v{version}_happo.pt")
     learner.step(read_batch(extra))
     assert_close(dict(learner.loss.state_dict()), extra["after"])
+
+
+@pytest.mark.parametrize("name", ["ClipPPOLoss", "MAPPOLoss", "DDPGLoss"])
+def test_a_groups_mask_counts_with_set_keys_alone(name):
+    batch, results = team_batch(3, (4, 6), False).set(MASK, torch.rand(4, 6, 3) < 0.6), []
+    makers = (
+        (toy.deterministic_actor, toy.action_critic) if name == "DDPGLoss" else (toy.gaussian_actor, toy.state_critic)
+    )
+    networks = [make("agents") for make in makers]
+    by_group, by_keys = (getattr(O, name)(*networks) for _ in range(2))
+    by_group.set_group("agents")
+    by_keys.set_keys(
+        **{
+            role: key
+            for role, key in vars(by_group.tensor_keys).items()
+            if role not in ("done", "terminated", "truncated", "loss_weight") and "agents" in (key or ())
+        }
+    )
+    for loss in (by_group, by_keys):
+        torch.manual_seed(0)
+        results.append(loss.terms_of(loss(batch.clone())))
+    assert_close(*results)
