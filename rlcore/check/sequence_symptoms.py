@@ -14,7 +14,7 @@ from rlcore.batch.transitions import Transitions
 from rlcore.check.findings import Finding
 from rlcore.check.symptoms import follows_time
 from rlcore.core.protocol import Loss
-from rlcore.functional.shapes import all_to, any_to, both, fit_flag
+from rlcore.functional.shapes import all_to, any_to
 
 
 def _bootstraps(reads: list[Read]) -> bool:
@@ -57,34 +57,6 @@ def overlapping_steps(loss: Loss, step: Transitions, reads: list[Read]) -> Itera
             "steps_to_next_obs",
             "The transitions span several steps and overlap, so a multi-step estimate counts rewards more than once.",
             "Use the TD(0) estimator on n-step transitions, or a multi-step estimator on single steps.",
-        )
-
-
-def unjoined_turns(loss: Loss, step: Transitions, reads: list[Read]) -> Iterator[Finding]:
-    acting, ahead = step.masks.acted, step.masks.acting_next
-    if (
-        step.masks.acting is None
-        or acting is None
-        or ahead is None
-        or loss.learns != "action"
-        or not _bootstraps(reads)
-    ):
-        return
-    going_on = ~step.flags.flagged
-    if step.keys.team_value:  # A team's value is learnt while any of its agents acts.
-        acting, ahead, going_on = (any_to(x, step.ndim) for x in (acting, ahead, going_on))
-    leaves = both(both(acting, ~ahead, "a mask"), going_on, "done")
-    returns = both(both(~acting, ahead, "a mask"), going_on, "done")
-    returns = returns if step.masks.real is None else returns & fit_flag(step.masks.real, returns)
-    waits = leaves.flatten(0, step.ndim - 1).any(0) & returns.flatten(0, step.ndim - 1).any(0)
-    if waits.any():
-        group = show(step.masks.group)
-        yield Finding(
-            "unjoined_turns",
-            join(step.masks.group, "mask"),
-            f"{int(leaves.sum())} move(s) of {group} bootstrap from a state in which the player waits. No action "
-            "value is learnt there, so later rewards never reach the move.",
-            f"Make the transitions with rlcore.join_turns(batch, {group}).",
         )
 
 
@@ -135,4 +107,4 @@ def stand_ins(loss: Loss, step: Transitions, reads: list[Read]) -> Iterator[Find
             return
 
 
-IN_THE_DATA = (unmoved_flags, overlapping_steps, unjoined_turns, unflagged_cuts, stand_ins)
+IN_THE_DATA = (unmoved_flags, overlapping_steps, unflagged_cuts, stand_ins)

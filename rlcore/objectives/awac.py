@@ -24,7 +24,7 @@ from rlcore.networks.actions import ActionSpace
 from rlcore.networks.network import Network
 from rlcore.networks.policy import policy_keys
 from rlcore.objectives.common import LossModule
-from rlcore.objectives.parts.bellman import TransitionKeys, bellman_loss, checked_distance
+from rlcore.objectives.parts.bellman import TransitionKeys, bellman_loss, checked_distance, or_expected
 from rlcore.objectives.parts.draws import draw, per_value
 from rlcore.objectives.value.registry import ValueEstimators
 
@@ -146,7 +146,9 @@ class AWACLoss(LossModule):
         """Return each ``Q_i`` of the stored action, along a first dimension."""
         if self._space is None:
             return critic.value(step.now)
-        return self._space.chosen(critic(step.now), step, steps, members=True)
+        values = critic(step.now)
+        chosen = self._space.chosen(values, step, steps, members=True)
+        return or_expected(step, chosen, values, self.actor) if steps is step else chosen
 
     def drawn_values(self, critic: Network, frame: Frame) -> Tensor:
         """Return ``min_i Q_i`` of each of the policy's draws, along a first dimension."""

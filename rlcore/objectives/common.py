@@ -273,7 +273,7 @@ class LossModule(TensorDictModuleBase):
 
     def write_priority(self, step: Transitions, error: Tensor) -> None:
         """Replace the batch's ``priority`` entry, the one change that a loss may make to it."""
-        replace_entry(step.batch, self.tensor_keys.priority, step.keep(error.detach()))
+        replace_entry(step.batch, self.tensor_keys.priority, step.states.keep(error.detach()))
 
     # What a user calls.
 

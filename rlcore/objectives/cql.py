@@ -202,7 +202,7 @@ class CQLLoss(LossModule):
         values = self._values(step)
         target = self.value_estimator.target(step, next_value, stored_q(self.critic, step))
         loss, errors = bellman_loss(step, values, target, self.loss_function)
-        return loss, {"td_error": step.keep_each(errors.square())}
+        return loss, {"td_error": step.states.keep_each(errors.square())}
 
     def _uniform(self, step: Transitions, policy: Policy, like: Tensor) -> tuple[Tensor, Tensor]:
         """Return uniform actions, and the log-density of each of their dimensions."""

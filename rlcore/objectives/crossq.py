@@ -132,7 +132,7 @@ class CrossQLoss(LossModule):
         next_value = lowest - self.alpha * per_value(step.next, log_prob, lowest)
         target = self.value_estimator.target(step, next_value, lambda: values.detach().amin(0))
         loss, errors = bellman_loss(step, values, target, self.loss_function)
-        return loss, {"td_error": step.keep(errors.abs().amax(0))}
+        return loss, {"td_error": step.states.keep(errors.abs().amax(0))}
 
     @overridable
     def alpha_loss(self, log_prob: Tensor, tensordict: Batch | None = None) -> Tensor:

@@ -92,9 +92,9 @@ class DDPGLoss(LossModule):
             next_value = self.critic.target.value(self.actor.target.run(step.next, acts=True))
         value = self.critic.value(step.now)
         target = self.value_estimator.target(step, next_value, stored_q(self.critic, step))
-        loss = step.reduce(distance_loss(value, target, self.loss_function))
+        loss = step.states.reduce(distance_loss(value, target, self.loss_function))
         value, target = value.detach(), target.detach()
-        error = step.keep((value - target).square())
+        error = step.states.keep((value - target).square())
         self.write_priority(step, (value - target).abs())
         maxima = {"pred_value_max": step.max(value), "target_value_max": step.max(target)}
         return loss, {"td_error": error, "pred_value": value, "target_value": target, **maxima}

@@ -19,7 +19,7 @@ from rlcore.functional.reduction import Reduction
 from rlcore.functional.value import Distance, distance_loss
 from rlcore.networks.actions import SpaceChoice
 from rlcore.objectives.common import LossModule
-from rlcore.objectives.parts.bellman import TransitionKeys, checked_distance
+from rlcore.objectives.parts.bellman import TransitionKeys, checked_distance, or_idle
 from rlcore.objectives.parts.greedy import GreedyQ
 from rlcore.objectives.value.registry import ValueEstimators
 
@@ -78,13 +78,13 @@ class DiscreteCQLLoss(LossModule):
         return {"loss_qvalue": loss_qvalue, "loss_cql": self.cql_loss(step)[0], **statistics}
 
     def _values(self, step: Transitions) -> Tensor:
-        return step.once("values", lambda: step.keep(self.critic(step.now)))
+        return step.once("values", lambda: step.states.keep(self.critic(step.now)))
 
     @term
     def value_loss(self, step: Transitions) -> Term:
         """Return the Bellman loss and its statistics, and write the priority."""
         q, values = self.greedy_q, self._values(step)
-        value = q.space.chosen(values, step, step)
+        value = or_idle(step, q.space.chosen(values, step, step), lambda: q.space.best(values))
         target = self.value_estimator.target(step, q.best_next(step), partial(q.taken_by_target, step))
         error = (value - target).detach().unsqueeze(-1)
         self.write_priority(step, error.abs())
@@ -94,7 +94,7 @@ class DiscreteCQLLoss(LossModule):
             "pred_value": step.sum(values.detach().where(legal, 0)) / step.sum(legal).clamp_min(1),
             "target_value": step.mean(target.detach()),
         }
-        return step.reduce(0.5 * distance_loss(value, target, self.loss_function)), statistics
+        return step.states.reduce(0.5 * distance_loss(value, target, self.loss_function)), statistics
 
     @term
     def cql_loss(self, step: Transitions) -> Term:

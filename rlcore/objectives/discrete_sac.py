@@ -27,7 +27,7 @@ from rlcore.networks.actions import ActionSpace, SpaceChoice
 from rlcore.networks.network import Network
 from rlcore.networks.policy import policy_keys
 from rlcore.objectives.common import LossModule
-from rlcore.objectives.parts.bellman import TransitionKeys, bellman_loss, checked_distance
+from rlcore.objectives.parts.bellman import TransitionKeys, bellman_loss, checked_distance, or_expected
 from rlcore.objectives.parts.temperature import TargetEntropy, Temperature, alpha_attribute, target_entropy_attribute
 from rlcore.objectives.value.registry import ValueEstimators
 
@@ -149,7 +149,9 @@ class DiscreteSACLoss(LossModule):
         """Return the critics' loss, and ``td_error``."""
 
         def taken(critic: Network, steps: Reducer) -> Tensor:
-            return self._space.chosen(critic(step.now), step, steps, members=True)
+            values = critic(step.now)
+            chosen = self._space.chosen(values, step, steps, members=True)
+            return or_expected(step, chosen, values, self.actor) if steps is step else chosen
 
         with torch.no_grad():
             ahead = step.next_or_now(each_agent=False) if self.skip_done_states else step.next

@@ -89,7 +89,7 @@ class DQNLoss(LossModule):
         target = self.value_estimator.target(step, q.best_next(step), partial(q.taken_by_target, step))
         error = distance_loss(value, target, self.loss_function)
         self.write_priority(step, (value.detach() - target).abs().unsqueeze(-1))
-        return {"loss": step.reduce(error)}
+        return {"loss": step.states.reduce(error)}
 
     def list_outputs(self) -> list[Key]:
         return ["loss"]
@@ -167,7 +167,7 @@ class DistributionalDQNLoss(LossModule):
         losses = [self._cross_entropy(step, *branch) for branch in zip(*branches, strict=True)]
         loss = losses[0] if len(losses) == 1 else torch.stack(losses).mean(0)
         self.write_priority(step, loss.unsqueeze(-1))
-        return {"loss": step.reduce(loss)}
+        return {"loss": step.states.reduce(loss)}
 
     def _cross_entropy(
         self, step: Transitions, log_probs: Tensor, action: Tensor, ranking: Tensor, next_log_probs: Tensor
@@ -175,17 +175,22 @@ class DistributionalDQNLoss(LossModule):
         def of_action(of_all: Tensor, index: Tensor) -> Tensor:
             return of_all.gather(-1, index.unsqueeze(-2).expand(*of_all.shape[:-1], 1)).squeeze(-1)
 
+        def best(of_all: Tensor) -> Tensor:
+            probs = of_all.exp()
+            # An illegal action has no mass, and so a mean of zero that could beat the legal ones.
+            means = (probs * support.unsqueeze(-1)).sum(-2).where(probs.sum(-2) > 0.5, -torch.inf)
+            return means.argmax(-1, keepdim=True)
+
         support = cast(Tensor, self.value_network.support).to(log_probs.dtype)
         taken = action_index(action, log_probs[..., 0, :].shape, self.action_space != "categorical")
         with torch.no_grad():
-            probs = ranking.exp()
-            # An illegal action has no mass, and so a mean of zero that could beat the legal ones.
-            means = (probs * support.unsqueeze(-1)).sum(-2).where(probs.sum(-2) > 0.5, -torch.inf)
-            next_probs = of_action(next_log_probs, means.argmax(-1, keepdim=True)).exp()
+            if step.masks.acting is not None:  # A bootstrap reads the best action, also where none is taken.
+                taken = torch.where(step.acted.live(taken), taken, best(log_probs))
+            next_probs = of_action(next_log_probs, best(ranking)).exp()
             atoms = self.value_estimator.target(step, widen(support).expand_as(next_probs), outcomes=True)
             # After a termination all mass moves to the reward, wherever it was.
             ended = expand(step.terminated, next_probs.shape, "terminated")
-            target = step.keep(project(atoms, next_probs.masked_fill(ended, 1 / len(support)), support))
+            target = step.states.keep(project(atoms, next_probs.masked_fill(ended, 1 / len(support)), support))
         return -(target * of_action(log_probs, taken).masked_fill(target == 0, 0)).sum(-1)
 
     def list_outputs(self) -> list[Key]:

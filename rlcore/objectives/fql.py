@@ -150,8 +150,10 @@ class FQLLoss(LossModule):
             next_value = self._target_value(step.next.with_action(action))
             target = self.value_estimator.target(step, next_value, lambda: self._target_value(step.now))
         errors = ensemble_distance(self.critic.value(step.now), target, "l2")
-        statistics = {"td_error": step.keep(errors.detach().amax(0)), "target_value": step.keep(target)}
-        return self.reduce_loss(errors.mean(0), step), statistics
+        statistics = {"td_error": step.states.keep(errors.detach().amax(0)), "target_value": step.keep(target)}
+        valued = step.with_results()
+        valued.restrict(step.states.mask)
+        return self.reduce_loss(errors.mean(0), valued), statistics
 
     @overridable
     def reduce_loss(self, loss: Tensor, tensordict: Batch, *, reduction: Reduction | None = None) -> Tensor:

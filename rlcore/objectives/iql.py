@@ -28,7 +28,7 @@ from rlcore.networks.actions import ActionSpace, SpaceChoice
 from rlcore.networks.network import Network
 from rlcore.networks.policy import policy_keys
 from rlcore.objectives.common import LossModule
-from rlcore.objectives.parts.bellman import TransitionKeys, bellman_loss, checked_distance
+from rlcore.objectives.parts.bellman import TransitionKeys, bellman_loss, checked_distance, or_idle
 from rlcore.objectives.parts.options import IQLOptions
 from rlcore.objectives.value.registry import ValueEstimators
 
@@ -141,7 +141,7 @@ class IQLLoss(LossModule):
     @term
     def value_loss(self, step: Transitions) -> Term:
         """Return the value network's loss."""
-        return step.reduce(self.loss_value_diff(self._advantage(step), self.expectile)), {}
+        return step.states.reduce(self.loss_value_diff(self._advantage(step), self.expectile)), {}
 
     @staticmethod
     def loss_value_diff(diff: Tensor, expectile: Number = 0.8) -> Tensor:
@@ -156,7 +156,7 @@ class IQLLoss(LossModule):
         lowest = torch.no_grad()(lambda: self._taken(step, self.critic.target, step.acted).amin(0))
         target = self.value_estimator.target(step, next_value, lowest)
         loss, errors = bellman_loss(step, self._taken(step, self.critic, step), target, self.loss_function)
-        return loss, {"td_error": step.keep_each(errors.square())}
+        return loss, {"td_error": step.states.keep_each(errors.square())}
 
     def pack_outputs(self, outputs: Outputs, size: torch.Size) -> TensorDict:
         return with_summaries(outputs, self.reduction, self.scalar_output_mode, size)
@@ -193,4 +193,6 @@ class DiscreteIQLLoss(IQLLoss):
         self.refuse_changes("action_space")
 
     def _taken(self, step: Transitions, critic: Network, steps: Reducer) -> Tensor:
-        return self._space.chosen(critic(step.now), step, steps, members=True)
+        values = critic(step.now)
+        taken = self._space.chosen(values, step, steps, members=True)
+        return or_idle(step, taken, lambda: self._space.best(values), members=True) if steps is step else taken

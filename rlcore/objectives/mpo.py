@@ -28,7 +28,7 @@ from rlcore.networks.distributions import Discrete, Gaussian
 from rlcore.networks.network import Network
 from rlcore.networks.policy import policy_keys
 from rlcore.objectives.common import LossModule
-from rlcore.objectives.parts.bellman import TransitionKeys, checked_distance
+from rlcore.objectives.parts.bellman import TransitionKeys, checked_distance, or_idle
 from rlcore.objectives.value.registry import ValueEstimators
 
 __all__ = ["MPOLoss"]
@@ -148,7 +148,7 @@ class MPOLoss(LossModule):
         self.write_priority(step, (value - target).abs())
         return {
             "loss_actor": step.reduce(penalty - fit),
-            "loss_qvalue": step.reduce(distance_loss(value, target, self.loss_function)),
+            "loss_qvalue": step.states.reduce(distance_loss(value, target, self.loss_function)),
             "loss_temperature": step.reduce(dual),
             "loss_alpha": step.reduce(slack),
             "temperature": temperature.detach(),
@@ -204,7 +204,9 @@ class MPOLoss(LossModule):
         if not isinstance(old, Discrete):
             return critic.value(step.now)
         action = step.action_at(self.tensor_keys.action, steps)
-        return steps.keep(old.pick(critic(step.now), action, None if steps is step else step.mask))
+        values = critic(step.now)
+        taken = steps.keep(old.pick(values, action, None if steps is step else step.mask))
+        return or_idle(step, taken, lambda: old.expectation(values)) if steps is step else taken
 
     def list_outputs(self) -> list[Key]:
         return ["loss_actor", "loss_qvalue", "loss_temperature", "loss_alpha", "temperature", "kl_mean", "kl_std"]

@@ -88,7 +88,8 @@ class MunchausenDQNLoss(LossModule):
         self.refuse_changes("action_space", "delay_value")
 
     def compute(self, step: Transitions) -> Outputs:
-        space, value = self.greedy_q.space, self.greedy_q.taken(step)
+        space = self.greedy_q.space
+        value = self.greedy_q.taken(step, lambda values: self.temperature * space.soft_best(values / self.temperature))
         with torch.no_grad():
             now, ahead = self.critic.target(step.now), self.critic.target(step.next)
             step.layout.observe(ahead)
@@ -98,7 +99,7 @@ class MunchausenDQNLoss(LossModule):
         # A return of several steps stands in for V' = Q' - log_pi, so it is estimated as that and then shifted back.
         target = self.value_estimator.target(step, next_soft, lambda: soft, bonus=bonus) + log_pi
         self.write_priority(step, (value - target).abs().unsqueeze(-1))
-        return {"loss": step.reduce(distance_loss(value, target, self.loss_function))}
+        return {"loss": step.states.reduce(distance_loss(value, target, self.loss_function))}
 
     def critic_for_estimator(self) -> None:
         return None

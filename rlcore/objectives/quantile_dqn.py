@@ -22,7 +22,7 @@ from rlcore.modules import ImplicitQuantiles
 from rlcore.networks.actions import ActionSpace
 from rlcore.networks.network import Network
 from rlcore.objectives.common import LossModule
-from rlcore.objectives.parts.bellman import TransitionKeys
+from rlcore.objectives.parts.bellman import TransitionKeys, or_idle
 from rlcore.objectives.value.registry import ValueEstimators
 
 __all__ = ["QuantileDQNLoss"]
@@ -106,16 +106,19 @@ class QuantileDQNLoss(LossModule):
         self.refuse_changes("delay_value", *([] if delay_value else ["double_dqn"]))
 
     def compute(self, step: Transitions) -> Outputs:
-        quantiles, fractions, _ = self._run(self.critic, step.now)
+        quantiles, fractions, values = self._run(self.critic, step.now)
         with torch.no_grad():
             ahead, _, ranking = self._run(self.critic.target, step.next)
             ranking = self._run(self.critic, step.next)[2] if self.double_dqn else ranking
             best = _of_action(ahead, ranking.argmax(-1, keepdim=True))
         stored = torch.no_grad()(lambda: self._taken(step, self._run(self.critic.target, step.now)[0], step.acted))
         target = self.value_estimator.target(step, best, stored, outcomes=True)
-        loss, error = quantile_huber(self._taken(step, quantiles, step), target, fractions, _checked(self.kappa))
+        taken = or_idle(
+            step, self._taken(step, quantiles, step), lambda: _of_action(quantiles, values.argmax(-1, True))
+        )
+        loss, error = quantile_huber(taken, target, fractions, _checked(self.kappa))
         self.write_priority(step, error.unsqueeze(-1))
-        return {"loss": step.reduce(loss * quantiles.shape[-2])}
+        return {"loss": step.states.reduce(loss * quantiles.shape[-2])}
 
     def _run(self, network: Network, frame: Frame) -> tuple[Tensor, Tensor | None, Tensor]:
         """Return the quantiles, their fractions and the action values, all of one call."""

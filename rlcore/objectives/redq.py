@@ -135,7 +135,7 @@ class REDQLoss(LossModule):
         bounded_alpha = alpha * (self.log_alpha - self.log_alpha.detach()).exp()  # Learns at its bounds too.
         return {
             "loss_actor": step.reduce_each(alpha * log_prob - actor_values),
-            "loss_qvalue": step.reduce_each(ensemble_distance(values, target, self.loss_function)),
+            "loss_qvalue": step.states.reduce_each(ensemble_distance(values, target, self.loss_function)),
             "loss_alpha": step.reduce_each(-gap * bounded_alpha),
             "alpha": alpha,
             "entropy": -step.mean(both.mean(0)),

@@ -177,9 +177,9 @@ class SACLoss(LossModule):
             next_value = state_critic.target.value(ahead)
         values = self.critic.value(step.now)
         target = self.value_estimator.target(step, next_value, stored_q(self.critic, step))
-        share = step.shares(any_to(step.live(target), step.ndim), len(values))
+        share = step.shares(any_to(step.states.live(target), step.ndim), len(values))
         value = values.gather(0, align(share, target.shape, "the mask").expand_as(target)[None])[0]
-        loss = step.reduce(distance_loss(value, target, self.loss_function))
+        loss = step.states.reduce(distance_loss(value, target, self.loss_function))
         return loss, {"td_error": (value - target).detach().square()}
 
     @term
@@ -187,7 +187,7 @@ class SACLoss(LossModule):
         """Return the value network's loss."""
         with torch.no_grad():
             target, _ = self.soft_value(step.now, self.actor.target, self.critic.target)
-        return step.reduce(distance_loss(self._state_critic().value(step.now), target, self.loss_function)), {}
+        return step.states.reduce(distance_loss(self._state_critic().value(step.now), target, self.loss_function)), {}
 
     def _state_critic(self) -> Network:
         if self.state_critic is None:

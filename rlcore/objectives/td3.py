@@ -166,7 +166,7 @@ class TD3Loss(LossModule):
         target = self.value_estimator.target(step, next_value, stored_q(self.critic, step))
         loss, errors = bellman_loss(step, values, target, self.loss_function)
         statistics = {"next_state_value": next_value, "pred_value": values.detach(), "target_value": target.detach()}
-        return loss, {"td_error": step.keep_each(errors.square()), **statistics}
+        return loss, {"td_error": step.states.keep_each(errors.square()), **statistics}
 
     def list_outputs(self) -> list[Key]:
         return [

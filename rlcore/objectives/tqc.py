@@ -97,4 +97,4 @@ class TQCLoss(SACLoss):
         """Return the critics' loss, and ``td_error``."""
         target = self.compute_target(step)
         loss, errors = quantile_huber(self.critic(step.now), target)
-        return step.reduce(loss.sum(0)), {"td_error": errors.amax(0)}
+        return step.states.reduce(loss.sum(0)), {"td_error": errors.amax(0)}

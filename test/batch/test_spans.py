@@ -178,16 +178,6 @@ def test_each_move_leads_to_the_same_players_next_and_an_unfinished_one_is_left_
     assert ahead["mask"][mover][[0, 1, 2, 5]].all()
 
 
-def test_check_finds_a_one_step_loss_on_unjoined_turns_only():
-    batch = game([0, 1, 0, 1, 0, 1], [[0.0, 0.0]] * 5, [0, 0, 0, 0, 1])
-    loss = objectives.DQNLoss(toy.q_network("players"), delay_value=False)
-    loss.set_keys(action=("players", "action"), action_value=("players", "action_value"), reward=("players", "reward"))
-    assert kinds(loss, batch) == ["unread_mask"]
-    loss.set_group("players")
-    assert kinds(loss, batch) == kinds(loss, batch[torch.randperm(5)]) == ["unjoined_turns"]
-    assert kinds(loss, rlcore.join_turns(batch, "players")) == []
-
-
 def test_join_turns_refuses():
     batch = game([0, 1, 0, 1], [[0.0, 0.0]] * 3, [0, 0, 1])
     with pytest.raises(KeyError, match=r'join_turns: no \("players", "mask"\).*use_mask'):

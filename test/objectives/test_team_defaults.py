@@ -108,3 +108,73 @@ def test_a_groups_mask_counts_with_set_keys_alone(name):
         torch.manual_seed(0)
         results.append(loss.terms_of(loss(batch.clone())))
     assert_close(*results)
+
+
+def dying(discrete):
+    """Agent 0 takes 1 and ends the game, or dies and earns the team 5 five steps later. Observations count the steps."""
+    times, dies = torch.tensor([0, 0, 1, 2, 3, 4, 5]), torch.tensor([0, 1, 1, 1, 1, 1, 1])
+    seen, later = (torch.eye(7)[t][:, None].expand(7, 2, 7) for t in (times, times + 1))
+    acts, acts_next = (torch.stack([alive, torch.ones(7) > 0], 1) for alive in (times == 0, dies == 0))
+    first = dies * (times == 0)
+    action = torch.stack([first, torch.zeros_like(first)], 1)
+    done = torch.tensor([1, 0, 0, 0, 0, 0, 1]).bool()[:, None]
+    now = TensorDict(
+        observation=seen, mask=acts, action=action if discrete else action[..., None].float(), batch_size=[7, 2]
+    )
+    ahead = {
+        "agents": TensorDict(observation=later, mask=acts_next, batch_size=[7, 2]),
+        "done": done,
+        "terminated": done,
+    }
+    ahead["reward"] = torch.tensor([1.0, 0, 0, 0, 0, 0, 5])[:, None]
+    return TensorDict(agents=now, next=ahead, batch_size=[7]).clone()
+
+
+def table(key, outputs=2):
+    return Module(rl.MultiAgentMLP(7, outputs, 2, centralized=False, share_params=False, depth=0), [OBSERVATION], [key])
+
+
+def chooser():
+    logits = ("agents", "logits")
+    actor = rl.ProbabilisticActor(table(logits), [logits], [ACTION], distribution_class=torch.distributions.Categorical)
+    return actor.requires_grad_(False)
+
+
+def additive():
+    net = rl.MultiAgentMLP(8, 1, 2, centralized=False, share_params=False, depth=0)
+    actor = table(ACTION, 1).requires_grad_(False)
+    for weight in actor.parameters():
+        weight.zero_()
+    return actor, Module(net, [OBSERVATION, ACTION], [Q])
+
+
+VALUES, INDEX = ("agents", "action_value"), {"action_space": "categorical"}
+DYING = {
+    "dqn": lambda: O.DQNLoss(table(VALUES), **INDEX),
+    "discrete sac": lambda: O.DiscreteSACLoss(
+        chooser(),
+        table(VALUES),
+        num_actions=2,
+        alpha_init=1e-6,
+        fixed_alpha=True,
+        num_qvalue_nets=1,
+        loss_function="l2",
+        **INDEX,
+    ),
+    "coma": lambda: O.COMALoss(chooser(), table(VALUES)),
+    "ddpg": lambda: O.DDPGLoss(*additive()),
+    "td3": lambda: O.TD3Loss(*additive(), bounds=(-1, 1), policy_noise=0, loss_function="l2"),
+    "maddpg": lambda: O.MADDPGLoss(*additive()),
+}
+
+
+@pytest.mark.parametrize("name", DYING)
+def test_an_agent_that_dies_is_credited_with_its_teams_later_reward(name):
+    loss, is_discrete = DYING[name](), name in ("dqn", "discrete sac", "coma")
+    loss.set_group("agents"), loss.make_value_estimator("td0", gamma=0.9)
+    learner, batch = Learner(loss, lr=0.05, target_updater=O.SoftUpdate(loss, tau=0.2)), dying(is_discrete)
+    for update in range(500):
+        learner.lr = 0.05 * (1 - update / 500)
+        learner.step(batch)
+    found = loss.critic.module(batch.clone())[VALUES if is_discrete else Q][1, 0, -1]
+    assert_close(found.item(), 5 * 0.9**5, rtol=0, atol=0.03)

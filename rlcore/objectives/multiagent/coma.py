@@ -21,9 +21,10 @@ from rlcore.functional.reduction import Reduction
 from rlcore.functional.shapes import InputError, expand
 from rlcore.functional.value import Distance, distance_loss
 from rlcore.networks.calling import reads
+from rlcore.networks.distributions import Discrete
 from rlcore.networks.policy import policy_keys
 from rlcore.objectives.common import LossModule
-from rlcore.objectives.parts.bellman import TransitionKeys, checked_distance
+from rlcore.objectives.parts.bellman import TransitionKeys, checked_distance, or_idle
 from rlcore.objectives.parts.entropy_bonus import entropy_terms
 from rlcore.objectives.parts.joint_actions import enter_group, stored_one_hot, team_inputs
 from rlcore.objectives.parts.utilities import of_action
@@ -106,6 +107,7 @@ class COMALoss(LossModule):
         values = self.critic(now)
         value = step.keep(of_action(values, action))
         advantage = step.keep(value - policy.discrete.expectation(values)).detach()
+        value = or_idle(step, value, lambda: Discrete(policy.log_probs.detach(), False).expectation(values))
 
         with torch.no_grad():
             ahead = self.actor.policy(step.next)
@@ -121,7 +123,7 @@ class COMALoss(LossModule):
         return {
             "loss_objective": step.reduce(-advantage * policy.log_prob()),
             **entropy_terms(step, policy.entropy(), self.entropy_coeff),
-            "loss_critic": step.reduce(distance_loss(value, target, self.loss_function)),
+            "loss_critic": step.states.reduce(distance_loss(value, target, self.loss_function)),
         }
 
     def with_teammates(self, frame: Frame, action: Tensor) -> Frame:

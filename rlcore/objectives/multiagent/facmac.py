@@ -122,7 +122,7 @@ class FACMACLoss(LossModule):
         utilities = step.acted.keep(self.critic.frozen.value(showing(acted, action)))
         return {
             "loss_actor": step.reduce(-mix(self.mixer.frozen, step.now, local_value=utilities)),
-            "loss_value": step.reduce(distance_loss(value, target, self.loss_function)),
+            "loss_value": step.states.reduce(distance_loss(value, target, self.loss_function)),
             "pred_value": step.mean(value.detach()),
             "target_value": step.mean(target.detach()),
         }

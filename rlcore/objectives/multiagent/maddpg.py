@@ -106,7 +106,7 @@ class MADDPGLoss(LossModule):
         self.write_priority(step, (value - target).abs())
         return {
             "loss_actor": step.reduce(-own_values(self.critic.frozen, acted, own, stored)),
-            "loss_value": step.reduce(distance_loss(value, target, self.loss_function)),
+            "loss_value": step.states.reduce(distance_loss(value, target, self.loss_function)),
             "pred_value": step.mean(value.detach()),
             "target_value": step.mean(target.detach()),
         }

@@ -102,7 +102,7 @@ class QMixerLoss(LossModule):
         reward = team_reward(step, value, self.reward_aggregation)
         target = self.value_estimator.target(step, next_value, current, reward=reward)
         self.write_priority(step, (value.detach() - target).abs().unsqueeze(-1))
-        return {"loss": step.reduce(distance_loss(value, target, self.loss_function))}
+        return {"loss": step.states.reduce(distance_loss(value, target, self.loss_function))}
 
     def critic_for_estimator(self) -> nn.Module | None:
         modules = self.network_modules()[:2]

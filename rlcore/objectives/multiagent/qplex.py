@@ -104,7 +104,7 @@ class QPLEXLoss(LossModule):
         reward = team_reward(step, value, self.reward_aggregation)
         target = self.value_estimator.target(step, next_value, current, reward=reward)
         self.write_priority(step, (value - target).abs().unsqueeze(-1))
-        return {"loss": step.reduce(distance_loss(value, target, self.loss_function))}
+        return {"loss": step.states.reduce(distance_loss(value, target, self.loss_function))}
 
     def list_inputs(self) -> list[Key]:
         return team_inputs(self, "local_value", "local_advantage")

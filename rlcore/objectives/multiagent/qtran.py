@@ -115,7 +115,7 @@ class QTRANLoss(LossModule):
         gap = sum_to(of_action(values, action), step.ndim) - joint.detach() + offset
         self.write_priority(step, (joint - target).abs().unsqueeze(-1))
         return {
-            "loss_td": step.reduce(distance_loss(joint, target, self.loss_function)),
+            "loss_td": step.states.reduce(distance_loss(joint, target, self.loss_function)),
             "loss_opt": step.reduce(self.opt_coeff * gap_at_best.square()),
             "loss_nopt": step.reduce(self.nopt_coeff * gap.clamp_max(0).square()),
         }

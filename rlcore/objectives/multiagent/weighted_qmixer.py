@@ -126,8 +126,8 @@ class WeightedQMixerLoss(LossModule):
         weight = torch.where(matters, 1, self.alpha.to(mixed.dtype))
         self.write_priority(step, (mixed - target).abs().unsqueeze(-1))
         return {
-            "loss_mixed": step.reduce(weight * error),
-            "loss_joint": step.reduce(distance_loss(joint, target, self.loss_function)),
+            "loss_mixed": step.states.reduce(weight * error),
+            "loss_joint": step.states.reduce(distance_loss(joint, target, self.loss_function)),
             "weight": step.mean(weight),
         }
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -47,4 +48,27 @@ def stored_q(critic: Network, step: Transitions) -> Supplier:
 
 def bellman_loss(step: Transitions, values: Tensor, target: Tensor, distance: Distance) -> tuple[Tensor, Tensor]:
     """Return ``sum_i d(Q_i, target)`` over an ensemble, reduced, and each member's detached error."""
-    return step.reduce(ensemble_distance(values, target, distance).sum(0)), values.detach() - target.detach()
+    return step.states.reduce(ensemble_distance(values, target, distance).sum(0)), values.detach() - target.detach()
+
+
+def or_idle(step: Transitions, taken: Tensor, idle: Callable[[], Tensor], members: bool = False) -> Tensor:
+    """Return the value that a Bellman error trains. ``members`` says that the first dimension is an ensemble's.
+
+    That is Q of the action that was ``taken``. Where an agent waits or is dead it took none, but an earlier step still
+    bootstraps from this one. There it is ``idle``: what that bootstrap makes of the values of all actions.
+    """
+    if step.masks.acting is None:
+        return taken
+    value = torch.where(step.acted.live(taken[0] if members else taken), taken, idle())
+    return step.states.keep_each(value) if members else step.states.keep(value)
+
+
+def or_expected(step: Transitions, taken: Tensor, values: Tensor, actor: Network) -> Tensor:
+    """``or_idle`` for an ensemble whose bootstrap is the mean of its ``values`` under a categorical policy."""
+
+    def expected() -> Tensor:
+        with torch.no_grad():
+            head = actor.policy(step.now).discrete
+        return torch.stack([head.expectation(one) for one in values])
+
+    return or_idle(step, taken, expected, members=True)

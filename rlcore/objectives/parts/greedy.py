@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import cast
 
 import torch
@@ -14,6 +15,7 @@ from rlcore.functional.shapes import InputError
 from rlcore.networks.actions import ActionSpace, SpaceChoice
 from rlcore.networks.calling import writes
 from rlcore.objectives.common import LossModule
+from rlcore.objectives.parts.bellman import or_idle
 
 
 class GreedyQ:
@@ -57,9 +59,10 @@ class GreedyQ:
             )
         self._double_dqn = double
 
-    def taken(self, step: Transitions) -> Tensor:
-        """Return Q(s, a) of the stored action."""
-        return self.space.chosen(self.network(step.now), step, step)
+    def taken(self, step: Transitions, worth: Callable[[Tensor], Tensor] | None = None) -> Tensor:
+        """Return Q(s, a) of the stored action; where none was taken, the state's ``worth``, by default the best value."""
+        values = self.network(step.now)
+        return or_idle(step, self.space.chosen(values, step, step), lambda: (worth or self.space.best)(values))
 
     def taken_by_target(self, step: Transitions) -> Tensor:
         """Return Q'(s, a), wherever an action was taken."""
