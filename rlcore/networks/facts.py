@@ -16,6 +16,7 @@ from rlcore.functional.host import note_one_off
 from rlcore.networks.call import Call, has_noisy_weights
 from rlcore.networks.calling import samplers, state_keys
 from rlcore.networks.direct import strays
+from rlcore.networks.direct.known import keeps_agents_apart
 from rlcore.networks.direct.replicas import Changes, Replica
 from rlcore.networks.failures import FAILURES
 from rlcore.networks.job import Job
@@ -58,6 +59,7 @@ class Facts:
         self.known = behaviours[0] if all(one == behaviours[0] for one in behaviours) else None
         self.is_plain = self.known is not None and not self.known.mixes_steps and not members.unbuilt
         self.is_stock = self.known is not None and not any(map(declarations, self._modules))
+        self.keeps_agents_apart = self.is_stock and all(map(keeps_agents_apart, self._modules))
         self.tested: dict[Hashable, tuple[Behaviour, int]] = {}
         self.noisy = any(map(has_noisy_weights, self._modules))
         self.samplers = samplers(members.first)

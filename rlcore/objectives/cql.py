@@ -171,7 +171,7 @@ class CQLLoss(LossModule):
     @term
     def actor_loss(self, step: Transitions) -> Term:
         """Return SAC's actor loss, and the log-probability of the actions that it drew."""
-        value, log_prob = value_of_draw(self.actor, step.now, lowest_of(self.critic.frozen), self.alpha)
+        value, log_prob = value_of_draw(self.actor, self.critic, step.now, lowest_of(self.critic.frozen), self.alpha)
         return step.reduce(self.alpha * log_prob - value), {self.tensor_keys.log_prob: log_prob.detach()}
 
     @term

@@ -112,7 +112,7 @@ class CrossQLoss(LossModule):
     def actor_loss(self, step: Transitions) -> Term:
         """Return the actor's loss, and the ``log_prob`` of the actions that it drew."""
         critics = self.critic.frozen.in_eval_mode(but=self.actor)  # The actor's layers are being trained.
-        value, log_prob = value_of_draw(self.actor, step.now, lowest_of(critics), self.alpha)
+        value, log_prob = value_of_draw(self.actor, self.critic, step.now, lowest_of(critics), self.alpha)
         return step.reduce(self.alpha * log_prob - value), {"log_prob": log_prob.detach()}
 
     @term

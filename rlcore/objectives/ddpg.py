@@ -19,6 +19,7 @@ from rlcore.functional.value import Distance, distance_loss
 from rlcore.networks.calling import reads
 from rlcore.objectives.common import LossModule
 from rlcore.objectives.parts.bellman import TransitionKeys, checked_distance, stored_q
+from rlcore.objectives.parts.own_climb import own_climb
 from rlcore.objectives.value.registry import ValueEstimators
 
 __all__ = ["DDPGLoss"]
@@ -32,8 +33,8 @@ class DDPGLoss(LossModule):
         loss_actor = -Q(s, mu(s))
 
     Reads the networks' inputs, reward and flags. Writes ``td_error``. Also returns ``pred_value``,
-    ``target_value`` and their maxima. The paper has ``delay_actor=True``. In a team, every actor climbs the mean of
-    all agents' values, as in TorchRL. In ``MADDPGLoss`` each climbs its own.
+    ``target_value`` and their maxima. The paper has ``delay_actor=True``. Agents with rewards of their own each
+    climb their own value.
 
     >>> from rlcore import toy
     >>> from rlcore.objectives import SoftUpdate
@@ -83,7 +84,7 @@ class DDPGLoss(LossModule):
     @term
     def loss_actor(self, step: Transitions) -> Term:
         """Return the actor's loss."""
-        return step.reduce(-self.critic.frozen.value(self.actor.run(step.now, acts=True))), {}
+        return step.reduce(-own_climb(self.critic, self.critic.frozen.value, self.actor.run(step.now, acts=True))), {}
 
     @term
     def loss_value(self, step: Transitions) -> Term:

@@ -114,7 +114,7 @@ class REDQLoss(LossModule):
         subset = step.from_first_rank(torch.randperm(self.num_qvalue_nets, device=alpha.device)[: self.sub_sample_len])
         noise: dict[Key, Tensor] = {"_eps_gSDE": alpha.new_zeros(step.batch_size)} if self.gSDE else {}
         now = step.now.with_entries(noise)
-        actor_values, log_prob = value_of_draw(self.actor, now, self.critic.frozen.value, alpha, lead=1)
+        actor_values, log_prob = value_of_draw(self.actor, self.critic, now, self.critic.frozen.value, alpha, lead=1)
         with torch.no_grad():
             acted, next_log_prob = draw(self.actor, step.next.with_entries(noise))
             lowest = self.critic.target.value(acted, members=subset).amin(0)

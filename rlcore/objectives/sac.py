@@ -139,7 +139,9 @@ class SACLoss(LossModule):
     def soft_value(self, frame: Frame, actor: Network, critic: Network) -> tuple[Tensor, Tensor]:
         """Return ``min_i Q_i(s, a~) - alpha log pi(a~ | s)`` of a drawn action, and its log-probability."""
         alpha, is_climbed = self.alpha, self.climb_own_value and torch.is_grad_enabled()
-        value, log_prob = value_of_draw(actor, frame, (own_lowest_of if is_climbed else lowest_of)(critic), alpha)
+        value, log_prob = value_of_draw(
+            actor, self.critic, frame, (own_lowest_of if is_climbed else lowest_of)(critic), alpha
+        )
         return torch.addcmul(value, log_prob, alpha, value=-1), log_prob
 
     def next_states(self, step: Transitions) -> Frame:

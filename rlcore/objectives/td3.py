@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Unpack
 
 import torch
@@ -29,6 +30,7 @@ from rlcore.networks.specs import Bound, action_bounds, as_bounds, fit_bound
 from rlcore.objectives.common import LossModule
 from rlcore.objectives.parts.bellman import TransitionKeys, bellman_loss, checked_distance, stored_q
 from rlcore.objectives.parts.options import TD3Options
+from rlcore.objectives.parts.own_climb import own_climb
 from rlcore.objectives.value.registry import ValueEstimators
 
 __all__ = ["TD3BCLoss", "TD3Loss"]
@@ -142,7 +144,7 @@ class TD3Loss(LossModule):
     def actor_loss(self, step: Transitions) -> Term:
         """Return the actor's loss, and every critic's value of its actions."""
         acted = self.actor.run(step.now, acts=True)
-        values = self.critic.frozen.value(acted, members=[0])
+        values = own_climb(self.critic, partial(self.critic.frozen.value, members=[0]), acted, lead=1)
         loss = step.reduce(values.squeeze(0)).neg()
         with torch.no_grad():
             others = [self.critic.value(acted, range(1, self.num_qvalue_nets))] if self.num_qvalue_nets > 1 else []
@@ -217,7 +219,7 @@ class TD3BCLoss(TD3Loss):
     def actor_loss(self, step: Transitions) -> Term:
         """Return the actor's loss and its parts."""
         acted = self.actor.run(step.now, acts=True)
-        value = self.critic.frozen.value(acted, members=[0]).squeeze(0)
+        value = own_climb(self.critic, partial(self.critic.frozen.value, members=[0]), acted, lead=1).squeeze(0)
         errors = distance_loss(widen(self.actor.written(acted, "action")), widen(step.action), "l2")
         cloning = step.reduce(errors, "mean", prioritised=False)
         lmbd = self.alpha.to(value.dtype) / step.mean(value.detach().abs()).clamp_min(1e-12)

@@ -68,7 +68,7 @@ class TQCLoss(SACLoss):
             step.layout.observe(quantiles, lead=1)
             return quantiles.mean((0, -1))
 
-        value, log_prob = value_of_draw(self.actor, step.now, mean_value, self.alpha)
+        value, log_prob = value_of_draw(self.actor, self.critic, step.now, mean_value, self.alpha)
         return step.reduce(self.alpha * log_prob - value), {"log_prob": log_prob.detach()}
 
     def _lowest(self, quantiles: Tensor) -> Tensor:

@@ -6,10 +6,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from networks import zoo
 from stored import read_batch
 from tensordict import TensorDict
 from tensordict.nn import InteractionType, set_interaction_type
 from tensordict.nn import TensorDictModule as Module
+from torch import nn
 from torch.testing import assert_close
 from torchrl import modules as rl
 
@@ -178,3 +180,32 @@ def test_an_agent_that_dies_is_credited_with_its_teams_later_reward(name):
         learner.step(batch)
     found = loss.critic.module(batch.clone())[VALUES if is_discrete else Q][1, 0, -1]
     assert_close(found.item(), 5 * 0.9**5, rtol=0, atol=0.03)
+
+
+class ZeroSum(nn.Module):
+    """The first agent's value is the sum of both actions, and the second's is its opposite."""
+
+    def __init__(self):
+        super().__init__()
+        self.gain = nn.Parameter(torch.ones(()))
+
+    def forward(self, observation, action):
+        return self.gain * action.sum((-2, -1), keepdim=True) * torch.tensor([[1.0], [-1.0]])
+
+
+@pytest.mark.parametrize("name", ["DDPGLoss", "TD3Loss", "SACLoss", "CrossQLoss", "REDQLoss", "CQLLoss"])
+@pytest.mark.parametrize("size", [(2,), (4, 6)])
+def test_rivals_each_climb_their_own_value(name, size):
+    is_drawn, loc, scale = name not in ("DDPGLoss", "TD3Loss"), ("agents", "loc"), ("agents", "scale")
+    net = zoo.Net(
+        lambda m, x: (m.mean + 0 * x[..., :2], 1e-3 + 0 * x[..., :2])[: 1 + is_drawn],
+        mean=nn.Parameter(torch.zeros(2, 1)),
+    )
+    actor = Module(net, [OBSERVATION], [loc, scale] if is_drawn else [ACTION])
+    options = {"alpha_init": 1e-9} if is_drawn else {"bounds": (-1, 1)} if name == "TD3Loss" else {}
+    if is_drawn:
+        actor = rl.ProbabilisticActor(actor, [loc, scale], [ACTION], distribution_class=rl.TanhNormal)
+    loss = getattr(O, name)(actor, Module(ZeroSum(), [OBSERVATION, ACTION], [Q]), **options)
+    loss.set_group("agents")
+    loss(team_batch(2, size, False))["loss_actor"].mean().backward()
+    assert_close(net.mean.grad, torch.tensor([[-1.0], [1.0]]), rtol=1e-3, atol=0)

@@ -74,3 +74,22 @@ def is_known(layer: Any, kinds: Collection[type]) -> bool:
 def fixes_the_batch(module: nn.Module) -> bool:
     """Say whether a known layer names the size of a leading dimension."""
     return any(isinstance(layer, nn.Unflatten) and layer.dim == 0 for layer in module.modules())
+
+
+def keeps_agents_apart(module: nn.Module) -> bool:
+    """Say whether a module made of known layers has none that joins two agents' entries."""
+    joining = (
+        nn.Flatten,
+        nn.Conv2d,
+        nn.LayerNorm,
+        rl.QMixer,
+        rl.VDNMixer,
+        modules.COMACritic,
+        modules.JointCritic,
+        modules.QPLEXMixer,
+    )
+    return not any(
+        getattr(layer, "centralized", False)
+        or (isinstance(layer, joining) and len(getattr(layer, "normalized_shape", (0, 0))) > 1)
+        for layer in module.modules()
+    )

@@ -13,6 +13,7 @@ from rlcore.functional.shapes import InputError, sum_to
 from rlcore.networks.network import Network
 from rlcore.networks.policy import Policy
 from rlcore.objectives.parts.joint_actions import own_values
+from rlcore.objectives.parts.own_climb import own_climb
 
 
 def draw(actor: Network, frame: Frame) -> tuple[Frame, Tensor]:
@@ -56,7 +57,7 @@ def own_lowest_of(critic: Network) -> Callable[[Frame], Tensor]:
 
 
 def value_of_draw(
-    actor: Network, frame: Frame, value_of: Callable[[Frame], Tensor], alpha: Tensor, lead: int = 0
+    actor: Network, critic: Network, frame: Frame, value_of: Callable[[Frame], Tensor], alpha: Tensor, lead: int = 0
 ) -> tuple[Tensor, Tensor]:
     """Return the value of an action drawn from the policy, and its log-probability for each value.
 
@@ -68,7 +69,7 @@ def value_of_draw(
     def once() -> tuple[Policy, Tensor, Tensor]:
         policy = actor.exploring_policy(frame)
         action, log_prob = policy.rsample()
-        value = value_of(policy.frame.with_action(action))
+        value = own_climb(critic, value_of, policy.frame.with_action(action), lead)
         return policy, value, per_value(frame, log_prob, value[0] if lead else value)
 
     policy, value, log_prob = once()
