@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import warnings
+import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -15,6 +16,7 @@ from torch.nn.parameter import UninitializedBuffer, UninitializedParameter, is_l
 from torch.nn.utils.parametrize import ParametrizationList
 from torchrl.modules import MultiAgentNetBase
 
+from rlcore.batch.keys import Key
 from rlcore.functional.shapes import InputError
 from rlcore.networks.direct.mirrors import Mirroring, is_mirror, mend_copy, singular_vectors
 from rlcore.networks.direct.slots import KINDS, Slot, children, is_unbuilt, paired, slots, tensor_at
@@ -22,6 +24,8 @@ from rlcore.networks.direct.structure import Structure
 
 # A module to call, and the mirror whose tensors it computes with; ``None`` stands for its own.
 Member = tuple[Any, nn.Module | None]
+# For each recurrent layer, its state keys that another one writes. An estimator beside the loss must know them too.
+NOT_ITS_OWN: weakref.WeakKeyDictionary[nn.Module, set[Key]] = weakref.WeakKeyDictionary()
 _GATES: dict[type, int] = {nn.LSTM: 4, nn.LSTMCell: 4, nn.GRU: 3, nn.GRUCell: 3}
 _FROZEN_APART = (
     "requires_grad of an ensemble's further member was set back to that of the critic which it copies. To freeze "
@@ -120,10 +124,12 @@ class Members:
         self.renew()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_structure": None}
+        noted = [(one, NOT_ITS_OWN[one]) for module in self.modules for one in module.modules() if one in NOT_ITS_OWN]
+        return {**self.__dict__, "_structure": None, "_not_their_own": noted}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
+        NOT_ITS_OWN.update(self.__dict__.pop("_not_their_own", ()))
         with contextlib.suppress(AttributeError):  # A module that refers to its loss may not be restored yet.
             for module in self.modules:
                 mend_copy(module)

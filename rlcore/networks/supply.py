@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -14,13 +13,10 @@ from rlcore.batch.transitions import Frame
 from rlcore.networks.calling import samplers, state_keys
 from rlcore.networks.direct import wrappers
 from rlcore.networks.direct.slots import paired
-from rlcore.networks.members import Member, Members
+from rlcore.networks.members import NOT_ITS_OWN, Member, Members
 
 if TYPE_CHECKING:
     from rlcore.networks.network import Network
-
-# For each recurrent layer, its state keys that another one writes. An estimator beside the loss must know them too.
-_NOT_ITS_OWN: weakref.WeakKeyDictionary[nn.Module, set[Key]] = weakref.WeakKeyDictionary()
 
 
 def computed_keys(module: Any) -> list[Key]:
@@ -55,31 +51,36 @@ def computed_by(supplier: Network, learns: bool, frame: Frame) -> dict[Key, Any]
     return written
 
 
-def _holder(module: nn.Module, key: Key) -> nn.Module:
-    """Return the layer that reads a state."""
+def _memory_of(module: nn.Module, key: Key) -> list[nn.Module]:
+    """Return the layers that a state belongs to: the recurrent ones of the stage that reads it, or else all its own."""
     for child in module.modules():
         if child is not module and key in getattr(child, "in_keys", ()):
-            return _holder(child, key)
-    wrapped = getattr(module, "module", None)
-    return wrapped if isinstance(wrapped, nn.Module) else module
+            return _memory_of(child, key)
+    recurrent = [layer for layer in module.modules() if isinstance(layer, nn.RNNBase | nn.RNNCellBase)]
+    return recurrent or [layer for layer in module.modules() if list(layer.parameters(recurse=False))]
 
 
 def note_writers(modules: Sequence[nn.Module]) -> None:
     """Note whose memory a batch holds under each state key: that of the first of these modules which has the key."""
-    writers: dict[Key, nn.Module] = {}
+    writers: dict[Key, list[nn.Module]] = {}
     for module in modules:
         for key in state_keys(module):
-            holder = _holder(module, key)
-            if writers.setdefault(key, holder) is not holder:
-                _NOT_ITS_OWN.setdefault(holder, set()).add(key)
+            layers = _memory_of(module, key)
+            if set(layers).isdisjoint(writers.setdefault(key, layers)):
+                for layer in layers:
+                    NOT_ITS_OWN.setdefault(layer, set()).add(key)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def withheld_states(members: Members, member: Member) -> list[Key]:
     """Return a member's state keys under which a batch holds the memory of another module, or of another twin."""
     module, twin = members.trained[members.followed.index(member)] if member in members.followed else member
-    if twin is None and not _NOT_ITS_OWN:
+    if twin is None and not NOT_ITS_OWN:
         return []
     copied = [] if twin is None else [layer for layer, store in paired(module, twin) if store is not None]
-    holders = {key: _holder(module, key) for key in state_keys(module)}
-    return [key for key, holder in holders.items() if holder in copied or key in _NOT_ITS_OWN.get(holder, ())]
+    layers = {key: _memory_of(module, key) for key in state_keys(module)}
+    return [
+        key
+        for key, own in layers.items()
+        if own and all(one in copied or key in NOT_ITS_OWN.get(one, ()) for one in own)
+    ]

@@ -206,3 +206,18 @@ def test_a_later_stage_gets_the_tensorclass_itself():
     assert_close(
         O.BCLoss(actor)(TensorDict(batch))["loss_bc"], (body(batch["observation"]) - batch["action"]).square().mean()
     )
+
+
+def test_two_wrappers_of_one_recurrent_layer_have_one_memory():
+    first, batch = zoo.cell_with_state(3, "observation"), mid_episode(["h"], zoo.WIDTH)
+    second = Module(zoo.Net(first.module.function, cell=first.module.cell), first.in_keys, first.out_keys)
+    pair = Pair(first, second)
+    together = Pair(first, first)
+    together.critic[1].load_state_dict(pair.critic[1].state_dict())
+    assert_close(pair.loss(batch)["loss_critic"], together.loss(batch)["loss_critic"])
+
+
+def test_a_copy_of_an_estimator_knows_whose_memory_the_batch_holds():
+    pair, batch = Pair(lstm(), lstm()), mid_episode(["recurrent_state_h", "recurrent_state_c"], 1, zoo.WIDTH)
+    estimator = copy.deepcopy(GAE(gamma=0.9, lmbda=0.8, value_network=pair.critic))
+    assert_close(estimator(batch.clone())[V], zoo.call(pair.critic, batch)[V])

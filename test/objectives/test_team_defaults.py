@@ -113,7 +113,7 @@ def test_a_groups_mask_counts_with_set_keys_alone(name):
 
 
 def dying(discrete):
-    """Agent 0 takes 1 and ends the game, or dies and earns the team 5 five steps later. Observations count the steps."""
+    """Agent 0 takes 1 and ends the game, or dies and earns the team 5 five steps later. They see the time."""
     times, dies = torch.tensor([0, 0, 1, 2, 3, 4, 5]), torch.tensor([0, 1, 1, 1, 1, 1, 1])
     seen, later = (torch.eye(7)[t][:, None].expand(7, 2, 7) for t in (times, times + 1))
     acts, acts_next = (torch.stack([alive, torch.ones(7) > 0], 1) for alive in (times == 0, dies == 0))

@@ -60,7 +60,7 @@ class GreedyQ:
         self._double_dqn = double
 
     def taken(self, step: Transitions, worth: Callable[[Tensor], Tensor] | None = None) -> Tensor:
-        """Return Q(s, a) of the stored action; where none was taken, the state's ``worth``, by default the best value."""
+        """Return Q(s, a) of the stored action. Where none was taken, return ``worth``: by default the best value."""
         values = self.network(step.now)
         return or_idle(step, self.space.chosen(values, step, step), lambda: (worth or self.space.best)(values))
 
