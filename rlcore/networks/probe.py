@@ -43,6 +43,7 @@ from rlcore.networks.trials import (
 T = TypeVar("T")
 Use = Literal["call", "policy", "draws"]  # its outputs; its distribution; that with new samples for later heads
 _ALONG_TIME = frozenset(("earlier", "later"))
+_SHORT = 64  # steps, on which a test is cheap
 _SEQUENCE_LAYERS = (nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention, nn.Conv1d)
 
 
@@ -78,7 +79,7 @@ class _Probe:
     ) -> None:
         self.name, self.module, self.step, self.work = name, module, step, work_for(module, use)
         self.states, self.markers = state_keys(module), marker_keys(module)
-        self.error: Exception | None = None
+        self.error = ""  # The exception itself would keep the batch alive in a cycle.
         self.has_sequence_layers = any(isinstance(layer, _SEQUENCE_LAYERS) for layer in module.modules())
         norms = [layer for layer in module.modules() if isinstance(layer, known.BATCH_NORMS)]
         self.call = Call(False, module, noisy=noisy, evaluates=frozenset(map(id, norms)), is_apart=True)
@@ -116,7 +117,7 @@ class _Probe:
             except UnknownMemoryError:
                 raise
             except Exception as error:  # It has shown nothing, which the caller reports if no other way does.
-                self.error = self.error or error
+                self.error = repr(error)
         return None
 
     def with_each_weights(self, trial: Trial, test: Callable[[Trial, Entries], frozenset[T]]) -> frozenset[T]:
@@ -212,9 +213,24 @@ class _Probe:
             carried = self.attempt(self.carried, RUNS_AND_STEPS, 2, length)
         return carried or self.attempt(self.stepped, ACTING, 2, 1) or self.attempt(self.stepped, RUNS_AND_STEPS, 2, 1)
 
-    def without_state(self, length: int) -> Behaviour | None:
+    def _has_long_lag(self, trial: Trial) -> bool:
+        trial = replace(trial, call=trial.call.but(given={**redrawn(self.module), **(trial.call.given or {})}))
+        base = trial.outputs(trial.sample)
+        return any(changed(base, trial.outputs(trial.replaced(end))).sum() > 1 for end in (slice(1), slice(-1, None)))
+
+    def without_state(self, longest_run: int) -> Behaviour | None:
+        own, steps = Arrangement(self.step.ndim, self.step.time_dim), max(2, self.step.batch_size[self.step.time_dim])
+        if steps > _SHORT:  # Most networks have no memory, and for them three calls of the batch's length are enough.
+            found = self._on_runs(own, _SHORT, min(longest_run, _SHORT))
+            if found is not None and found.time == "none" and self.attempt(self._has_long_lag, own, 1, steps) is False:
+                return found
+        found = self._on_runs(own, steps, longest_run if own.is_single else steps)
+        while found is None and longest_run > 1:  # It may take fewer steps, as a table of positions does.
+            found, longest_run = self._on_runs(own, longest_run, longest_run), longest_run // 2
+        return found
+
+    def _on_runs(self, own: Arrangement, steps: int, length: int) -> Behaviour | None:
         step = self.step
-        own, steps = Arrangement(step.ndim, step.time_dim), max(2, step.batch_size[step.time_dim])
         seen = self.attempt(self.effects, own, 1 if own.is_single else 2, steps)
         if seen is None and step.ndim == 2:  # It may take only the batch's own shape.
             seen = self.attempt(self.effects, own, step.batch_size.numel() // step.batch_size[step.time_dim], steps)
@@ -234,7 +250,10 @@ class _Probe:
     def _described(self, trial: Trial, found: Effects, statistics: bool) -> Behaviour:
         if "other runs" in found:
             if self.has_sequence_layers and is_in_sequences(self.step):
-                raise _refusal(self.name, "a step changes other rows of the batch, which would hide a memory")
+                raise _refusal(
+                    self.name,
+                    'a step changes other rows of the batch. If that is all, as after a mean over them, it is "batch"',
+                )
             return Behaviour(batch_statistics=True)
         is_still, is_quiet = self.repeats(trial)
         statistics = statistics or not is_still
@@ -288,19 +307,20 @@ def tested_behaviour(
     tensors = [x for x in inputs if isinstance(x, Tensor)]
     if not tensors or any(x.is_meta and type(x) is Tensor for x in tensors):  # There is nothing to look at.
         return Behaviour("past" if states else "none", statistics)
-    probe, length = _Probe(name, module, use, noisy, step, values), step.batch_size[step.time_dim]
-    if step.ndim == 1:
-        starts = step.timeline.runs(probe.inputs, states)[0].cpu()
-        length = int(starts.cumsum(0).bincount().max())
-    found = probe.with_state(max(3, min(length, 64))) if states else probe.without_state(max(length, 2))
+    probe, starts = _Probe(name, module, use, noisy, step, values), step.timeline.runs([], states)[0].cpu()
+    starts = starts.movedim(step.time_dim, -1).flatten()
+    longest_run = min(int(starts.cumsum(0).bincount().max()), step.batch_size[step.time_dim])
+    found = probe.with_state(max(3, min(longest_run, _SHORT))) if states else probe.without_state(max(longest_run, 2))
     if found is None:
-        # If the batch is at fault, this raises the error that the user has to see.
-        with same_noise(tensors), torch.no_grad():
-            probe.work(
-                probe.call.but(),
-                Scope({key: copied(x) for key, x in values.items()}, tensors[0].shape[: step.ndim], step),
-            )
-        raise _refusal(name, f"a test on some of the batch's steps failed with {probe.error!r}") from probe.error
+        refusal = _refusal(name, f"a test on some of the batch's steps failed with {probe.error}")
+        given = {key: copied(x) for key, x in values.items()}
+        try:  # If the batch is at fault, this raises the error that the user has to see.
+            with same_noise(tensors), torch.no_grad():
+                probe.work(probe.call.but(), Scope(given, tensors[0].shape[: step.ndim], step))
+        except Exception as error:
+            error.add_note(f"If the network takes its steps in another layout: {refusal}")
+            raise
+        raise refusal
     statistics = statistics or found.batch_statistics
     return replace(found, batch_statistics=statistics, is_pointwise=found.is_pointwise and not statistics)
 

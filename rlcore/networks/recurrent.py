@@ -254,6 +254,18 @@ class _Unroller:
         state = {key: value.clone() for key, value in state.items()}
         return self.behaviour.arrangement.call(partial(self._work, call), self.step, {**entries, **marks}, state)
 
+    def _takes(self, entries: Entries, steps: int) -> bool:
+        """Say whether a replica of the module can be called on so many steps."""
+        sample = {key: x[:1, :steps].clone() for key, x in entries.items() if key != RESPAWN}
+        try:
+            with same_noise(entries.values()), torch.no_grad():
+                self._run(sample, {}, self._terms.but(is_apart=True, forwards={}))
+        except (MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception:
+            return False
+        return True
+
     def _context(self, entries: Entries) -> int | None:
         """Return the number of steps that the module must be given, if it cannot take these."""
         context, length = self.behaviour.context, _length(entries)
@@ -261,15 +273,13 @@ class _Unroller:
             return None
         if length > context.longest and not context.is_limit:
             note_one_off()
-            for steps in range(max(context.longest + 1, length - 1), length + 1):
-                try:
-                    with same_noise(entries.values()), torch.no_grad():
-                        sample = {key: x[:1, :steps].clone() for key, x in entries.items() if key != RESPAWN}
-                        self._run(sample, {}, self._terms.but(is_apart=True, forwards={}))
-                except Exception:  # Unless that was one step too many, the real call reports it.
-                    context.is_limit = steps == context.longest + 1
-                    break
-                context.longest = steps
+            too_many, steps = length + 1, length
+            while context.longest + 1 < too_many:
+                context.longest, too_many = (
+                    (steps, too_many) if self._takes(entries, steps) else (context.longest, steps)
+                )
+                steps = (context.longest + too_many) // 2
+            context.is_limit = context.longest < length
         is_unfit = (context.is_limit and length > context.longest) or (context.is_fixed and length < context.longest)
         return context.longest if is_unfit else None
 

@@ -1,9 +1,11 @@
 """Memory over time comes from a declaration, from structure or from an exact test; or the network is refused."""
 
 import copy
+import gc
 import pickle
 import threading
 import warnings
+import weakref
 
 import numpy as np
 import pytest
@@ -446,3 +448,43 @@ def test_a_mixture_of_experts_has_no_memory_whatever_its_kernels_round(size):
     loss = O.ValueLoss(critic, delay_value=False)
     loss(toy.batch(size=size))
     assert loss.critic.facts.behaviours[0].time == "none"
+
+
+@pytest.mark.parametrize("flat", [False, True])
+@pytest.mark.parametrize("called_before", [False, True])
+def test_a_table_of_positions_that_is_shorter_than_a_row(flat, called_before):
+    critic, (batch, made) = (
+        zoo.Kind(zoo.fixed_transformer).network(["observation"], 1, [V]),
+        two_episodes_in_each_row(12, 3),
+    )
+    estimator = GAE(gamma=0.9, lmbda=0.8, value_network=critic)
+    if called_before:
+        estimator(zoo.episodes(2, 3))
+    expected = [in_window(critic, one["observation"][: t + 1], 5) for one in made for t in range(len(one))]
+    assert_close(estimator(batch.reshape(-1) if flat else batch)[V].reshape(-1, 1), torch.stack(expected))
+
+
+@pytest.mark.parametrize("lag", [0, 150])
+def test_a_long_batch_is_tested_at_its_own_length_in_few_calls(lag):
+    critic, rows = (
+        zoo.Kind(lambda n: zoo.lagged(n, lag) if lag else zoo.experts(n)).network(["observation"], 1, [V]),
+        [],
+    )
+    critic.module.register_forward_hook(lambda _, __, out: rows.append(out.numel()))
+    batch, made = two_episodes_in_each_row(200, 3)
+    found = values_of(critic, batch.reshape(-1))[V]
+    assert lag or sum(count >= 400 for count in rows) <= 5
+    assert_close(found, torch.cat([zoo.call(critic, one[None])[V][0] for one in made]))
+
+
+def test_a_test_that_fails_in_one_layout_keeps_no_batch_alive():
+    estimator = GAE(gamma=0.9, lmbda=0.8, value_network=zoo.Kind(zoo.transformer).network(["observation"], 1, [V]))
+    batch = zoo.episodes(2, 4).reshape(-1)
+    seen = weakref.ref(batch)
+    gc.disable()
+    try:
+        estimator(batch)
+        del batch
+        assert seen() is None
+    finally:
+        gc.enable()
