@@ -39,6 +39,7 @@ class Call:
         forwards: what some layers run in place of their own ``forward``.
         writes_itself: a layer puts tensors into itself while it runs, which another thread must not see.
         is_stock: all of the network's layers are known, so one with no tensors is the same in every copy.
+        moves_objects: it may keep statistics in objects that are no modules, which a target's call must leave alone.
         withheld: its state keys under which a batch holds another module's memory.
         in_runs: whether the entries are ``[runs, steps, ...]``, with no episode's start after the first step.
         can_swap: whether compiled code may put other tensors into the network, where eager code calls a replica.
@@ -58,6 +59,7 @@ class Call:
     forwards: Mapping[nn.Module, Forward] = field(default_factory=dict)
     writes_itself: bool = False
     is_stock: bool = False
+    moves_objects: bool = False
     withheld: Collection[Key] = ()
     in_runs: bool = False
     can_swap: bool = True
@@ -90,7 +92,16 @@ class Call:
             assert self.network is not None
             weight, buffer = self._choices()
             self.replica = Replica(
-                self.network, Changes(self.store, weight, buffer, self.evaluates, self.forwards, self.is_apart)
+                self.network,
+                Changes(
+                    self.store,
+                    weight,
+                    buffer,
+                    self.evaluates,
+                    self.forwards,
+                    self.is_apart,
+                    self.moves_objects and self.store is not None,
+                ),
             )
         return self.replica
 

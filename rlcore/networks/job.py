@@ -99,6 +99,7 @@ class Job:
 
     def written(self, work: Work, values: dict[Key, Any]) -> dict[Key, Any]:
         """Return what ``work`` writes at each step of the frame."""
+        self.call.moves_objects = self.behaviour.batch_statistics and not self.call.is_stock
         if not self.reshapes:
             scope = self.scope(values)
             self.guarded(work, scope)

@@ -488,3 +488,10 @@ def test_a_test_that_fails_in_one_layout_keeps_no_batch_alive():
         assert seen() is None
     finally:
         gc.enable()
+
+
+def test_a_targets_call_leaves_a_plain_running_normaliser_alone():
+    net = zoo.Net(lambda m, x: m.body(m.normaliser(x)), body=nn.Linear(3, 4), normaliser=Normaliser("array"))
+    loss = O.DQNLoss(Module(net, ["observation"], ["action_value"]), action_space="categorical")
+    O.HardUpdate(loss), loss(toy.batch(discrete=True))
+    assert net.normaliser.count == 8

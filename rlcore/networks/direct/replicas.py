@@ -43,6 +43,7 @@ class Changes:
         evaluates: the ids of the layers that are in eval mode.
         forwards: what some layers run in place of their own ``forward``.
         is_apart: it shares nothing that a call can change, so that it can be tried out.
+        has_own_objects: it has copies of the objects that are no modules, as one that is apart has.
         in_containers: whether lists and dicts get its tensors too.
     """
 
@@ -52,6 +53,7 @@ class Changes:
     evaluates: Collection[int] = ()
     forwards: Mapping[nn.Module, Forward] = field(default_factory=dict)
     is_apart: bool = False
+    has_own_objects: bool = False
     in_containers: bool = True
 
 
@@ -245,7 +247,8 @@ class Replica:
             return self._container(value, is_foreign)
         if is_foreign or callable(value):
             self.code.append(getattr(value, "__code__", type(value)))
-            return self._set_apart(value) if self.changes.is_apart else value
+            is_copied = self.changes.is_apart or (self.changes.has_own_objects and is_foreign)
+            return self._set_apart(value) if is_copied else value
         return value
 
     def _loose(self, tensor: Tensor) -> Tensor:
