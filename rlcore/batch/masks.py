@@ -195,9 +195,9 @@ class Masks:
         """``flowing``, until the agent's own episode has ended."""
         if self.acting is None or self.flags.group is None:
             return self.flowing
-        return meet(self.flowing, either(self.acting, ~self._has_ended(self.acting), "a mask"))
+        return meet(self.flowing, either(self.acting, ~self.has_ended(self.acting), "a mask"))
 
-    def _has_ended(self, acting: Tensor) -> Tensor:
+    def has_ended(self, acting: Tensor) -> Tensor:
         """Flag the agents whose own flags were raised before the step, and who have not acted since."""
         timeline, stored = self.timeline, self.flags.before
         if not self.ndim:

@@ -10,16 +10,17 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
+from rlcore.batch.entries import Declarations, Entries
 from rlcore.batch.errors import MissingEntryError, name_owner, show
 from rlcore.batch.inputs import over
 from rlcore.batch.keys import FLAGS, TRAJECTORY_IDS, BatchKeys, Key, KeyMap, is_under, join, normalise, parts
+from rlcore.batch.n_step_flags import NOT_SPANNED, STEPS
 from rlcore.batch.transitions import Transitions
 from rlcore.functional.host import refuse_if
 from rlcore.functional.shapes import InputError, align, any_to, as_flag, check_unit_interval, per_step, widen
 
 __all__ = ["join_turns", "n_step"]
 
-STEPS = "steps_to_next_obs"
 _NOT_STATE = (*FLAGS, "reward", "index", "action", "collector")
 _STATES = ("recurrent_state", "hidden")
 _NOT_OBSERVED = ("is_init", "step_count", *_STATES)
@@ -84,23 +85,32 @@ class _Steps:
                 raise step.missing(join("next", key), None, "Add it, or name the rewards with reward_keys=[...].")
         if not self.flags:
             raise step.missing(("next", "done"), None, "Add it, so that episodes can be told apart.")
-        refuse_if(step.timeline.shuffled, "the batch is shuffled. Pass steps in time order, before they are sampled.")
+        refuse_if(step.timeline.lost_order, "the batch is shuffled. Pass steps in time order, before they are sampled.")
         self.stops = step.entries.never()
-        for key in _listed(done_keys, "a done key"):
+        self._own_flags = _listed(done_keys, "a done key")
+        for key in self._own_flags:
             if step.lookup(key, ahead=True) is None:
                 raise step.missing(join("next", key), None, "Add it, or leave it out of done_keys.")
             self.stops = self.stops | any_to(as_flag(self.ahead(key)), step.ndim)
         self._states = [key for key in stored if key not in self.flags + self.rewards]
-        self.continues = step.timeline.continues
-        chained = step.timeline.chained(step.timeline.observations(), or_unknown=True)
-        if chained is not None:  # Where next observations are the following ones as a rule, the exceptions are cuts.
-            self.continues = self.continues & (chained | (2 * (chained & self.continues).sum() <= self.continues.sum()))
+        self.continues = step.timeline.continues & ~step.timeline.cuts
         self.times = step.timeline.positions(self.continues).expand(batch.batch_size)
 
     def ahead(self, key: Key) -> Tensor:
         """Return an entry under "next"."""
         entry: Tensor = self.step.lookup(key, ahead=True)
         return entry
+
+    def could_be_read(self) -> list[Key]:
+        """Return the other entries under "next" that a loss might take for its reward or a flag."""
+        entries, others = self.step.entries, [key for key in self._states if key not in self._own_flags]
+        others = [key for key in others if parts(key)[-1] not in (*_ALWAYS_STATE, "is_init", "step_count")]
+        found = {key: entries.dense(key, ahead=True) for key in others}
+        return [
+            key
+            for key, x in found.items()
+            if x is not None and (not entries.has(key) or x.ndim == self.step.ndim or x.shape[-1] == 1)
+        ]
 
     def at(self, x: Tensor, times: Tensor) -> Tensor:
         """Return for each step the entry at another time of its row."""
@@ -210,8 +220,9 @@ def n_step(
 
     ``k`` is less than ``n`` where the episode or the batch ends first. The flags are those of the last of the
     ``k`` steps, or of the step at which an agent's own episode ends. Reads the rewards and flags under "next",
-    trajectory ids and masks. Writes all of "next", and ``steps_to_next_obs``, into a shallow copy. As a collector's
-    ``postproc``, pass ``functools.partial(rlcore.n_step, n=3, gamma=0.99)``.
+    trajectory ids and masks. Writes all of "next", and ``steps_to_next_obs``, into a shallow copy. A loss's own
+    ``n_step`` calls this with its keys and gamma. Other entries that could serve as a reward or a flag are listed under
+    "not_spanned", and a loss that reads one of those refuses the batch.
 
     >>> from tensordict import TensorDict
     >>> ahead = {"observation": [1, 2, 3], "reward": torch.ones(3), "terminated": [False, False, True]}
@@ -257,7 +268,24 @@ def n_step(
             ahead.set(key, total)
         for key, flag in [item for ending in endings for item in ending.flags.items()]:
             ahead.set(key, flag.to(steps.ahead(key).dtype))
-        return steps.with_next(ahead).set(STEPS, times - steps.times + 1)
+        spanned = steps.with_next(ahead).set(STEPS, times - steps.times + 1)
+        for key in steps.could_be_read():
+            spanned.set(join(NOT_SPANNED, key), torch.ones_like(inside))
+        return spanned
+
+
+def n_step_for(batch: TensorDictBase, n: int, gamma: Tensor, keys: KeyMap, time_dim: int | None) -> TensorDictBase:
+    """Return ``n_step`` with the reward, the flags and the ids that a reader with these keys reads."""
+    stored = Entries(batch, keys, keys, Declarations(), None).names(ahead=True) if "next" in batch.keys() else []
+    own = [key for key in keys.candidates("reward") if key in stored] or keys.candidates("reward")[:1]
+    rewards = dict.fromkeys([*own, *[key for key in stored if parts(key)[-1] == "reward"]])
+    flags = [
+        key for role in FLAGS if not keys.is_off(role) for key in keys.candidates(role) if parts(key)[-1] not in FLAGS
+    ]
+    ids = keys.names.traj_ids if keys.is_required("traj_ids") else None
+    return n_step(
+        batch, n, gamma.flatten().tolist(), reward_keys=list(rewards), done_keys=flags, traj_key=ids, time_dim=time_dim
+    )
 
 
 def join_turns(

@@ -15,13 +15,19 @@ from rlcore.batch.once import once
 from rlcore.functional.host import is_readable
 from rlcore.functional.shapes import InputError, all_to, any_to, as_flag, per_step, shift_back, shift_on
 
-# With fewer neighbours than this, short unflagged trajectories cannot be told from a shuffle.
-_SIZEABLE = 24
-
 
 def equal(first: Tensor, second: Tensor, ndim: int) -> Tensor:
     """Say for each step whether two entries hold the same numbers. NaN equals NaN."""
     return all_to((first == second) | ((first != first) & (second != second)), ndim)
+
+
+def _fingerprints(x: Tensor, ndim: int) -> Tensor:
+    """Return a number for each step that is the same for equal entries, and all but never for others."""
+    rows = x.detach().reshape(x.shape[:ndim].numel(), -1)
+    bits = rows.float().view(torch.int32) if rows.is_floating_point() else rows
+    first = bits[:, :16].long()
+    factors = (2 * torch.arange(1, first.shape[1] + 1, device=x.device) + 1) ** 19
+    return ((first * factors).sum(1) + bits.sum(1, dtype=torch.int64)).view(x.shape[:ndim])
 
 
 class Timeline:
@@ -163,28 +169,100 @@ class Timeline:
                 chained = same if chained is None else chained & same
         return chained
 
-    def is_shuffled(self, breaks: Tensor) -> Tensor:
-        """Say whether, in a sizeable batch, most neighbours have a break and no flag between them."""
-        unexplained = any_to(breaks, self.ndim) & ~self.flags.ends & self.pairs
-        return (self.pairs.sum() >= _SIZEABLE) & (2 * unexplained.sum() > self.pairs.sum())
+    @once
+    def _inside(self) -> Tensor:
+        """The steps after which no flag explains a break."""
+        return self.pairs & ~self.flags.ends
+
+    def _is_scattered(self, breaks: Tensor, inside: Tensor) -> Tensor:
+        """Say whether some step belongs to neither of its neighbours, or none belongs to the next."""
+        breaks = breaks & inside
+        return (breaks & self.preceding(breaks, False)).any() | (
+            breaks.any() & (breaks == inside).all() & (inside == self.pairs).all()
+        )
 
     @once
     def shuffled(self) -> Tensor:
         """Whether ids, step counts or a replay buffer's indices show that the batch is shuffled."""
-        shuffled = self.is_shuffled(self.jumps)
-        if self.index_jumps is not None:  # A buffer that writes indices flags its slices too, so few steps suffice.
-            inside = self.pairs & ~self.flags.ends
-            shuffled = shuffled | ((inside.sum() > 1) & (2 * (self.index_jumps & inside).sum() > inside.sum()))
-        return shuffled | self.ids_come_back
+        breaks = self.jumps
+        if is_readable(breaks) and not breaks.any():
+            return breaks.any()
+        if self.ids is not None and self.id_changes is not None:  # Ids that rise are those of short trajectories.
+            rises = any_to(self.id_changes & (self.following(self.ids) > self.ids), self.ndim)
+            falls = breaks & self._inside & ~rises
+            breaks = falls | (breaks & (self.preceding(falls, False) | self.following(falls, 0)))
+        return self._is_scattered(breaks, self._inside)
 
     @once
-    def ids_come_back(self) -> Tensor:
-        """Whether single steps of other trajectories keep intruding, as in a shuffle of a few long ones."""
-        if self.ids is None or self.new_ids is None or self.ids.ndim > self.ndim:
-            return self.entries.never().any()
-        changes = self.new_ids & self.pairs & ~self.flags.ends
-        returns = changes & self.following(changes, 0) & (self.ids == self.following(self.following(self.ids)))
-        return (self.pairs.sum() >= _SIZEABLE) & (returns.sum() * _SIZEABLE > self.pairs.sum())
+    def _observed(self) -> list[Key]:
+        keys = self.entries.declared.inputs() or self.observations()
+        pairs = [(key, self.entries.dense(key), self.entries.dense(key, ahead=True)) for key in keys]
+        return [
+            key
+            for key, now, ahead in pairs
+            if now is not None and ahead is not None and now.shape == ahead.shape and parts(key)[-1] != "is_init"
+        ]
+
+    @once
+    def _mismatches(self) -> tuple[Tensor, Tensor] | None:
+        """The unflagged steps whose next observation is not the following step's, and all unflagged steps."""
+        chained = self.chained(self._observed, or_unknown=True) if self.spans is None else None
+        if chained is None:
+            return None
+        inside = self._inside & ~any_to(self.flags.own, self.ndim)
+        for flag in self.flags.groups.values():  # An agent that ends or joins may show another observation.
+            inside = inside & ~any_to(flag, self.ndim)
+        return inside & ~chained, inside
+
+    @once
+    def cuts(self) -> Tensor:
+        """The steps whose successor is shown to be none, with no flag to say so.
+
+        A next observation counts where other neighbours match exactly. Elsewhere it is of another kind.
+        """
+        cuts = self.jumps & self._inside
+        if self._mismatches is None:
+            return cuts
+        differs, inside = self._mismatches
+        return cuts | (differs & (inside & ~differs).any())
+
+    @once
+    def lost_order(self) -> Tensor:
+        """``shuffled``, or shown to be by the observations."""
+        if self._mismatches is None:
+            return self.shuffled
+        differs, inside = self._mismatches
+        if is_readable(differs) and not differs.any():
+            return self.shuffled
+        # Two steps in a row that lead elsewhere in the batch, and not to their successors.
+        now, ahead = (
+            torch.stack([_fingerprints(self.entries.lookup(key, side), self.ndim) for key in self._observed]).sum(0)
+            for side in (False, True)
+        )
+        known = now.flatten().sort().values
+        elsewhere = known[torch.searchsorted(known, ahead.contiguous()).clamp_max(len(known) - 1)] == ahead
+        elsewhere = elsewhere & (ahead != now) & ~self.flags.ends
+        elsewhere = elsewhere if self.real is None else elsewhere & self.real
+        strays = differs & elsewhere
+        is_alone = (strays & self.preceding(differs, False)).any() | (differs & self.preceding(strays, False)).any()
+        return self.shuffled | is_alone | (elsewhere.any() & differs.any() & (differs == inside).all())
+
+    @property
+    def has_evidence(self) -> bool:
+        """Whether the batch has any entry that could contradict its order."""
+        return bool(self._observed) or any(
+            x is not None for x in (self.ids, self.index_jumps, self.entries.lookup("step_count"))
+        )
+
+    def overlaps(self) -> Tensor:
+        """Flag the n-step transitions that lead to the step so many places on, and not to the following one."""
+        assert self.spans is not None
+        landing, length = self.positions(self.spans) + self.spans, self.spans.shape[self.dim]
+        lands, follows = (self.spans > 1) & (landing < length) & self.pairs, self.chained(self._observed)
+        for key in self._observed:
+            now, ahead = (_fingerprints(self.entries.lookup(key, side), self.ndim) for side in (False, True))
+            lands = lands & (now.gather(self.dim, landing.clamp_max(length - 1)) == ahead)
+        return self.entries.never() if follows is None else lands & ~follows
 
     @property
     def is_declared(self) -> bool:
@@ -226,6 +304,7 @@ class Timeline:
         marker = next((marker for marker in markers if marker is not None), None)
         fresh = self.preceding(ends, False) if marker is None else all_to(as_flag(marker), self.ndim)
         breaks = ends | ~real | self._is_by_chance(inputs, states)
+        breaks = breaks if self._mismatches is None else breaks | (self.cuts & ~self.jumps)
         if self.id_changes is not None:
             breaks = breaks | any_to(self.id_changes, self.ndim)
         start = (fresh | self.preceding(breaks, True)) & real

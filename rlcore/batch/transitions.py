@@ -17,6 +17,7 @@ from rlcore.batch.inputs import Inputs, blank, over
 from rlcore.batch.keys import Key, KeyMap, each, join, parts
 from rlcore.batch.layout import Layout
 from rlcore.batch.masks import Masks, meet, read_masks
+from rlcore.batch.n_step_flags import STEPS, check_spanned, with_moved_flags
 from rlcore.batch.timeline import Timeline
 from rlcore.functional import ranks
 from rlcore.functional.host import is_known_finite, is_readable
@@ -63,6 +64,9 @@ class Transitions(Reducer):
         log: list[Read] | None = None,
     ) -> None:
         self.entries = entries = Entries(batch, keys, flow_keys, declared or Declarations(), log)
+        if entries.lookup(STEPS) is not None and "done" in flow_keys:
+            self.entries = entries = Entries(with_moved_flags(batch), keys, flow_keys, entries.declared, log)
+            check_spanned(entries)
         self.batch, self.batch_size, self.ndim = batch, batch.batch_size, entries.ndim
         self.keys, self.flow_keys, self.burn_in = keys, flow_keys, burn_in
         self.layout = layout = Layout(entries, expects_agents)

@@ -13,9 +13,8 @@ class Finding:
 
     Attributes:
         kind: "error", "all_masked", "non_finite", "illegal_action", "log_prob_mismatch", "shuffled",
-            "time_limit_as_termination", "reset_observation", "unmoved_flags", "overlapping_steps",
-            "unflagged_cut", "stand_in", "wrong_declaration", "hidden_encoder", "no_updater"
-            or "no_gradient".
+            "time_limit_as_termination", "reset_observation", "filler_step", "stand_in", "wrong_declaration",
+            "hidden_encoder", "no_updater" or "no_gradient".
         key: the entry concerned, if there is one.
         problem: what is wrong.
         fix: what to do.

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from rlcore.batch.entries import Read
+from rlcore.batch.episodes import PADDING_MASK
 from rlcore.batch.errors import show
 from rlcore.batch.keys import Key, join, parts
-from rlcore.batch.transitions import TIME_ROLE, Transitions
+from rlcore.batch.transitions import Transitions
 from rlcore.check.findings import Finding
 from rlcore.core.protocol import Loss, as_module
 from rlcore.functional.shapes import action_index, all_to, any_to, shift_back
@@ -35,11 +36,6 @@ def _observations(loss: Loss, step: Transitions) -> tuple[Key, Tensor, Tensor]:
         torch.cat([x.reshape(*step.batch_size, -1).float() for x in side], -1) for side in zip(*pairs, strict=True)
     )
     return keys[0], now, ahead
-
-
-def follows_time(reads: list[Read]) -> bool:
-    """Say whether the loss made an estimate that follows the steps through time."""
-    return any(role == TIME_ROLE for role, _, _, _ in reads)
 
 
 def all_masked(loss: Loss, step: Transitions, reads: list[Read]) -> Iterator[Finding]:
@@ -155,26 +151,6 @@ def log_prob_mismatch(loss: Loss, step: Transitions, reads: list[Read]) -> Itera
         )
 
 
-def shuffled_time(loss: Loss, step: Transitions, reads: list[Read]) -> Iterator[Finding]:
-    if not follows_time(reads):
-        return
-    dim, changes = step.time_dim, step.timeline.id_changes
-    _, now, ahead = _observations(loss, step)
-    live = _live(step, now)
-    inside = live & shift_back(live, dim, 0) & ~any_to(step.flags.flagged, step.ndim)
-    follows = (ahead == shift_back(now, dim, ahead)).all(-1)
-    # A successor that is somewhere else in the batch shows that the order was lost.
-    _, identity = torch.cat([now.flatten(0, -2), ahead[inside]]).unique(dim=0, return_inverse=True)
-    present = torch.isin(identity[live.numel() :], identity[: live.numel()])
-    scattered = bool(inside.sum() >= 4 and (present & ~follows[inside]).float().mean() > 0.5)
-    scattered = scattered and step.timeline.spans is None
-    if inside.sum() >= 4 and step.lookup("step_count") is not None:
-        scattered = scattered or bool(step.timeline.jumps[inside].float().mean() > 0.5)
-    if scattered or (changes is not None and step.timeline.is_shuffled(changes)):
-        problem = f"The steps along dimension {dim} do not follow each other in time, and the estimator needs them to."
-        yield Finding("shuffled", None, problem, "Estimate before shuffling, sample whole slices, or set time_dim.")
-
-
 def time_limit_as_termination(loss: Loss, step: Transitions, reads: list[Read]) -> Iterator[Finding]:
     if "done" not in step.flow_keys or step.flow_keys.is_off("terminated"):
         return
@@ -217,7 +193,19 @@ def reset_observation(loss: Loss, step: Transitions, reads: list[Read]) -> Itera
     dim, live = step.time_dim, _live(step, now)
     ends = step.timeline.ends & live & shift_back(live, dim, 0)
     repeats = (ahead == shift_back(now, dim, ahead)).all(-1)[ends]
-    if len(repeats) and repeats.float().mean() >= 0.9 and (now != ahead).any():
+    if not (len(repeats) and repeats.float().mean() >= 0.9 and (now != ahead).any()):
+        return
+    after = step.timeline.preceding(ends, False)
+    if "reward" in step.flow_keys and not (any_to(step.reward != 0, step.ndim) | step.timeline.ends)[after].any():
+        yield Finding(
+            "filler_step",
+            PADDING_MASK,
+            f"After {int(repeats.sum())} episode end(s) comes a step from the final observation with no reward, as "
+            "Gymnasium's next-step autoreset makes one. It is no transition, and the loss counts it.",
+            f"Set {show(PADDING_MASK)} to false on each step after one that is done. If those are an episode's real "
+            "first steps, store the final observation from before the reset instead.",
+        )
+    else:
         yield Finding(
             "reset_observation",
             join("next", key),
@@ -256,7 +244,6 @@ IN_THE_DATA = (
     non_finite,
     illegal_actions,
     log_prob_mismatch,
-    shuffled_time,
     time_limit_as_termination,
     reset_observation,
 )

@@ -271,7 +271,8 @@ class _Probe:
             self.attempt(lambda one: (one, one.outputs(one.sample)), trial.arrangement, runs, max(1, trial.length + n))
             for n in (1, -1)
         )
-        context = Context(trial.length + bool(longer), is_limit=not longer, is_fixed=not (longer or shorter))
+        is_fixed = not (longer or shorter)  # Any other limit is looked for on the batch's own runs.
+        context = Context(trial.length + bool(longer), is_limit=is_fixed, is_fixed=is_fixed)
         other = longer or shorter
         carriers = {} if other is None or statistics else branches.carriers(self.module, trial, other[0])
         return Behaviour("past", statistics, trial.arrangement, False, self.remembered(trial), context, carriers)

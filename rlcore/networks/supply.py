@@ -56,7 +56,7 @@ def _memory_of(module: nn.Module, key: Key) -> list[nn.Module]:
     for child in module.modules():
         if child is not module and key in getattr(child, "in_keys", ()):
             return _memory_of(child, key)
-    recurrent = [layer for layer in module.modules() if isinstance(layer, nn.RNNBase | nn.RNNCellBase)]
+    recurrent: list[nn.Module] = [layer for layer in module.modules() if isinstance(layer, nn.RNNBase | nn.RNNCellBase)]
     return recurrent or [layer for layer in module.modules() if list(layer.parameters(recurse=False))]
 
 

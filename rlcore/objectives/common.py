@@ -16,6 +16,7 @@ from rlcore.batch.entries import replace_entry
 from rlcore.batch.errors import check_choice
 from rlcore.batch.keys import BatchKeys, Key, Setting, join
 from rlcore.batch.masks import AUTO_LOSS_MASK_KEYS
+from rlcore.batch.spans import n_step_for
 from rlcore.batch.transitions import Transitions
 from rlcore.check.diagnosis import diagnose
 from rlcore.check.findings import Finding
@@ -361,6 +362,19 @@ class LossModule(TensorDictModuleBase):
         """
         self.batch_reader.set_group(group, self.network_modules())
         self._estimator_link.share_keys()
+
+    def n_step(self, batch: TensorDictBase, n: int) -> TensorDictBase:
+        """Return ``rlcore.n_step`` of a batch in time order, with this loss's own gamma, reward, flags and ids.
+
+        >>> from rlcore import toy
+        >>> from rlcore.objectives import DQNLoss
+        >>> DQNLoss(toy.q_network()).n_step(toy.batch(discrete=True, size=(4,)), 3)["steps_to_next_obs"].tolist()
+        [3, 3, 2, 1]
+        """
+        estimator = self.value_estimator
+        if estimator is None:
+            raise TypeError(f"{type(self).__name__} has no estimator, and so reads no n-step transitions.")
+        return n_step_for(batch, n, estimator.gamma, estimator.batch_reader.keys, estimator.time_dim)
 
     def warm_start(self) -> Self:
         """Copy each network into its twins and targets. Call it after you load pretrained weights into a network.

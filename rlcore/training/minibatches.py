@@ -5,15 +5,18 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
 from rlcore.batch.entries import replace_entry, tensors_of
-from rlcore.batch.keys import Key
+from rlcore.batch.errors import show
+from rlcore.batch.keys import Key, join, parts
 from rlcore.core.terms import Outputs
 from rlcore.functional import ranks
+from rlcore.functional.shapes import InputError
 from rlcore.networks.direct.tensordicts import put_together, take_apart
 from rlcore.networks.recurrent import refusing_memory
 from rlcore.objectives.common import LossModule
@@ -54,6 +57,38 @@ def _check_order_is_not_needed(loss: LossModule, batch: TensorDictBase) -> None:
             found.time != "none" for network in one.network_set.by_name.values() for found in network.facts.behaviours
         ):
             raise ValueError(_mixing(f"{type(one).__name__}"))
+
+
+def _with_next_entries(loss: LossModule, batch: TensorDictBase) -> TensorDictBase:
+    """Return the batch with all that its losses take from a step's neighbours, which shuffling is about to part."""
+    whole = batch.copy()
+    for one in _losing_their_order(loss, batch):
+        if one.learns == "state" and any(
+            batch.get(key, None) is not None for key in one.batch_reader.named("value_target")
+        ):
+            continue
+        whole.update(one.run_in_loss_modes(partial(_from_neighbours, one, batch)))
+    return whole
+
+
+def _from_neighbours(loss: LossModule, batch: TensorDictBase) -> dict[Key, Tensor]:
+    step, found = loss.read_batch(batch), {}
+    for key in [join(parts(key)[1:]) for key in loss.in_keys if parts(key)[0] == "next"]:
+        step.input(key, ahead=True)
+    for key, unknown in step.inputs.stand_ins.items():
+        if loss.value_estimator is None and unknown.any():
+            raise InputError(
+                f"Learner.fit cannot shuffle a batch that lacks some of {show(join('next', key))}, which this loss "
+                "predicts. Store it, or pass a batch of shape [sequences, steps]."
+            )
+        found[join("next", key)] = step.input(key, ahead=True)
+    masks = step.masks
+    if masks.acting is not None and masks.acting_next is not None and loss.value_estimator is not None:
+        mask = batch[join(masks.group, "mask")]
+        found[join("next", masks.group, "mask")] = masks.acting_next.reshape(mask.shape).to(mask.dtype)
+        if step.flags.group is not None and step.flags.before is None:
+            found[join(step.flags.group, "done")] = masks.has_ended(masks.acting).unsqueeze(-1)
+    return found
 
 
 def _minibatches(batch: TensorDictBase, order: Tensor, size: int) -> Iterator[TensorDictBase]:
@@ -151,17 +186,22 @@ def fit(
         if _losing_their_order(loss, batch):
             terms.enter_context(refusing_memory(_mixing))
         terms.enter_context(ranks.agreeing(f"{epochs} x {math.ceil(len(batch) / size)}", _UNEVEN))
-        return _run_epochs(update, batch, epochs, size, max_kl)
+        return _run_epochs(update, batch, _with_next_entries(loss, batch), epochs, size, max_kl)
 
 
 def _run_epochs(
-    update: Callable[[TensorDictBase], Outputs], batch: TensorDictBase, epochs: int, size: int, max_kl: float | None
+    update: Callable[[TensorDictBase], Outputs],
+    batch: TensorDictBase,
+    whole: TensorDictBase,
+    epochs: int,
+    size: int,
+    max_kl: float | None,
 ) -> Outputs:
     history: list[Outputs] = []
     priorities, is_stopped = _Priorities(), False
     for _ in range(epochs):
         order = torch.randperm(len(batch), device="cpu")
-        for rows, minibatch in zip(order.split(size), _minibatches(batch, order, size), strict=True):
+        for rows, minibatch in zip(order.split(size), _minibatches(whole, order, size), strict=True):
             history.append(priorities.run(update, minibatch, rows))
             is_stopped = max_kl is not None and _exceeds(history[-1], max_kl)
             if is_stopped:

@@ -345,10 +345,8 @@ def critic_with(function, **parts):
 
 
 def untestable(m, x):
-    if not torch.equal(x[:, 1:].sum(0), x[:, 1:].sum(0)) or any(
-        torch.equal(a, b) for a in x.flatten(0, 1)[:1] for b in x.flatten(0, 1)[1:]
-    ):
-        raise RuntimeError("a step is there twice")
+    if x.shape[1] < 5 or len(x.flatten(0, 1).unique(dim=0)) < x.shape[:2].numel():
+        raise RuntimeError("these are no whole episodes")
     return m.body(x).cumsum(1)
 
 

@@ -14,8 +14,12 @@ from rlcore.functional.shapes import InputError, all_to, any_to, either, expand,
 
 Supplier: TypeAlias = Callable[[], Tensor] | None  # computes what an estimator may not need
 _SHUFFLED = (
-    "the batch is shuffled: most neighbouring steps belong to different trajectories, so a multi-step estimate "
-    "means nothing. Estimate before shuffling, or sample whole slices."
+    "the batch is shuffled: its ids, step counts or observations show that neighbouring steps do not follow each "
+    "other, so a multi-step estimate means nothing. Estimate before shuffling, or sample whole slices."
+)
+_OVERLAPPING = (
+    "the transitions span several steps and overlap, so a multi-step estimate would count rewards twice. Use the TD(0) "
+    "estimator on n-step transitions, or a multi-step estimator on single steps."
 )
 
 
@@ -116,8 +120,11 @@ class Trace:
         """The steps after which the trace is cut. Reading it refuses a batch that is plainly shuffled."""
         step, timeline = self.step, self.step.timeline
         done = self.flag(step.done, "done")
-        if timeline.id_changes is not None and not step.flow_keys.is_off("traj_ids"):
-            refuse_if(timeline.is_shuffled(timeline.id_changes) | timeline.ids_come_back, _SHUFFLED)
+        if timeline.spans is not None:
+            refuse_if(timeline.overlaps().any(), _OVERLAPPING)
+        if step.ndim and not step.flow_keys.is_off("traj_ids") and timeline.has_evidence:
+            refuse_if(timeline.lost_order, _SHUFFLED)
+            done = either(done, self._expand(timeline.cuts, "done"), "done")
         if self._flowing.mask is None:
             return done
         live = self._flowing.live(self.next_value)
