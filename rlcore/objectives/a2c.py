@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import torch
 from tensordict.nn import TensorDictModuleBase
@@ -98,16 +97,9 @@ class A2CLoss(LossModule):
         self.loss_critic_type = checked_distance("loss_critic_type", loss_critic_type)
         self.entropy_bonus, self.samples_mc_entropy = entropy_bonus and entropy_coeff != 0, samples_mc_entropy
         self.entropy_coeff_by_head = add_entropy_coeff(self, entropy_coeff)
-        self._awaits_entropy_coeff = entropy_bonus and entropy_coeff == 0
+        if entropy_bonus and entropy_coeff == 0:  # As in TorchRL, 0 leaves the entropy out.
+            self._attribute_router.switches["entropy_coeff"] = "entropy_bonus"
         self.add_coefficients(critic_coeff=None if critic is None else critic_coeff, clip_value=clip_value or None)
-
-    if not TYPE_CHECKING:
-
-        def __setattr__(self, name: str, value: object) -> None:
-            super().__setattr__(name, value)
-            # As in TorchRL, a coefficient of 0 leaves the entropy out, until another is assigned.
-            if name in ("entropy_coeff", "entropy_coef") and vars(self).pop("_awaits_entropy_coeff", False):
-                self.entropy_bonus = True
 
     def compute(self, step: Transitions) -> Outputs:
         step = with_advantage(self, step, self.critic, self.advantage_norm)

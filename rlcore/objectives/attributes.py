@@ -27,12 +27,14 @@ class Attributes:
     Attributes:
         fixed: the attributes that must keep their value, each with the advice for who tries another.
         unused: the same for arguments that are no attributes. A subclass whose own code has one may store it.
+        switches: for a coefficient, the flag that its next assignment turns on.
     """
 
     def __init__(self, loss: Loss, link: EstimatorLink) -> None:
         self._loss, self._link = loss, link
         self.fixed: dict[str, str] = {}
         self.unused: dict[str, str] = {}
+        self.switches: dict[str, str] = {}
         self._is_choosing = False
 
     def get(self, name: str) -> object:
@@ -85,6 +87,8 @@ class Attributes:
                 self._refuse_misspelling(name, value)
                 nn.Module.__setattr__(as_module(loss), name, value)  # type: ignore[arg-type]
                 loss.tensor_placement.welcome(value)
+            if name in self.switches:
+                setattr(loss, self.switches.pop(name), True)
             link.is_provisional = link.is_provisional or (name == "default_value_estimator" and link.is_default)
 
     def _refuse_misspelling(self, name: str, value: object) -> None:
@@ -92,12 +96,14 @@ class Attributes:
         loss = self._loss
         if not isinstance(value, int | float | Tensor) or name.startswith("_") or name in vars(loss):
             return
-        known = [*loss.coefficient_set.names, *filter(self._link.keeps, FACTORS)]
+        estimator = self._link.estimator
+        factors = [] if estimator is None else [one for one in FACTORS if one in estimator.coefficient_set.names]
+        known = [*loss.coefficient_set.names, *factors]
         # A longer name, such as clip_epsilon_start, is the user's own.
         close = difflib.get_close_matches(
             name, [one for one in known if f"{one}_" not in name and f"_{one}" not in name], 1, 0.75
         )
-        if close and not hasattr(loss, name) and not is_named_in_code(type(loss).__mro__, name):
+        if close and name not in dir(loss) and not is_named_in_code(type(loss).__mro__, name):
             raise AttributeError(
                 f"{type(loss).__name__} has no {name}, so assigning it would have no effect. Did you mean {close[0]!r}?"
             )

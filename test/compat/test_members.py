@@ -147,9 +147,9 @@ def test_assigning_what_is_not_read_is_refused_or_named():
     loss = objectives.TD3Loss(toy.deterministic_actor(), toy.action_critic(), bounds=(-1, 1))
     with pytest.raises(AttributeError, match="target_actor_network_params"):
         loss.target_actor_network = toy.deterministic_actor()
-    with pytest.warns(UserWarning, match="does not read bounds. Assign to min_action"):
+    with pytest.raises(AttributeError, match="does not read bounds. Assign to min_action"):
         loss.bounds = (0, 1)
-    with pytest.warns(UserWarning, match=r"does not read policy_noise.*loss\[name\]"):
+    with pytest.raises(AttributeError, match=r"does not read policy_noise.*loss\[name\]"):
         objectives.CombinedLoss({"td3": loss}).policy_noise = 0.1
 
 
