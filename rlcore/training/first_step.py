@@ -25,7 +25,7 @@ class UnstartedTargets:
         """Copy the networks into those that nothing has written since. Later calls do nothing."""
         pairs, self._pairs = self._pairs, []
         for (owner, kind, name), target, version in pairs:
-            source = getattr(owner, kind).get(name)
+            source = dict(getattr(owner, kind).items()).get(name)  # A scripted module's holder is no dict.
             if source is not None and source.shape == target.shape and version_of(target) == version:
                 target.copy_(source)
 

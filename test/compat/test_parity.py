@@ -168,6 +168,8 @@ def test_qmix_training_stays_in_step_with_torchrls(shared):
         (loss, torch.optim.Adam(loss.parameters(), lr=0.01), library.SoftUpdate(loss, tau=0.1))
         for loss, library in zip(losses, (objectives, peer), strict=True)
     ]
+    for _, _, updater in trainers:
+        updater.init_()
     for _ in range(50):
         batch, values = clean_batch(case, (32,)), []
         for loss, optimizer, updater in trainers:
