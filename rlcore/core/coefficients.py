@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Protocol, SupportsFloat, TypeAlias, TypeVar
 
 import torch
@@ -32,6 +32,15 @@ class _Assignable(Protocol[Read, Written]):
 Coefficient: TypeAlias = _Assignable[Tensor, Number]
 OptionalCoefficient: TypeAlias = _Assignable[Tensor | None, Number | None]
 FactorCoefficient: TypeAlias = _Assignable[Tensor, Factor]
+
+
+@torch.library.custom_op("rlcore::kept_copy", mutates_args=())
+def _kept_copy(x: Tensor) -> Tensor:
+    """A compiled backward pass would repeat a plain ``clone``, and so read the number after it has moved."""
+    return x.clone()
+
+
+_kept_copy.register_fake(lambda x: torch.empty_like(x))
 
 
 class CoefficientSet:
@@ -84,7 +93,7 @@ class CoefficientSet:
         """Return the present number of a coefficient that is about to move."""
         value = buffers_of(self._owner)[name]
         assert value is not None
-        return value.clone()[0]
+        return (_kept_copy(value) if torch.compiler.is_compiling() and not value.requires_grad else value.clone())[0]
 
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_shown": {}}
@@ -109,11 +118,17 @@ class CoefficientSet:
             return self.replace(name, value)
         self._write(name, current, self._as_buffer(name, self._checked(name, value)))
 
+    def release(self, names: Iterable[str]) -> None:
+        """Give what was read of these coefficients memory of its own, before they are written."""
+        for name in names:
+            if name in self._shown:
+                shown = self._shown.pop(name)[1]
+                with torch.inference_mode(False):
+                    shown.data = shown.detach().clone()
+
     def _write(self, name: str, buffer: Tensor, value: Tensor) -> None:
-        if not is_traced() and name in self._shown:
-            shown = self._shown.pop(name)[1]
-            with torch.inference_mode(False):
-                shown.data = shown.detach().clone()
+        if not is_traced():
+            self.release([name])
         buffer.copy_(value)
 
     def replace(self, name: str, value: Number) -> None:

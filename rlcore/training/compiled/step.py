@@ -15,8 +15,10 @@ from tensordict import TensorDictBase
 from tensordict.nn import composite_lp_aggregate, skip_existing
 from torch import Tensor
 
+from rlcore.core.coefficients import CoefficientSet
 from rlcore.networks.direct.adam import note_step
 from rlcore.networks.direct.tensordicts import Layout, take_apart
+from rlcore.objectives.common import LossModule
 from rlcore.training.compiled import inductor
 from rlcore.training.compiled.capture import BAD_GRADIENT, DONE, NotCaptured, capture
 from rlcore.training.compiled.descent import Descent
@@ -57,6 +59,7 @@ class _State(NamedTuple):
     descent: Descent
     settings: Hashable
     tensors: list[Tensor]
+    moving: list[CoefficientSet]  # those with a coefficient that a graph writes
 
 
 def _first_line(error: Exception) -> str:
@@ -122,6 +125,8 @@ class CompiledStep:
         if situation.is_eager:
             self._resting, self._rest_from = _REST, kind
             return self._eager(batch)
+        for coefficients in state.moving:
+            coefficients.release(coefficients.copied)
         graphs = situation.graphs.setdefault((state.descent.key, state.settings), [])
         for graph in graphs:
             outcome = self._try(graph, state, batch, leaves)
@@ -185,7 +190,9 @@ class CompiledStep:
             self._give_up_compiling("this machine has no C++ compiler")
         settings = self._descent_settings()
         descent = Descent(update, {id(x): i for i, x in enumerate(snapshot.tensors)}, settings[1])
-        self._state = _State(snapshot, descent, settings, [*snapshot.tensors, *descent.tensors])
+        held = [part.coefficient_set for part in update.loss.modules() if isinstance(part, LossModule)]
+        moving = [one for one in held if one.copied]
+        self._state = _State(snapshot, descent, settings, [*snapshot.tensors, *descent.tensors], moving)
         return self._state
 
     def _give_up_compiling(self, reason: str) -> None:
