@@ -48,9 +48,21 @@ def _unpacked(name: str, value: Any, parameter: Tensor, group: Mapping[str, Any]
     return whole
 
 
-def packed(states: Mapping[int, Mapping[str, object]]) -> Packed:
-    """Return the "state" of an optimiser's state dict, without its zeros."""
-    return {place: {name: _packed(value) for name, value in state.items()} for place, state in states.items()}
+def packed(states: Mapping[int, Mapping[str, object]], on_devices: bool = True) -> Packed:
+    """Return the "state" of an optimiser's state dict, without its zeros. To find those ``on_devices``, it waits."""
+
+    def pack(value: object) -> object:
+        return _packed(value) if on_devices or getattr(value, "is_cpu", True) else value
+
+    return {place: {name: pack(value) for name, value in state.items()} for place, state in states.items()}
+
+
+def with_packed_turns(saved: dict[str, Any]) -> dict[str, Any]:
+    """Return an optimiser's state dict, in which no turn has its zeros."""
+    if TURNS not in saved["state"]:
+        return saved
+    turns = {name: packed(states) for name, states in saved["state"][TURNS].items()}
+    return {**saved, "state": {**saved["state"], TURNS: turns}}
 
 
 def _parameters(optimizer: Optimizer) -> list[tuple[Tensor, dict[str, Any]]]:
@@ -75,7 +87,7 @@ def in_turn(optimizer: Optimizer, name: str) -> Iterator[None]:
     finally:
         places = {id(parameter): place for place, (parameter, _) in enumerate(_parameters(optimizer))}
         states = {places[id(p)]: state for p, state in optimizer.state.items() if state and id(p) in places}
-        outside[TURNS] = {**outside.get(TURNS, {}), name: packed(states)}
+        outside[TURNS] = {**outside.get(TURNS, {}), name: packed(states, on_devices=False)}
         optimizer.state = outside
 
 

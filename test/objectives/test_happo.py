@@ -167,12 +167,12 @@ def test_a_round_moves_the_advantages_scale_once():
 
 
 @pytest.mark.filterwarnings("error")
-def test_only_training_outside_a_round_warns():
+def test_only_training_outside_a_round_is_refused():
     loss, batch = one_group(), toy.batch("agents")
     loss.check(batch, verbose=False)
     rlcore.Learner(loss).step(batch)
-    with pytest.warns(UserWarning, match="learn at once"):
-        assert {"loss_objective", "loss_critic"} <= set(loss(batch).keys())
+    with pytest.raises(ValueError, match="learn at once"):
+        loss(batch)
 
 
 def test_a_refused_update_ends_the_round():

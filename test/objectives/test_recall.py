@@ -20,7 +20,6 @@ from torchrl import modules as rl
 import rlcore
 from rlcore import modules, objectives
 from rlcore.core.network_set import target_networks
-from rlcore.functional.shapes import InputError
 
 STEPS, ACTIONS, AGENTS, FEATURES, WIDTH, ATOMS = 3, 3, 3, 3, 16, 5
 TEAM, STATE = "agents", (AGENTS, FEATURES)
@@ -125,7 +124,6 @@ class Row:
     group: str | None = None
     updates: int = 60
     lr: float | dict = 0.01
-    flat: bool = False
     label: str = ""
 
     def __repr__(self):
@@ -158,13 +156,7 @@ ROWS = [
     Row("COMALoss", (actor, COMA_Q), data="agent", group=TEAM),
     Row("MAPPOLoss", (actor, EACH_V), data="agent", group=TEAM),
     Row("IPPOLoss", (actor, V), data="agent", group=TEAM),
-    Row("HAPPOLoss", (actor, EACH_V), data="agent", group=TEAM, flat=True, label="HAPPOLoss-flat"),
-    pytest.param(
-        Row("HAPPOLoss", (actor, EACH_V), data="agent", group=TEAM),
-        marks=pytest.mark.xfail(
-            raises=InputError, strict=True, reason="On [B, T], ESS lines the mask of agents up with its two moments."
-        ),
-    ),
+    Row("HAPPOLoss", (actor, EACH_V), data="agent", group=TEAM),
 ]
 
 
@@ -207,7 +199,7 @@ def test_an_agent_recalls_its_cue(row):
     for _ in range(row.updates):
         with set_interaction_type(InteractionType.RANDOM):
             batch = play(agent if row.data == "agent" else row.data, row.group, 64)
-        learner.step(batch.reshape(-1) if row.flat else batch)
+        learner.step(batch)
     with set_interaction_type(InteractionType.DETERMINISTIC):
         batch = play(agent, row.group, 256)
     assert LEGAL[batch[key(row.group, "action")]].all()

@@ -43,7 +43,7 @@ def test_a_resumed_learner_repeats_the_updates_bit_for_bit(case, tmp_path):
         for batch in batches[2:]:
             learner.step(batch)
     assert_close(state(second), state(first), rtol=0, atol=0)
-    assert torch.load(tmp_path / "run.pt", weights_only=True)["version"] == 1
+    assert torch.load(tmp_path / "run.pt", weights_only=True)["version"] == 2
 
 
 def spoil(path, how):
@@ -58,7 +58,7 @@ def spoil(path, how):
     elif how == "pickle":
         torch.save(torch.nn.Linear(1, 1), path)
     elif how == "newer":
-        torch.save({**torch.load(path), "version": 2}, path)
+        torch.save({**torch.load(path), "version": 99}, path)
     elif how == "incomplete":
         torch.save({**torch.load(path), "random": {}}, path)
     elif how == "other size":
