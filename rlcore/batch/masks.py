@@ -45,6 +45,11 @@ class StoredMasks(NamedTuple):
     weights: Tensor | None
     group: Key
 
+    @property
+    def trusted(self) -> Tensor | None:
+        """False where an agent's entries may hold anything."""
+        return meet(meet(self.valid, self.included), self.acting)
+
 
 def read_masks(entries: Entries, layout: Layout, named: Key | None, valid: Key | None) -> StoredMasks:
     """Find the masks. ``named`` is the reader's ``loss_mask_key``, and ``valid`` the estimator's key."""

@@ -35,10 +35,14 @@ class Timeline:
 
     Attributes:
         real: false on padding; ``None`` if there is none.
+        trusted: false for an agent that is masked, whose entries may hold anything.
     """
 
-    def __init__(self, entries: Entries, flags: Flags, real: Tensor | None, time_dim: int | None) -> None:
+    def __init__(
+        self, entries: Entries, flags: Flags, real: Tensor | None, time_dim: int | None, trusted: Tensor | None
+    ) -> None:
         self.entries, self.flags, self.real, self.ndim, self._chosen = entries, flags, real, entries.ndim, time_dim
+        self.trusted = trusted
 
     @once
     def dim(self) -> int:
@@ -206,10 +210,17 @@ class Timeline:
     @once
     def _mismatches(self) -> tuple[Tensor, Tensor] | None:
         """The unflagged steps whose next observation is not the following step's, and all unflagged steps."""
-        chained = self.chained(self._observed, or_unknown=True) if self.spans is None else None
-        if chained is None:
+        if self.spans is not None or not self._observed:
             return None
-        inside = self._inside & ~any_to(self.flags.own, self.ndim)
+        inside, chained = self._inside & ~any_to(self.flags.own, self.ndim), ~self.entries.never()
+        shown = None if self.trusted is None else self.following(self.trusted)
+        for key in self._observed:
+            after, ahead = self.following(self.entries.lookup(key)), self.entries.lookup(key, True)
+            same = (ahead == after) | (ahead != ahead) | (after != after)
+            if shown is not None and same.shape[: shown.ndim] == shown.shape:
+                same = all_to(same, shown.ndim) | ~shown
+            chained = chained & all_to(same, self.ndim)
+        inside = inside if shown is None else inside & any_to(shown, self.ndim)
         for flag in self.flags.groups.values():  # An agent that ends or joins may show another observation.
             inside = inside & ~any_to(flag, self.ndim)
         return inside & ~chained, inside

@@ -72,7 +72,7 @@ class Transitions(Reducer):
         self.layout = layout = Layout(entries, expects_agents)
         self.flags = flags = Flags(entries, layout)
         stored = read_masks(entries, layout, loss_mask_key, valid_key)
-        self.timeline = timeline = Timeline(entries, flags, stored.real, time_dim)
+        self.timeline = timeline = Timeline(entries, flags, stored.real, time_dim, stored.trusted)
         self.masks = masks = Masks(stored, entries, flags, timeline, burn_in)
         self.inputs = Inputs(entries, layout, flags, timeline, masks, in_sequence)
         self.cache: dict[str, Any] = {}  # Only what would be the same if it were computed again.

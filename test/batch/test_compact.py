@@ -120,10 +120,10 @@ def test_nested_observations():
     assert_close(result, torch.cat([place[1:], place[-1:]]).sum(-1, True))
 
 
-def test_check_finds_returns_that_run_across_slices():
+def test_returns_do_not_run_across_slices():
     loss = objectives.A2CLoss(toy.gaussian_actor(), toy.state_critic())
     slices = torch.cat([toy.batch(size=(5,)) for _ in range(3)]).set(IDS, torch.zeros(15, dtype=torch.long))
-    assert [finding.kind for finding in loss.check(slices, verbose=False)] == ["unflagged_cut"]
+    assert_close(*[loss(one.clone())["loss_critic"] for one in (slices, slices.reshape(3, 5))])
     assert loss.check(slices.reshape(3, 5), verbose=False) == []
     assert loss.make_value_estimator("td0").check(slices, verbose=False) == []
 

@@ -96,4 +96,4 @@ def test_check_tells_its_own_n_step_transitions_from_misused_ones():
     )
     assert loss.check(spanned, verbose=False) == []
     loss.make_value_estimator("tdlambda", gamma=0.9, lmbda=0.9)
-    assert [finding.kind for finding in loss.check(spanned, verbose=False)] == ["overlapping_steps"]
+    assert [finding.kind for finding in loss.check(spanned, verbose=False)] == ["error"]

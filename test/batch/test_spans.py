@@ -45,11 +45,11 @@ def test_an_ending_inside_the_window_drops_the_bootstrap():
     assert_close(batch.to_dict(), before.to_dict())
 
 
-def test_check_finds_torchrls_multi_step_in_order_and_sampled():
+def test_torchrls_multi_step_is_repaired_in_order_and_refused_when_sampled():
     loss = objectives.DQNLoss(toy.q_network(), delay_value=False)
     batch = torch.cat([three_steps_then_the_end(), toy.batch(discrete=True)])
     theirs, ours = MultiStep(0.9, 3)(batch.clone()), rlcore.n_step(batch, 3, 0.9)
-    assert kinds(loss, theirs.exclude("nonterminal")) == kinds(loss, theirs[torch.randperm(11)]) == ["unmoved_flags"]
+    assert kinds(loss, theirs) == [] and kinds(loss, theirs[torch.randperm(11)]) == ["error"]
     assert kinds(loss, ours) == kinds(loss, ours[torch.randperm(11)]) == []
 
 

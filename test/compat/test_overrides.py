@@ -258,7 +258,7 @@ def test_a_value_estimate_that_passes_through_changes_nothing(kind):
     critic, q, batch = toy.state_critic(), toy.q_network(), toy.batch(discrete=True, size=(3, 5))
     found = [
         (
-            one(gamma=0.9, lmbda=0.8, value_network=critic)(batch.clone(), time_dim=0)["value_target"],
+            one(gamma=0.9, lmbda=0.8, value_network=critic)(batch.permute(1, 0).clone(), time_dim=0)["value_target"],
             DQNLoss(q, delay_value=False).make_value_estimator(one)(batch.clone())["loss"],
         )
         for one in (kind, Through)

@@ -120,6 +120,7 @@ def test_equals_torchrl(name, options):
     group = "agents" if name == "MultiAgentGAE" else None
     batch, critic = rollout(group).set("task", torch.randint(2, (2, 8))), toy.state_critic(group).double()
     batch["next", "truncated"] = batch["next", "done"] & ~batch["next", "terminated"]
+    batch = batch.permute(1, 0).contiguous() if options.get("time_dim") == 0 else batch
     if name == "VTrace":  # TorchRL weighs the policy's present choice, so that is made the stored action.
         options = {**options, "actor_network": toy.categorical_actor().double()}
         batch["action"] = options["actor_network"](batch.clone())["action"]
