@@ -304,7 +304,7 @@ def join_turns(
     So a one-step loss such as ``DQNLoss`` learns a turn-based game, with one discount for each move. A game that
     ends while the player waits ends the transition, with its flags. A move whose sequel is not in the batch is left
     out. Reads ``(group, "mask")``, which says whose turn it is, the rewards and flags under "next", and trajectory
-    ids. Returns a flat batch of the moves, in their order.
+    ids. Returns a flat batch of the moves, in their order. Its ``shifted_valid`` leaves out the players who wait.
 
     >>> from tensordict import TensorDict
     >>> player = TensorDict(mask=[[True], [False], [True], [False]], batch_size=[4, 1])
@@ -355,6 +355,8 @@ def join_turns(
                 total = torch.where(over(steps.times + later <= last, reward), total + earned, total)
             ahead.set(key, total)
         joined = steps.with_next(ahead)
+        if acting.shape[-1] > 1:  # The span is no transition of those who wait, and no bootstrap reads them.
+            joined.set("shifted_valid", acting)
         if step.timeline.ids is None:  # Flattening must not let a return run from one row into the next.
             starts = step.timeline.preceding(~steps.continues, True).movedim(dim, -1)
             joined.set(TRAJECTORY_IDS, (starts.flatten().cumsum(0) - 1).view(starts.shape).movedim(-1, dim))

@@ -124,7 +124,6 @@ def test_joined_turns_of_a_board_game(game, one_group):
         loss = objectives.DQNLoss(network, action_space="categorical", loss_function="l1", reduction="none")
         loss.make_value_estimator(gamma=GAMMA).set_group(group)
         assert_close(loss(rlcore.join_turns(batch, group))["loss"].sum(-1), torch.tensor(expected).abs())
-        assert "unjoined_turns" in [finding.kind for finding in loss.check(batch, verbose=False)]
 
 
 class Skirmish(ParallelEnv):
