@@ -241,7 +241,7 @@ CASES = [
     Case(
         "TD3Loss",
         TWIN,
-        {"bounds": (-1.0, 0.5)},
+        {"bounds": (-1.5, 0.5)},
         variants=(*SUMS, {"num_qvalue_nets": 3, "delay_actor": False, "policy_noise": 0.9}),
     ),
     Case("TD3BCLoss", TWIN, {"bounds": (-1.0, 1.0)}, variants=(*SUMS, {"alpha": 1.0, **L1})),

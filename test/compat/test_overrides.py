@@ -149,15 +149,16 @@ def test_a_private_override_is_named_and_a_helper_of_ones_own_is_not():
     class Mixin:
         def _get_entropy(self, dist): ...
 
-    with pytest.warns(UserWarning, match="overrides _get_entropy, _log_weight, which is private to TorchRL"):
+    class Private(Mixin, ClipPPOLoss):
+        def _log_weight(self, tensordict): ...
 
-        class Private(Mixin, ClipPPOLoss):
-            def _log_weight(self, tensordict): ...
+    class Own(ClipPPOLoss):
+        def _my_helper(self): ...
 
-    with warnings.catch_warnings(action="error"):
-
-        class Own(ClipPPOLoss):
-            def _my_helper(self): ...
+    networks = toy.gaussian_actor(), toy.state_critic()
+    with pytest.raises(TypeError, match="overrides _get_entropy, _log_weight"):
+        Private(*networks)
+    Own(*networks)
 
 
 def test_a_loss_method_of_ones_own_gets_the_modes():

@@ -74,7 +74,7 @@ def stacked_gradients(loss, total):
 
 def has_absolute_priority(loss):
     names = ("SACLoss", "DiscreteSACLoss", "CrossQLoss", "TQCLoss", "DistributionalDQNLoss")
-    return type(loss).__name__ in names and getattr(loss, "_version", 2) != 1
+    return type(loss).__name__ in names and not (type(loss) is peer.SACLoss and loss._version == 1)
 
 
 def assert_parity(ours, theirs, batch):

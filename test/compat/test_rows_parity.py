@@ -33,6 +33,8 @@ def test_values_and_gradients(row, options):
     theirs = row.make(copy.deepcopy(networks), "torchrl", **options)
     ours, translated = (row.make(copy.deepcopy(networks), **options) for _ in range(2))
     ours.load_state_dict(theirs.state_dict())
+    if options.get("continues") is False:  # TorchRL's default return then has one step.
+        ours.lmbda = translated.lmbda = 0.0
     mine, expected = stepped(ours, batch), stepped(theirs, batch)
     translated.load_state_dict(expected[2])
     assert mine[1] == expected[1]

@@ -43,8 +43,8 @@ def td3(
     bounds,
     action_spec=None,
     num_qvalue_nets=2,
-    policy_noise=0.2,
-    noise_clip=0.5,
+    policy_noise=None,
+    noise_clip=None,
     loss_function="smooth_l1",
     delay_actor=True,
     delay_qvalue=True,
@@ -52,6 +52,8 @@ def td3(
     mu, Q = m.net("actor_network"), m.net("qvalue_network", num_qvalue_nets)
     target = Q.target(delay_qvalue)
     low, high = bounds or (action_spec.low, action_spec.high)
+    half = torch.as_tensor(high - low, dtype=torch.float64) / 2
+    policy_noise, noise_clip = policy_noise or 0.2 * half, noise_clip or 0.5 * half
     noise = (policy_noise * torch.randn_like(b.a)).clamp(-noise_clip, noise_clip)
     next_value = target(b.next_s, (mu.target(delay_actor)(b.next_s) + noise).clamp(low, high)).amin(0)
     q, y = Q(b.s, b.a), b.returns(next_value, target(b.s, b.a).amin(0))

@@ -87,7 +87,7 @@ def imagine(actor, parts, state, belief, horizon):
     return map(torch.stack, zip(*steps, strict=True))
 
 
-def behaviour(m, parts, starts, imagination_horizon=15, discount_loss=True, gamma=0.99, lmbda=0.0):
+def behaviour(m, parts, starts, imagination_horizon=15, discount_loss=True, gamma=0.99, lmbda=0.95):
     r, v, ended = imagine(m.module("actor_model"), parts, starts["state"], starts["belief"], imagination_horizon)
     G, returns = v[-1], []
     for t in reversed(range(imagination_horizon)):

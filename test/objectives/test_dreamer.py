@@ -54,6 +54,8 @@ def test_equals_torchrl(kind, options):
         batch["next", "picture"] = batch.pop(("next", "observation"))[..., None, None]
     ours, theirs = make(kind, objectives, copy.deepcopy(parts), **options), make(kind, peer, parts, **options)
     ours.load_state_dict(theirs.state_dict())
+    if kind == "Actor":
+        ours.make_value_estimator(lmbda=0.0)  # TorchRL's default return has one step.
     results = []
     for loss in (ours, theirs):
         if kind == "Model":

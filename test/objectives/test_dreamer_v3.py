@@ -176,7 +176,12 @@ def test_lambda_returns_by_hand():
     assert loss.lambda_target(reward, value).flatten().tolist() == [6.375, 11.5, 18]
     assert loss.lambda_target(reward, value, goes_on).flatten().tolist() == [4.71875, 4.875, 3]
     assert loss.make_value_estimator("td0", gamma=0.5).lambda_target(reward, value, goes_on).equal(column(6.0, 7, 3))
-    assert acting(continues=False).lambda_target(reward, value).equal(reward + 0.99 * value)
+    assert (
+        acting(continues=False)
+        .make_value_estimator(lmbda=0.0)
+        .lambda_target(reward, value)
+        .equal(reward + 0.99 * value)
+    )
 
 
 def test_overrides_in_torchrls_style_are_called():

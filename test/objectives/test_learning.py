@@ -93,10 +93,10 @@ def test_a_constant_reward_under_a_time_limit_is_worth_one_over_one_minus_gamma(
                 loss.actor_network(batch)
         learner.step(batch)
     step = loss.read_batch(batch)
-    if case.group and not case.on_policy:  # At an end with no reward, the priority is the square of the value.
+    if case.group and not case.on_policy:  # At an end with no reward, the priority is the value.
         batch["next", "agents", "reward"].zero_(), batch["next", "terminated"].fill_(True)
         loss(batch)
-        value = batch[loss.tensor_keys.priority].sqrt()
+        value = batch[loss.tensor_keys.priority]
     elif case.name == "DistributionalDQNLoss":
         value = (loss.critic(step.now).exp() * loss.value_network.support[:, None]).sum(-2)
     else:

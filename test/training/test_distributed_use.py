@@ -83,7 +83,7 @@ def logs_on_one_rank(loss, step, x):
 
 
 def scaled_by_the_max(loss, step, x):
-    return {"loss": step.reduce((x / step.max(x.abs())).square()), "mean": step.mean(x)}
+    return {"loss": step.reduce((x / step.max(x.abs())).square()), "mean": step.mean(x).detach()}
 
 
 def centred(loss, step, x):
