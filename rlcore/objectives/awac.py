@@ -24,8 +24,8 @@ from rlcore.networks.actions import ActionSpace
 from rlcore.networks.network import Network
 from rlcore.networks.policy import policy_keys
 from rlcore.objectives.common import LossModule
-from rlcore.objectives.parts.bellman import TransitionKeys, bellman_loss, checked_distance, or_expected
-from rlcore.objectives.parts.draws import draw, per_value
+from rlcore.objectives.parts.bellman import TransitionKeys, bellman_loss, checked_distance, or_expected, trained_q
+from rlcore.objectives.parts.draws import draw, drawing, per_value
 from rlcore.objectives.value.registry import ValueEstimators
 
 __all__ = ["AWACLoss"]
@@ -145,7 +145,7 @@ class AWACLoss(LossModule):
     def stored_values(self, critic: Network, step: Transitions, steps: Reducer) -> Tensor:
         """Return each ``Q_i`` of the stored action, along a first dimension."""
         if self._space is None:
-            return critic.value(step.now)
+            return trained_q(critic, step.now, drawing(self.actor)) if steps is step else critic.value(step.now)
         values = critic(step.now)
         chosen = self._space.chosen(values, step, steps, members=True)
         return or_expected(step, chosen, values, self.actor) if steps is step else chosen

@@ -31,8 +31,8 @@ from rlcore.networks.policy import Policy, policy_keys
 from rlcore.networks.specs import action_bounds, fit_bound
 from rlcore.objectives.common import LossModule
 from rlcore.objectives.discrete_cql import DiscreteCQLLoss
-from rlcore.objectives.parts.bellman import TransitionKeys, bellman_loss, checked_distance, stored_q
-from rlcore.objectives.parts.draws import draw, lowest_of, per_value, value_of_draw
+from rlcore.objectives.parts.bellman import TransitionKeys, bellman_loss, checked_distance, filled_in, or_idle, stored_q
+from rlcore.objectives.parts.draws import draw, drawing, lowest_of, per_value, value_of_draw
 from rlcore.objectives.parts.temperature import TargetEntropy, Temperature, alpha_attribute, target_entropy_attribute
 from rlcore.objectives.value.registry import ValueEstimators
 
@@ -199,7 +199,9 @@ class CQLLoss(LossModule):
                 next_value = self.critic.target.value(acted).amin(0)
                 if not self.deterministic_backup:
                     next_value = next_value - self.alpha * per_value(step.next, log_prob, next_value)
-        values = self._values(step)
+        values = or_idle(
+            step, self._values(step), lambda: self.critic.value(filled_in(step.now, drawing(self.actor))), members=True
+        )
         target = self.value_estimator.target(step, next_value, stored_q(self.critic, step))
         loss, errors = bellman_loss(step, values, target, self.loss_function)
         return loss, {"td_error": step.states.keep_each(errors.square())}

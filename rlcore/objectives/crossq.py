@@ -23,8 +23,8 @@ from rlcore.networks.actions import Spec
 from rlcore.networks.policy import policy_keys
 from rlcore.networks.sharing import sharing_of
 from rlcore.objectives.common import LossModule
-from rlcore.objectives.parts.bellman import TransitionKeys, bellman_loss, checked_distance
-from rlcore.objectives.parts.draws import draw, lowest_of, per_value, value_of_draw
+from rlcore.objectives.parts.bellman import TransitionKeys, bellman_loss, checked_distance, filled_in
+from rlcore.objectives.parts.draws import draw, drawing, lowest_of, per_value, value_of_draw
 from rlcore.objectives.parts.temperature import TargetEntropy, Temperature, alpha_attribute, target_entropy_attribute
 from rlcore.objectives.value.registry import ValueEstimators
 
@@ -124,10 +124,11 @@ class CrossQLoss(LossModule):
             sharing.trains_on_next = True
         with torch.no_grad():  # A terminal state would reach the other steps through the batch statistics.
             ahead, log_prob = draw(self.actor, step.next_or_now() if behaviour.batch_statistics else step.next)
+        now = filled_in(step.now, drawing(self.actor))
         if behaviour.time != "none":
-            values, next_values = self.critic.value(step.now), self.critic.value(ahead)
+            values, next_values = self.critic.value(now), self.critic.value(ahead)
         else:
-            values, next_values = self.critic.value(Frame.concatenate([step.now, ahead])).chunk(2, 1)
+            values, next_values = self.critic.value(Frame.concatenate([now, ahead])).chunk(2, 1)
         lowest = next_values.detach().amin(0)
         next_value = lowest - self.alpha * per_value(step.next, log_prob, lowest)
         target = self.value_estimator.target(step, next_value, lambda: values.detach().amin(0))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from tensordict.nn import TensorDictModuleBase, TensorDictSequential
@@ -18,7 +19,7 @@ from rlcore.functional.reduction import Reduction
 from rlcore.functional.value import Distance, distance_loss
 from rlcore.networks.calling import reads
 from rlcore.objectives.common import LossModule
-from rlcore.objectives.parts.bellman import TransitionKeys, checked_distance, stored_q
+from rlcore.objectives.parts.bellman import TransitionKeys, checked_distance, stored_q, trained_q
 from rlcore.objectives.parts.own_climb import own_climb
 from rlcore.objectives.value.registry import ValueEstimators
 
@@ -91,7 +92,7 @@ class DDPGLoss(LossModule):
         """Return the critic's loss and its statistics, and write the priority."""
         with torch.no_grad():
             next_value = self.critic.target.value(self.actor.target.run(step.next, acts=True))
-        value = self.critic.value(step.now)
+        value = trained_q(self.critic, step.now, partial(self.actor.target.run, acts=True))
         target = self.value_estimator.target(step, next_value, stored_q(self.critic, step))
         loss = step.states.reduce(distance_loss(value, target, self.loss_function))
         value, target = value.detach(), target.detach()

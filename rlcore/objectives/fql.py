@@ -24,7 +24,7 @@ from rlcore.functional.shapes import InputError, pair, widen
 from rlcore.functional.value import distance_loss, ensemble_distance
 from rlcore.networks.calling import reads
 from rlcore.objectives.common import LossModule
-from rlcore.objectives.parts.bellman import TransitionKeys
+from rlcore.objectives.parts.bellman import TransitionKeys, trained_q
 from rlcore.objectives.parts.flow_policies import Rearranged, check_policy, model_of, observations_of, with_other_head
 from rlcore.objectives.value.registry import ValueEstimators
 
@@ -145,11 +145,14 @@ class FQLLoss(LossModule):
     def qvalue_loss(self, step: Transitions) -> Term:
         """Return the critics' loss, and for each step their largest squared error and their target."""
         noise = noise_like(self._stored_action(step))
+
+        def act(frame: Frame) -> Frame:
+            return frame.with_action(self._output("actor_sample", frame, noise))
+
         with torch.no_grad():
-            action = self._output("actor_sample", step.next, noise)
-            next_value = self._target_value(step.next.with_action(action))
+            next_value = self._target_value(act(step.next))
             target = self.value_estimator.target(step, next_value, lambda: self._target_value(step.now))
-        errors = ensemble_distance(self.critic.value(step.now), target, "l2")
+        errors = ensemble_distance(trained_q(self.critic, step.now, act), target, "l2")
         statistics = {"td_error": step.states.keep(errors.detach().amax(0)), "target_value": step.keep(target)}
         valued = step.with_results()
         valued.restrict(step.states.mask)

@@ -28,7 +28,8 @@ from rlcore.networks.distributions import Discrete, Gaussian
 from rlcore.networks.network import Network
 from rlcore.networks.policy import policy_keys
 from rlcore.objectives.common import LossModule
-from rlcore.objectives.parts.bellman import TransitionKeys, checked_distance, or_idle
+from rlcore.objectives.parts.bellman import TransitionKeys, checked_distance, or_idle, trained_q
+from rlcore.objectives.parts.draws import drawing
 from rlcore.objectives.value.registry import ValueEstimators
 
 __all__ = ["MPOLoss"]
@@ -202,7 +203,7 @@ class MPOLoss(LossModule):
 
     def _taken(self, step: Transitions, critic: Network, old: Gaussian | Discrete, steps: Reducer) -> Tensor:
         if not isinstance(old, Discrete):
-            return critic.value(step.now)
+            return trained_q(critic, step.now, drawing(self.actor.target)) if steps is step else critic.value(step.now)
         action = step.action_at(self.tensor_keys.action, steps)
         values = critic(step.now)
         taken = steps.keep(old.pick(values, action, None if steps is step else step.mask))

@@ -26,8 +26,8 @@ from rlcore.functional.value import Distance, ensemble_distance
 from rlcore.networks.actions import Spec
 from rlcore.networks.policy import policy_keys
 from rlcore.objectives.common import LossModule
-from rlcore.objectives.parts.bellman import TransitionKeys, checked_distance, stored_q
-from rlcore.objectives.parts.draws import draw, per_value, value_of_draw
+from rlcore.objectives.parts.bellman import TransitionKeys, checked_distance, stored_q, trained_q
+from rlcore.objectives.parts.draws import draw, drawing, per_value, value_of_draw
 from rlcore.objectives.parts.temperature import TargetEntropy, Temperature, alpha_attribute, target_entropy_attribute
 from rlcore.objectives.value.registry import ValueEstimators
 
@@ -120,7 +120,7 @@ class REDQLoss(LossModule):
             lowest = self.critic.target.value(acted, members=subset).amin(0)
             next_log_prob = per_value(step.next, next_log_prob, lowest)
             next_value = lowest - alpha * next_log_prob
-        values = self.critic.value(step.now)
+        values = trained_q(self.critic, step.now, drawing(self.actor))
         target = self.value_estimator.target(step, next_value, stored_q(self.critic, step))
         self.write_priority(step, (values.detach() - target).abs().amax(0))
 

@@ -30,8 +30,8 @@ from rlcore.networks.network import Network
 from rlcore.networks.policy import policy_keys
 from rlcore.objectives.common import LossModule
 from rlcore.objectives.discrete_sac import DiscreteSACLoss
-from rlcore.objectives.parts.bellman import TransitionKeys, bellman_loss, checked_distance, stored_q
-from rlcore.objectives.parts.draws import lowest_of, own_lowest_of, value_of_draw
+from rlcore.objectives.parts.bellman import TransitionKeys, bellman_loss, checked_distance, stored_q, trained_q
+from rlcore.objectives.parts.draws import drawing, lowest_of, own_lowest_of, value_of_draw
 from rlcore.objectives.parts.temperature import TargetEntropy, Temperature, alpha_attribute, target_entropy_attribute
 from rlcore.objectives.value.registry import ValueEstimators
 
@@ -159,7 +159,7 @@ class SACLoss(LossModule):
         """Return the critics' loss without a value network, and ``td_error``."""
         with torch.no_grad():
             next_value, _ = self.soft_value(self.next_states(step), self.actor, self.critic.target)
-        values = self.critic.value(step.now)
+        values = trained_q(self.critic, step.now, drawing(self.actor))
         target = self.value_estimator.target(step, next_value, stored_q(self.critic, step))
         loss, errors = bellman_loss(step, values, target, self.loss_function)
         return loss, {"td_error": errors.abs().amax(0)}
@@ -177,7 +177,7 @@ class SACLoss(LossModule):
             if set(reads(state_critic.module)) & set(writes(self.actor_network)):
                 ahead = self.actor.target.run(ahead)
             next_value = state_critic.target.value(ahead)
-        values = self.critic.value(step.now)
+        values = trained_q(self.critic, step.now, drawing(self.actor))
         target = self.value_estimator.target(step, next_value, stored_q(self.critic, step))
         share = step.shares(any_to(step.states.live(target), step.ndim), len(values))
         value = values.gather(0, align(share, target.shape, "the mask").expand_as(target)[None])[0]

@@ -28,7 +28,7 @@ from rlcore.networks.actions import Spec
 from rlcore.networks.calling import writes
 from rlcore.networks.specs import Bound, action_bounds, as_bounds, fit_bound
 from rlcore.objectives.common import LossModule
-from rlcore.objectives.parts.bellman import TransitionKeys, bellman_loss, checked_distance, stored_q
+from rlcore.objectives.parts.bellman import TransitionKeys, bellman_loss, checked_distance, stored_q, trained_q
 from rlcore.objectives.parts.options import TD3Options
 from rlcore.objectives.parts.own_climb import own_climb
 from rlcore.objectives.value.registry import ValueEstimators
@@ -164,7 +164,7 @@ class TD3Loss(LossModule):
             low, high = (fit_bound(bound, action, step.ndim) for bound in (self.min_action, self.max_action))
             next_value = self.critic.target.value(ahead.with_action((action + noise).clamp(low, high))).amin(0)
         step.find("action")
-        values = self.critic.value(step.now)
+        values = trained_q(self.critic, step.now, partial(self.actor.target.run, acts=True))
         target = self.value_estimator.target(step, next_value, stored_q(self.critic, step))
         loss, errors = bellman_loss(step, values, target, self.loss_function)
         statistics = {"next_state_value": next_value, "pred_value": values.detach(), "target_value": target.detach()}

@@ -16,7 +16,8 @@ from rlcore.functional.distributional import quantile_huber
 from rlcore.functional.shapes import (
     InputError,
 )
-from rlcore.objectives.parts.draws import draw, per_value, value_of_draw
+from rlcore.objectives.parts.bellman import filled_in, or_idle
+from rlcore.objectives.parts.draws import draw, drawing, per_value, value_of_draw
 from rlcore.objectives.parts.options import SACOptions
 from rlcore.objectives.sac import SACLoss
 
@@ -96,5 +97,8 @@ class TQCLoss(SACLoss):
     def qvalue_v2_loss(self, step: Transitions) -> Term:
         """Return the critics' loss, and ``td_error``."""
         target = self.compute_target(step)
-        loss, errors = quantile_huber(self.critic(step.now), target)
+        quantiles = or_idle(
+            step, self.critic(step.now), lambda: self.critic(filled_in(step.now, drawing(self.actor))), members=True
+        )
+        loss, errors = quantile_huber(quantiles, target)
         return step.states.reduce(loss.sum(0)), {"td_error": errors.amax(0)}

@@ -104,19 +104,24 @@ def test_the_environments_reset_ends_a_survivors_episode_like_a_time_limit(kind,
 
 @apart
 def test_the_terms_of_the_agents_that_act_are_what_they_are_with_no_mask(case):
-    """So returns run on, and networks see what is stored. Only V(s) has a term where an agent waits."""
+    """So returns run on, and networks see what is stored. Only a critic has a term where an agent waits."""
     loss, batch = separable(case, reduction="none"), case.batch(group="agents")
     expected = terms(case, loss, batch)
     result = terms(case, loss, with_turns(batch))
     for name, value in expected.items():
         is_state = (case.on_policy or not case.reads_actions) and name in ("loss_critic", "loss_value")
-        if (case.name, name) != ("REDQLoss", "loss_alpha"):  # That one is also about the next state's action.
+        if name in ("loss", "loss_qvalue", "loss_critic", "loss_value") and case.bootstraps and not is_state:
+            assert_close(result[name][ACTS[:-1]], value[ACTS[:-1]], msg=name)
+            assert result[name][~ACTS[:-1]].all()
+        elif (case.name, name) != ("REDQLoss", "loss_alpha"):  # That one is also about the next state's action.
             assert_close(result[name], value if is_state else value * ACTS[:-1], msg=name)
 
 
-# The last two have a central critic, which sees what is stored.
+# COMA and MADDPG have a central critic, which sees what is stored. IQL's V learns from Q of what is stored.
 @pytest.mark.parametrize(
-    "case", [case for case in CASES if case.name not in ("DistributionalDQNLoss", "COMALoss", "MADDPGLoss")], ids=str
+    "case",
+    [case for case in CASES if case.name not in ("DistributionalDQNLoss", "COMALoss", "MADDPGLoss", "IQLLoss")],
+    ids=str,
 )
 def test_an_action_that_was_not_taken_may_be_anything(case):
     loss, batch = case.build("agents").eval(), with_turns(case.batch(group="agents"))
@@ -355,7 +360,7 @@ def test_a_teams_critic_in_sac_gets_the_entropy_of_those_who_act_then():
         policies = [actor.get_dist(side.clone()) for side in (batch, batch["next"])]
         now, ahead = (policy.log_prob(policy.rsample()) for policy in policies)
     acts = ACTS[:-1]
-    assert_close(out["loss_qvalue"], (0.99 * 2 * (ahead * ACTS[1:]).sum(-1)).abs() * acts.any(-1))
+    assert_close(out["loss_qvalue"], (0.99 * 2 * (ahead * ACTS[1:]).sum(-1)).abs())
     assert_close(out["loss_alpha"], -loss.log_alpha * ((now - 2) * acts).sum(-1))
 
 

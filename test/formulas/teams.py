@@ -86,17 +86,18 @@ def maddpg(m, b, loss_function="l2", delay_actor=True, delay_value=True, gumbel_
     mu, Q, here = m.net("actor_network"), m.net("value_network"), presence(b)[0]
     target, (a, own, next_a) = Q.target(delay_value), actions(b, mu, mu.target(delay_actor), gumbel_temperature)
     q, y = Q(b.s, a), b.returns(target(b.next_s, next_a), target(b.s, a))
-    climbed = []
+    idle = torch.where(here[..., None], a, actions(b, mu.target(delay_actor), mu, gumbel_temperature)[1].detach())
+    q, climbed = torch.where(here, q, Q(b.s, idle)), []
     for i in range(a.shape[-2]):
         changed = a.clone()
         changed[..., i, :] = own[..., i, :]
         climbed.append(Q.frozen(b.s, changed)[..., i])
     return {
         "loss_actor": b.reduce(-torch.stack(climbed, -1), live=here),
-        "loss_value": b.reduce(distance(q, y, loss_function), live=here),
+        "loss_value": b.reduce(distance(q, y, loss_function)),
         "pred_value": q[here].mean(),
         "target_value": y[here].mean(),
-        "priority": (q - y).abs() * here,
+        "priority": (q - y).abs(),
     }
 
 
@@ -238,10 +239,11 @@ def coma(m, b, entropy_coeff=0.0, loss_function="l2", delay_qvalue=True):
     next_value = (ahead.probs * target(b.next_s, without_own(gumbel(ahead).detach()))).sum(-1)
     ratio = (log_pi - b.log_mu).sum(-1, keepdim=True).exp()
     y = b.returns(next_value, pick(target(b.s, others), b.a), ratio, default="tdlambda")
+    q = torch.where(here, q, (now.probs.detach() * Q(b.s, others)).sum(-1))
     return {
         "loss_objective": b.reduce(-advantage * log_pi, live=here),
         "entropy": now.entropy()[here].mean(),
         "loss_entropy": b.reduce(-entropy_coeff * now.entropy(), live=here),
-        "loss_critic": b.reduce(distance(q, y, loss_function), live=here),
-        "priority": (q - y).abs() * here,
+        "loss_critic": b.reduce(distance(q, y, loss_function)),
+        "priority": (q - y).abs(),
     }

@@ -175,6 +175,7 @@ def test_an_agent_that_dies_is_credited_with_its_teams_later_reward(name):
     loss, is_discrete = DYING[name](), name in ("dqn", "discrete sac", "coma")
     loss.set_group("agents"), loss.make_value_estimator("td0", gamma=0.9)
     learner, batch = Learner(loss, lr=0.05, target_updater=O.SoftUpdate(loss, tau=0.2)), dying(is_discrete)
+    batch[ACTION][2:, 0] = 1 if is_discrete else -3  # What a dead agent stores is no action of its policy.
     for update in range(500):
         learner.lr = 0.05 * (1 - update / 500)
         learner.step(batch)

@@ -8,7 +8,7 @@ import torch
 from tensordict.nn import TensorDictModuleBase
 
 from rlcore.batch.keys import Key
-from rlcore.batch.transitions import Transitions
+from rlcore.batch.transitions import Frame, Transitions
 from rlcore.core.arguments import with_all_arguments
 from rlcore.core.coefficients import Coefficient
 from rlcore.core.network_set import Trainers
@@ -17,7 +17,7 @@ from rlcore.core.terms import Outputs
 from rlcore.functional.reduction import Reduction
 from rlcore.functional.value import Distance, distance_loss
 from rlcore.objectives.common import LossModule
-from rlcore.objectives.parts.bellman import TransitionKeys, checked_distance
+from rlcore.objectives.parts.bellman import TransitionKeys, checked_distance, trained_q
 from rlcore.objectives.parts.joint_actions import (
     act,
     add_temperature,
@@ -93,10 +93,14 @@ class MADDPGLoss(LossModule):
         acted, own, is_discrete = act(self.actor, step.now, self.gumbel_temperature)
         stored = stored_one_hot(step, own) if is_discrete else stored_action(step)
         taken = showing(step.now, stored, is_stored=True) if is_discrete else step.now
+
+        def by_target(frame: Frame) -> Frame:
+            written, action, _ = act(self.actor.target, frame, self.gumbel_temperature)
+            return showing(written, action)
+
         with torch.no_grad():
-            ahead, next_action, _ = act(self.actor.target, step.next, self.gumbel_temperature)
-            next_value = self.critic.target.value(showing(ahead, next_action))
-        value = self.critic.value(taken)
+            next_value = self.critic.target.value(by_target(step.next))
+        value = trained_q(self.critic, taken, by_target)
         target = self.value_estimator.target(
             step,
             next_value,

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from rlcore.batch.entries import leaves
 from rlcore.batch.errors import check_choice
-from rlcore.batch.keys import BatchKeys, Key
-from rlcore.batch.transitions import Transitions
+from rlcore.batch.keys import BatchKeys, Key, is_under
+from rlcore.batch.transitions import Frame, Transitions
 from rlcore.functional.value import DISTANCES, Distance, ensemble_distance
 from rlcore.networks.network import Network
 from rlcore.objectives.value.trace import Supplier
@@ -72,3 +73,25 @@ def or_expected(step: Transitions, taken: Tensor, values: Tensor, actor: Network
         return torch.stack([head.expectation(one) for one in values])
 
     return or_idle(step, taken, expected, members=True)
+
+
+def filled_in(now: Frame, act: Callable[[Frame], Frame]) -> Frame:
+    """Return the frame in which each agent that took no action has the one that ``act`` gives it."""
+    step = now.step
+    if step.masks.acting is None:
+        return now
+    with torch.no_grad():
+        chosen = act(step.now)
+    actions, filled = step.entries.declared.actions(), {}
+    for key in [key for key in chosen.acted if any(is_under(key, action) for action in actions)]:
+        action = chosen.get(key)
+        for leaf, own in [(key, action)] if isinstance(action, Tensor) else leaves(key, action):
+            stored = now.get(leaf)
+            if stored is not None:
+                filled[leaf] = torch.where(step.acted.live(stored), stored, own.reshape(stored.shape).to(stored.dtype))
+    return now.with_action(filled)
+
+
+def trained_q(critic: Network, now: Frame, act: Callable[[Frame], Frame]) -> Tensor:
+    """``or_idle`` for a critic that reads the action, and whose bootstrap reads the one that ``act`` gives."""
+    return or_idle(now.step, critic.value(now), lambda: critic.value(filled_in(now, act)), critic.ensemble)

@@ -23,6 +23,11 @@ def draw(actor: Network, frame: Frame) -> tuple[Frame, Tensor]:
     return policy.frame.with_action(action), log_prob
 
 
+def drawing(actor: Network) -> Callable[[Frame], Frame]:
+    """Return the function that gives a frame an action drawn from the policy."""
+    return lambda frame: draw(actor, frame)[0]
+
+
 def per_value(frame: Frame, log_prob: Tensor, value: Tensor) -> Tensor:
     """Return one log-probability for each value: a team's critic goes with the joint action."""
     if log_prob.ndim > value.ndim:
