@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from rlcore.batch.errors import UnknownNameError, nearest
-from rlcore.functional.host import is_traced
+from rlcore.functional.host import address_of, is_traced
 from rlcore.functional.pending import Pending
 from rlcore.functional.shapes import InputError, check_unit_interval
 from rlcore.networks.direct.slots import buffers_of, parameters_of
@@ -94,6 +94,13 @@ class CoefficientSet:
         value = buffers_of(self._owner)[name]
         assert value is not None
         return (_kept_copy(value) if torch.compiler.is_compiling() and not value.requires_grad else value.clone())[0]
+
+    def kept_apart(self, outputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Return the outputs, with a copy for each that is a coefficient's memory and would follow it."""
+        if is_traced() or not self._shown:
+            return outputs
+        memory = {address_of(buffer) for buffer, _ in self._shown.values()} - {None}
+        return {name: x.clone() if address_of(x) in memory else x for name, x in outputs.items()}
 
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_shown": {}}

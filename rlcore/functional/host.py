@@ -6,6 +6,7 @@ import contextlib
 import contextvars
 import math
 from collections.abc import Callable, Iterator
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -57,6 +58,12 @@ def is_readable(x: Tensor) -> bool:
         and not torch._C._len_torch_dispatch_stack()
         and not torch._C._are_functorch_transforms_active()
     )
+
+
+def address_of(x: object) -> int | None:
+    """Return where an ordinary tensor's memory begins."""
+    is_plain = type(x) is Tensor and x.layout is torch.strided and not torch._C._are_functorch_transforms_active()
+    return cast(Tensor, x).data_ptr() if is_plain else None
 
 
 def is_known_finite(x: Tensor) -> bool:

@@ -290,6 +290,7 @@ class LossModule(TensorDictModuleBase):
             raise TypeError(f"{type(self).__name__}: pass a TensorDict or tensors as keywords, not both.")
         result = self.run_in_loss_modes(lambda: self._computed(self.read_batch(tensordict)))
         outputs = self.key_lists.kept(result[0] if isinstance(result, tuple) else result)
+        outputs = self.coefficient_set.kept_apart(outputs)
         packed = self.pack_outputs(outputs, tensordict.batch_size)
         return (packed, result[1]) if isinstance(result, tuple) else packed
 
