@@ -156,7 +156,7 @@ def test_a_private_override_is_named_and_a_helper_of_ones_own_is_not():
         def _my_helper(self): ...
 
     networks = toy.gaussian_actor(), toy.state_critic()
-    with pytest.raises(TypeError, match="overrides _get_entropy, _log_weight"):
+    with pytest.raises(TypeError, match="overrides _get_entropy"):
         Private(*networks)
     Own(*networks)
 

@@ -32,9 +32,9 @@ def test_values_and_gradients(row, options):
     networks, batch = row.networks(), cast(row.batch(), torch.float32)
     theirs = row.make(copy.deepcopy(networks), "torchrl", **options)
     ours, translated = (row.make(copy.deepcopy(networks), **options) for _ in range(2))
-    ours.load_state_dict(theirs.state_dict())
     if options.get("continues") is False:  # TorchRL's default return then has one step.
-        ours.lmbda = translated.lmbda = 0.0
+        theirs.make_value_estimator(theirs.default_value_estimator, lmbda=0.95)
+    ours.load_state_dict(theirs.state_dict())
     mine, expected = stepped(ours, batch), stepped(theirs, batch)
     translated.load_state_dict(expected[2])
     assert mine[1] == expected[1]

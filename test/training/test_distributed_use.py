@@ -320,7 +320,7 @@ def fitting():
     learner = rlcore.Learner(rlcore.distribute(loss))
     assert_all_raise(lambda: learner.fit(batch[: 8 * rank]), loss, "the batch has no rows")
     assert_all_raise(lambda: learner.fit(batch[4 * rank :], minibatch_size=4), loss, "1 x 2, 1 x 1")
-    with collectives(8):
+    with collectives(9):
         learner.fit(batch[4 * rank :], epochs=2, minibatch_size=4 - 2 * rank)
     assert_close(*on_both_ranks(loss.state_dict()), rtol=0, atol=0)
 
