@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import warnings
 from collections.abc import Sequence
 from typing import cast
 
@@ -56,10 +55,9 @@ def check_policy(name: str, policy: nn.Module, is_flow: bool) -> None:
         if type(part).forward not in (TensorDictSequential.forward, TensorDictModule.forward) or not projects_only(
             part
         ):
-            warnings.warn(
+            raise TypeError(
                 f"{name} has a {type(part).__name__} with hooks or a forward of its own, which the loss does not run. "
-                "Move that code into an encoder in front of the policy, or into the policy's network.",
-                stacklevel=2,
+                "Move that code into an encoder in front of the policy, or into the policy's network."
             )
 
 
