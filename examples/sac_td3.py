@@ -36,7 +36,8 @@ class Config(Options):
     tau: float = option(0.01, 1e-6, 0.5)  # TD3 moves its targets by twice this, at every second update.
     alpha: float = option(1.0, 1e-6)  # SAC's temperature at the start
     learn_alpha: bool = True
-    exploration_noise: float = option(0.4, 0)  # TD3's, in the action's units
+    exploration_share: float = option(0.2, 0)  # The deviation of TD3's noise, as a share of half the action's range
+    exploration_noise: float | None = option(None, 0)  # The deviation in the action's units, in place of that share
     normalize_observations: bool = False
     eval_interval: int = option(25, 0)
     eval_episodes: int = option(10, 1, 1024)
@@ -72,8 +73,10 @@ def train(config: Config) -> None:
         trunk = TensorDictModule(mlp(inputs, actions), ["observation"], ["action"])
         actor = TensorDictSequential(trunk, TanhModule(["action"], spec=spec))
         loss = TD3Loss(actor, critic, action_spec=spec, loss_function="l2")
-        sigma = config.exploration_noise
-        noise, actor_delay = AdditiveGaussianModule(spec, sigma_init=sigma, sigma_end=sigma), 2
+        noise, actor_delay = AdditiveGaussianModule(spec, sigma_init=1.0, sigma_end=1.0), 2
+        noise.std = config.exploration_share * (spec.space.high - spec.space.low) / 2
+        if config.exploration_noise is not None:
+            noise.std.fill_(config.exploration_noise)
     loss.make_value_estimator(gamma=config.gamma)
 
     # The buffer keeps raw observations. Outside the loss, the statistics have no target copies to lag behind.

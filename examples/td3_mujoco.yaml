@@ -11,5 +11,5 @@ buffer_size: 1000000
 lr: 3.0e-4
 gamma: 0.99
 tau: 0.0025  # 0.005 at every second update.
-exploration_noise: 0.1
+exploration_share: 0.1
 eval_interval: 50

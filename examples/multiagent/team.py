@@ -92,7 +92,7 @@ class PolicyGradient:
 
 @dataclass
 class Exploration:
-    """Epsilon, or the deviation of the noise, falls from ``start`` to ``end`` over ``frames``."""
+    """Epsilon, or the noise as a share of half the action's range, falls from ``start`` to ``end`` over ``frames``."""
 
     start: float = option(low=0, high=1)
     end: float = option(low=0, high=1)
@@ -173,7 +173,9 @@ class Group:
 
     def gaussian_noise(self) -> rl.AdditiveGaussianModule:
         spec = Composite({self.action: self.spec})
-        return rl.AdditiveGaussianModule(spec, action_key=self.action, device=self.spec.device)
+        noise = rl.AdditiveGaussianModule(spec, action_key=self.action, device=self.spec.device)
+        noise.std = ((self.spec.space.high - self.spec.space.low) / 2).nan_to_num(posinf=1.0)
+        return noise
 
 
 def together(losses: Mapping[str, LossModule]) -> LossModule:
