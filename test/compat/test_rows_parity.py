@@ -32,8 +32,8 @@ def test_values_and_gradients(row, options):
     networks, batch = row.networks(), cast(row.batch(), torch.float32)
     theirs = row.make(copy.deepcopy(networks), "torchrl", **options)
     ours, translated = (row.make(copy.deepcopy(networks), **options) for _ in range(2))
-    if options.get("continues") is False:  # TorchRL's default return then has one step.
-        theirs.make_value_estimator(theirs.default_value_estimator, lmbda=0.95)
+    if options.get("continues") is False:  # TorchRL's return then has one step, whatever its lambda is.
+        theirs.value_estimator.lmbda.fill_(0)
     ours.load_state_dict(theirs.state_dict())
     mine, expected = stepped(ours, batch), stepped(theirs, batch)
     translated.load_state_dict(expected[2])

@@ -177,5 +177,5 @@ def test_what_cannot_work_is_named():
         plain()(toy.batch(discrete=True, size=(2,)))
     hooked = one_step_policy()
     hooked.register_forward_pre_hook(lambda *_: None)
-    with pytest.warns(UserWarning, match="actor_network has a .* with hooks"):
+    with pytest.raises(TypeError, match="actor_network has a .* with hooks"):
         FQLLoss(flow_policy(), hooked, toy.action_critic())
