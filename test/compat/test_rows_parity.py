@@ -32,11 +32,13 @@ def test_values_and_gradients(row, options):
     networks, batch = row.networks(), cast(row.batch(), torch.float32)
     theirs = row.make(copy.deepcopy(networks), "torchrl", **options)
     ours, translated = (row.make(copy.deepcopy(networks), **options) for _ in range(2))
-    if options.get("continues") is False:  # TorchRL's return then has one step, whatever its lambda is.
-        theirs.value_estimator.lmbda.fill_(0)
+    if options.get("continues") is False:  # TorchRL's default return then has one step.
+        ours.lmbda = 0.0
     ours.load_state_dict(theirs.state_dict())
     mine, expected = stepped(ours, batch), stepped(theirs, batch)
     translated.load_state_dict(expected[2])
+    if options.get("continues") is False:
+        translated.lmbda = 0.0
     assert mine[1] == expected[1]
     assert_close((mine[0], mine[2]), (expected[0], translated.state_dict()), rtol=1e-4, atol=1e-5)
 
