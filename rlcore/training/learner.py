@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias, cast
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 import torch
 from tensordict import TensorDict, TensorDictBase
@@ -21,7 +21,6 @@ from rlcore.networks.direct.tensordicts import of_scalars
 from rlcore.objectives.common import LossModule
 from rlcore.objectives.multiagent.happo import groups_of
 from rlcore.training import checkpoint, minibatches, rounds
-from rlcore.training.compiled.step import CompiledStep
 from rlcore.training.distributed import DistributedLoss
 from rlcore.training.files import StrPath
 from rlcore.training.first_step import UnstartedTargets
@@ -29,6 +28,9 @@ from rlcore.training.gradients import Limits, limits_by_name
 from rlcore.training.trained import DEFAULT_LR, ByName, TrainedParameters
 from rlcore.training.update import NonFiniteGradientError, Update
 from rlcore.versions import COMPILED_STEP
+
+if TYPE_CHECKING:
+    from rlcore.training.compiled.step import CompiledStep
 
 __all__ = ["Learner", "NonFiniteGradientError"]
 
@@ -82,6 +84,19 @@ def _check_settings(max_grad_norm: Limits, accumulate: int, autocast: torch.dtyp
         raise ValueError(
             f"Learner: autocast is {autocast}. Pass torch.bfloat16: in float16, small gradients would round to zero."
         )
+
+
+def _compiled_step(update: Update) -> CompiledStep | None:
+    reason = f"compiling needs {COMPILED_STEP.needs} or later"
+    if COMPILED_STEP.is_present:
+        try:
+            from rlcore.training.compiled.step import CompiledStep
+        except Exception as error:  # It uses private names, which any release of torch may change.
+            reason = f"its compiler does not load on torch {torch.__version__} ({type(error).__name__}: {error})"
+        else:
+            return CompiledStep(update)
+    warnings.warn(f"Learner(compile=True): it updates eagerly, because {reason}.", stacklevel=3)
+    return None
 
 
 class Learner:
@@ -164,12 +179,7 @@ class Learner:
         self._update = Update(
             inner, loss, trained, updater, schedulers, max_grad_norm, actor_delay, accumulate, autocast, skip_non_finite
         )
-        if compile and not COMPILED_STEP.is_present:
-            warnings.warn(
-                f"Learner(compile=True): it updates eagerly, because compiling needs {COMPILED_STEP.needs} or later.",
-                stacklevel=2,
-            )
-        self._compiled = CompiledStep(self._update) if compile and COMPILED_STEP.is_present else None
+        self._compiled = _compiled_step(self._update) if compile else None
         self._network_sets = [] if target_updater else network_sets(inner)
         self._updaters = self._present_updaters()
         self._unstarted = UnstartedTargets(inner)

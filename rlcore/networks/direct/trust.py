@@ -109,6 +109,12 @@ class _Switch:
 
 
 _switch = _Switch()
+if not _switch.agrees:
+    warnings.warn(
+        "rlcore: its short cuts do not give the numbers of these versions of torch, tensordict and torchrl, so they "
+        "are off. Results are the same, and small networks update more slowly.",
+        stacklevel=1,
+    )
 
 
 class set_direct_calls:
