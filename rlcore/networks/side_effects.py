@@ -14,27 +14,33 @@ from torch.utils._python_dispatch import _disable_current_modes
 from rlcore.networks.direct.slots import buffers_of, version_of
 
 
-def _accelerators(tensors: Iterable[Tensor]) -> list[torch.device]:
-    kind = getattr(torch.accelerator.current_accelerator(), "type", None)
-    return list({x.device for x in tensors if x.device.type == kind})
+def _accelerators(devices: Iterable[torch.device]) -> list[torch.device]:
+    others = {one for one in devices if one.type != "cpu"}
+    kind = getattr(torch.accelerator.current_accelerator(), "type", None) if others else None
+    return [one for one in others if one.type == kind]
+
+
+def torch_noise_now(devices: Iterable[torch.device]) -> Callable[[], None]:
+    """Return a function that rewinds torch's generator on the CPU, and those of these devices."""
+    cpu = torch.get_rng_state()
+    states = [(one, torch.get_device_module(one).get_rng_state(one)) for one in _accelerators(devices)]
+
+    def rewind() -> None:
+        torch.set_rng_state(cpu)
+        for device, state in states:
+            torch.get_device_module(device).set_rng_state(state, device)
+
+    return rewind
 
 
 def noise_now(tensors: Iterable[Tensor]) -> Callable[[], None]:
     """Return a function that rewinds the generators of torch, NumPy and Python, also on these tensors' devices."""
-    devices, python, numpy, cpu = (
-        _accelerators(tensors),
-        random.getstate(),
-        np.random.get_state(),
-        torch.get_rng_state(),
-    )
-    states = [torch.get_device_module(one).get_rng_state(one) for one in devices]
+    python, numpy, rewind_torch = random.getstate(), np.random.get_state(), torch_noise_now(x.device for x in tensors)
 
     def rewind() -> None:
         random.setstate(python)
         np.random.set_state(numpy)
-        torch.set_rng_state(cpu)
-        for device, state in zip(devices, states, strict=True):
-            torch.get_device_module(device).set_rng_state(state, device)
+        rewind_torch()
 
     return rewind
 
@@ -64,7 +70,7 @@ class Traces:
     """The generators, the buffers of some layers and the inputs of a call, as they were before it."""
 
     def __init__(self, layers: Sequence[nn.Module], inputs: Sequence[Tensor]) -> None:
-        self._layers, self._inputs, self._devices = layers, inputs, _accelerators(inputs)
+        self._layers, self._inputs, self._devices = layers, inputs, _accelerators(x.device for x in inputs)
         self._tensors = self._watched()  # Kept, so that no other tensor gets one of their ids.
         self._before = self._look(self._tensors)
 

@@ -17,6 +17,7 @@ from rlcore.core.terms import Outputs, without_data
 from rlcore.core.updaters import SoftUpdate, TargetNetUpdater
 from rlcore.networks.direct.adam import step_optimizer
 from rlcore.networks.kept_graphs import one_backward_pass
+from rlcore.networks.side_effects import torch_noise_now
 from rlcore.objectives.common import LossModule
 from rlcore.training.distributed import DistributedLoss
 from rlcore.training.gradients import Accumulator, Limits, measure
@@ -72,13 +73,17 @@ class Update:
 
     def remember(self) -> Restore:
         """Return a function that takes back what a pass of the loss moves: adaptive state and torch's noise."""
-        restore_adaptive, noise = self._adaptive.remember(), torch.get_rng_state()
+        restore_adaptive, rewind = self._adaptive.remember(), self.remember_noise()
 
         def restore() -> None:
             restore_adaptive()
-            torch.set_rng_state(noise)
+            rewind()
 
         return restore
+
+    def remember_noise(self) -> Restore:
+        """Return a function that rewinds torch's random numbers, on the CPU and on the loss's device."""
+        return torch_noise_now([self.loss.tensor_placement.device])
 
     def precision(self) -> contextlib.AbstractContextManager[object]:
         """Return the context in which the networks run."""
@@ -146,11 +151,11 @@ class Update:
 
     def _refuse(self, batch: TensorDictBase, restore: Restore) -> None:
         """Undo the pass but for its noise. Unless it is to be skipped, raise with the terms at fault."""
-        after = torch.get_rng_state()
+        go_on = self.remember_noise()
         restore()
         faulty = [] if self.skip_non_finite else self._terms_at_fault(batch)
         restore()
-        torch.set_rng_state(after)
+        go_on()
         self.trained.clear_gradients()
         if not self.skip_non_finite:
             raise NonFiniteGradientError(

@@ -2,6 +2,12 @@
 
 import subprocess
 import sys
+from types import SimpleNamespace
+
+import torch
+
+from rlcore import Learner, toy
+from rlcore import objectives as O
 
 
 def in_a_new_process(code):
@@ -24,3 +30,16 @@ def test_a_torch_without_a_private_name_still_imports_and_trains():
         "assert learner.steps == 3"
     )
     assert "it updates eagerly, because" in said and "short cuts do not give" in said
+
+
+def test_a_pass_that_is_taken_back_rewinds_the_devices_noise(monkeypatch):
+    learner, device = Learner(O.BCLoss(toy.gaussian_actor())), torch.device("cuda", 1)
+    states = {device: "before"}
+    generators = SimpleNamespace(get_rng_state=states.get, set_rng_state=lambda x, where: states.update({where: x}))
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("cuda"))
+    monkeypatch.setattr(torch, "get_device_module", lambda _: generators)
+    monkeypatch.setattr(type(learner.loss.tensor_placement), "device", property(lambda _: device), raising=False)
+    restore = learner._update.remember()
+    states[device] = "after"
+    restore()
+    assert states[device] == "before"

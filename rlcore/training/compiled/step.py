@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import logging
 import warnings
 from collections import Counter
@@ -266,7 +265,7 @@ class CompiledStep:
         if graph.compiled is None or state.descent.key is None:
             restore = self._update.remember()
         else:
-            restore = functools.partial(torch.set_rng_state, torch.get_rng_state()) if graph.draws else lambda: None
+            restore = self._update.remember_noise() if graph.draws else lambda: None
         try:
             outputs = graph(inputs)
         except (RuntimeError, IndexError) as error:  # Past a broken assumption that is to be expected.
