@@ -123,6 +123,8 @@ def _run(func, args, kwargs):
         _record("mixed", name)
     if takes and (_reads_values(func, name, args, kwargs) or (not gives and name in ("copy_", "_to_copy"))):
         _record("read", name)
+    if name == "set_":  # It only serves to compare addresses.
+        return args[0]
     if name == "_assert_async":
         return None if args[0].host else _record("assert", name)
     plain, options = tree_map(lambda t: t.host if isinstance(t, Remote) else t, (args, kwargs))
@@ -169,6 +171,19 @@ def _new_tensor(self, data, dtype=None, device=None):
 Remote.new_tensor = _new_tensor
 
 
+def _like_cudnn(forward):
+    """CUDA's recurrent layers look at where their weights lie, in each call."""
+
+    def looking(layer, *args, **kwargs):
+        weights = [getattr(layer, name) for name in layer._flat_weights_names]
+        if isinstance(weights[0], Remote):
+            [weight.data_ptr() for weight in weights]
+            weights[0].new_empty(0).set_(weights[0].untyped_storage()).narrow(0, 0, 0).data_ptr()
+        return forward(layer, *args, **kwargs)
+
+    return looking
+
+
 @contextlib.contextmanager
 def pretend():
     """Make ``DEVICE`` work within the block, and yield the list that its faults go to."""
@@ -178,6 +193,8 @@ def pretend():
         _Factories(),
         mock.patch.multiple(torch, tensor=_literal(torch.tensor), as_tensor=_literal(torch.as_tensor)),
         mock.patch.object(torch.amp, "autocast", lambda device_type, **options: autocast("cpu", **options)),
+        mock.patch.object(nn.LSTM, "forward", _like_cudnn(nn.LSTM.forward)),
+        mock.patch.object(nn.GRU, "forward", _like_cudnn(nn.GRU.forward)),
         warnings.catch_warnings(),
     ):
         warnings.filterwarnings("ignore", ".*copying from a non-meta parameter")  # Here the copy does happen.

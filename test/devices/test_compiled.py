@@ -1,13 +1,17 @@
 """The recorded step on a device: the eager step's numbers, with one read of the host or none."""
 
+from unittest import mock
+
 import pytest
 import torch
 from cases import CASES, sample_of_cases
-from devices.pretend import DEVICE, on_both, pretend
+from devices.pretend import DEVICE, on_both, pretend, put
 from devices.scenes import build, data
+from networks import zoo
 from peers import needs
 
 import rlcore
+from rlcore.training.compiled import inductor
 
 pytestmark = [pytest.mark.filterwarnings("ignore:Learner"), needs("torch 2.13", "the compiled step")]
 
@@ -50,3 +54,33 @@ def test_a_bad_gradient_is_skipped_with_no_read(name):
         return [learner.step(batch)["skipped"] for batch in batches], learner.loss.state_dict()
 
     on_both(scenario)
+
+
+@pytest.mark.parametrize("kind", ["GRUModule", "LSTMModule"])
+def test_a_recurrent_network_with_a_target_compiles(kind):
+    learners = []
+
+    def scenario(device):
+        network = zoo.KINDS[kind].network(["observation"], 4, ["action_value"]).float().to(device)
+        loss = rlcore.objectives.DQNLoss(network, action_space="categorical")
+        learners.append(rlcore.Learner(loss, torch.optim.Adam(loss.parameters(), 0.01, eps=1e-2), compile=True))
+        for _ in range(6):
+            batch = zoo.episodes(discrete=True).apply(lambda x: x.float() if x.is_floating_point() else x)
+            learners[-1].step(put(batch, device))
+        return loss.state_dict()
+
+    with mock.patch.object(inductor, "lacks_compiler", lambda: True):
+        on_both(scenario)
+    assert learners[1]._compiled.counts["replayed"] >= 3
+
+
+def test_an_eager_step_does_not_wait_for_each_step_count():
+    case = next(case for case in CASES if case.name == "SACLoss")
+    with pretend() as faults:
+        learner = learner_on(case, DEVICE)
+        for _ in range(5):
+            learner.step(data(case, DEVICE))
+        faults.clear()
+        learner.step(data(case, DEVICE, size=(5,)))
+    assert len([fault for fault in faults if fault.kind == "read"]) <= 2  # for the counts, and for the norm
+    assert {state["step"].item() for state in learner.optimizer.state.values()} == {6}

@@ -67,13 +67,21 @@ def zoo_loss(name, kind):
     return objectives.SACLoss(policy, kind.network(["observation", "action"], 1, ["state_action_value"]))
 
 
+# The first has a graph that was made before the step. The others keep state in compiled code.
+EAGER_KINDS = {
+    "weight as a view": "a gradient leaves",
+    "scripted": "cannot be watched",
+    "finaliser": "cannot be watched",
+}
+
+
 @with_traces
 @pytest.mark.parametrize(("kind", "name"), list(zip(zoo.KINDS, itertools.cycle(["sac", "dqn", "ppo"]))))
 def test_every_kind_of_network(kind, name):
     twins = Twins(lambda: zoo_loss(name, zoo.KINDS[kind]))
     said = twins.run(lambda: zoo.episodes(discrete=name == "dqn"), steps=7)
-    if kind == "weight as a view":  # Its graph was made before the step.
-        assert len(said) == 1 and "a gradient leaves the step" in said[0]
+    if kind in EAGER_KINDS:
+        assert len(said) == 1 and EAGER_KINDS[kind] in said[0]
     else:
         assert said == [] and twins.counts["compiled"] >= 1, twins.counts
 
@@ -156,7 +164,7 @@ UNTRACEABLE = {
     "decide shapes": lambda: cloning(lambda m, x: m.layer(x) * x[x > 0].mean()),
     "values steer": lambda: cloning(lambda m, x: m.layer(x) * x[0].tolist()[0]),
     ".data": lambda: cloning(replacing_data, total=nn.Buffer(torch.ones(()))),
-    "an iterator": lambda: cloning(lambda m, x: m.layer(x) * next(m.gains), gains=(0.9**i for i in range(99))),
+    "is a generator": lambda: cloning(lambda m, x: m.layer(x) * next(m.gains), gains=(0.9**i for i in range(99))),
     "a gradient leaves": lambda: cloning(lambda m, x: m.layer(x) * m.gain, gain=torch.ones((), requires_grad=True)),
 }
 
@@ -365,7 +373,7 @@ def test_inductor_on_every_loss(case):
 
 
 @every_compile
-@pytest.mark.parametrize("kind", [kind for kind in zoo.KINDS if kind not in ("weight as a view", "complex")])
+@pytest.mark.parametrize("kind", [kind for kind in zoo.KINDS if kind not in (*EAGER_KINDS, "complex")])
 def test_inductor_on_every_kind_of_network(kind):
     twins = Twins(lambda: zoo_loss("dqn", zoo.KINDS[kind]).float(), tolerance=1e-4)
     assert twins.run(lambda: single(zoo.episodes(discrete=True)), steps=7) == [] and twins.counts["compiled"] >= 1

@@ -23,6 +23,7 @@ from tensordict.nn import TensorDictParams
 from torch import Tensor, nn
 from torchrl.modules import MultiAgentNetBase
 
+from rlcore.functional.host import is_traced
 from rlcore.networks.direct.slots import Choice, caches_weights, is_library
 
 T = TypeVar("T")
@@ -210,6 +211,9 @@ class Replica:
         for name in state.keys() - _MACHINERY:
             if type(state[name]) not in _PLAIN and not (name == "forward" and module in self.changes.forwards):
                 state[name] = self._mapped(state[name], is_foreign)
+        if "_flat_weight_refs" in state and is_traced():  # On CUDA it would move its weights into a new buffer.
+            state["_flat_weight_refs"] = [None] * len(state["_flat_weight_refs"])
+            state["_flat_weights"] = [getattr(layer, name, None) for name in state["_flat_weights_names"]]
         for name in _HOOKS:
             if state[name]:
                 state[name] = OrderedDict((key, self._mapped(hook)) for key, hook in state[name].items())

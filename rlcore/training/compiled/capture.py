@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from rlcore.batch.entries import tensors_of
+from rlcore.batch.errors import show
 from rlcore.batch.keys import Key
 from rlcore.networks.direct.tensordicts import Layout, put, put_together, take_apart
 from rlcore.training.compiled.descent import Descent
@@ -38,6 +39,18 @@ class Results:
     written: list[Key]
     gradients: list[int]
 
+    def of_eager(self, outcome: Outcome, batch: TensorDictBase, state: Sequence[Tensor]) -> list[tuple[str, object]]:
+        """Return the name of each output, and what an eager step has left in its place."""
+        named: list[tuple[str, object]] = []
+        returned: dict[str, object] = {name: outcome.metrics.get(name) for name, _ in self.metrics}
+        for name, value in {**returned, "the data that it hands on": outcome.handed_on}.items():
+            leaves: list[Tensor] = [value] if isinstance(value, Tensor) else []
+            if isinstance(value, TensorDictBase):
+                take_apart(value, leaves)
+            named += [(name, x) for x in leaves]
+        named += [(show(key), batch.get(key, None)) for key in self.written]
+        return named + [("gradient", state[position].grad) for position in self.gradients]
+
     def unpack(self, outputs: Sequence[Tensor], batch: TensorDictBase, state: Sequence[Tensor]) -> Outcome:
         """Put the outputs where an eager step leaves them."""
         rest = iter(outputs)
@@ -60,6 +73,8 @@ class Captured:
             in turn; ``None`` for a constant.
         rewritten: the positions of the tensors that an eager step replaces, and that the graph writes into.
         outputs: those of the recorded run.
+        batch: the tensors of the batch that it was run on.
+        precision: the spacing of the coarsest numbers in the loss and its gradient.
     """
 
     recording: Recording
@@ -67,6 +82,16 @@ class Captured:
     rewritten: list[int]
     results: Results
     outputs: list[Tensor]
+    batch: list[Tensor]
+    precision: float
+
+
+class Unrepeatable(NamedTuple):
+    """A whole step that was done, and whose graph could not be written."""
+
+    results: Results
+    outputs: list[Tensor]
+    error: Exception
 
 
 class NotCaptured(NamedTuple):
@@ -102,7 +127,7 @@ def capture(
     batch: TensorDictBase,
     layout: Layout,
     leaves: Sequence[Tensor],
-) -> Captured | NotCaptured:
+) -> Captured | NotCaptured | Unrepeatable:
     """Run a step and return its graph. That goes as far as the gradients, and on if ``descent`` has a key."""
     # Two entries that are one tensor now need not be in the next batch.
     leaves = [x.clone(memory_format=torch.contiguous_format) for x in leaves]
@@ -112,7 +137,7 @@ def capture(
     with recorder.running():
         outcome = update.compute_gradients(own)
     written = {key: x for key, x in tensors_of(own).items() if x is not stored.get(key)}
-    after, trained = look(), update.trained
+    after, trained, precision = look(), update.trained, recorder.precision
     if generator_states(before.generators) != noise:
         recorder.give_up("it draws random numbers with Python or NumPy")
     if _addresses(before.tensors) != addresses:
@@ -141,9 +166,13 @@ def capture(
             )
     for position, twin in twins.items():
         before.put(position, twin)
-    recording = recorder.finish(outputs)
+    try:
+        recording = recorder.finish(outputs)
+    except Exception as error:  # The weights have moved, so the step must not be done again.
+        return Unrepeatable(results, outputs, error)
     positions = {id(x): i for i, x in enumerate([*before.tensors, *descent.tensors, *leaves])}
-    return Captured(recording, [positions.get(id(x)) for x in recording.tensors], rewritten, results, outputs)
+    sources = [positions.get(id(x)) for x in recording.tensors]
+    return Captured(recording, sources, rewritten, results, outputs, leaves, precision)
 
 
 def _finish(

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import gc
 import operator
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
 
 from rlcore.core.terms import Outputs
 from rlcore.core.updaters import SoftUpdate, UpdaterGroup
@@ -152,8 +153,10 @@ class Descent:
     def apply(self, scales: Mapping[int, Tensor], is_usable: Tensor) -> None:
         """Step the parameters, and the targets if they are due. Unless ``is_usable``, every value stays."""
 
+        values: dict[Tensor, Tensor] = {}
+
         def write(tensor: Tensor, value: Tensor) -> None:
-            tensor.copy_(torch.where(is_usable, value, tensor))
+            values[tensor] = torch.where(is_usable, value, tensor)
 
         settings, counts = self._settings, self._counts
         has_gradient = torch.tensor([p.grad is not None for p, _ in self._parameters], device=counts.device)
@@ -180,4 +183,30 @@ class Descent:
         for index, (updater, pairs) in enumerate(self._soft if self._update.actor_is_due else ()):
             tau = settings[_GROUP_SETTINGS * len(self._groups) + index]
             for source, target, is_buffer in pairs:
-                write(target, updater.average(source, target, is_buffer, tau))
+                write(target, updater.average(values.get(source, source), values.get(target, target), is_buffer, tau))
+        for tensor, value in values.items():  # Last, so that a failure before leaves every tensor as it was.
+            tensor.copy_(value)
+
+    def roles(self) -> dict[int, str]:
+        """Return by id the name of each tensor of the optimisers' state."""
+        if self.key is None:
+            return {}
+        named = {id(state[name]): name for state in self._states if state for name in _MOMENTS}
+        return {**named, id(self._counts): "step"}
+
+    def mean_gradients(self) -> dict[int, Tensor]:
+        """Return Adam's first moment by the id of its parameter, and of that parameter's targets."""
+        pairs = zip(self._parameters, self._states, strict=True)
+        means = {id(p): state["exp_avg"] for (p, _), state in pairs if state and self.key is not None}
+        followed = [pair for _, held in self._soft for pair in held]
+        return means | {id(target): means[id(source)] for source, target, _ in followed if id(source) in means}
+
+
+def return_counts(optimizers: Sequence[Optimizer]) -> None:
+    """Put the step counts back on the host where an optimiser reads them there. On a device each would be a wait."""
+    for one in filter(is_plain_adam, optimizers):
+        groups = [group for group in one.param_groups if not (group["fused"] or group["capturable"])]
+        states = [one.state[p] for group in groups for p in group["params"] if one.state.get(p)]
+        moved = [state for state in states if not state["step"].is_cpu]
+        for state, count in zip(moved, torch.stack([x["step"] for x in moved]).cpu() if moved else (), strict=True):
+            state["step"] = count

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from rlcore.training.compiled.capture import Captured
 from rlcore.training.compiled.inductor import Runnable
+from rlcore.training.compiled.trust import Trust
 
 
 def without_autocast() -> contextlib.AbstractContextManager[object]:
@@ -23,6 +24,8 @@ class Graph:
     Attributes:
         compiled: the compiled code, or ``None`` while the operators are replayed one by one.
         is_final: whether compiling was tried.
+        written: for each input that it writes into, its place and its source.
+        trust: when it must next be compared with the eager update.
     """
 
     def __init__(self, captured: Captured) -> None:
@@ -31,6 +34,9 @@ class Graph:
         self.results, self.rewritten = captured.results, captured.rewritten
         self.compiled: Runnable | None = None
         self.is_final = False
+        self.written = [(place, captured.sources[place]) for place in recording.written]
+        self.precision = captured.precision
+        self.trust = Trust(captured.batch)
         pairs = zip(recording.tensors, captured.sources, strict=True)
         self._sources = [tensor if source is None else source for tensor, source in pairs]
         self._renewed = [

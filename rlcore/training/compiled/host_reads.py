@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -17,9 +18,11 @@ _TO_NUMBERS = ("__float__", "__int__", "__index__", "__bool__", "__complex__", "
 class HostReads(TorchFunctionMode):
     """Calls ``on_read`` with a tensor whose values are read, and ``on_unseen`` where that cannot be followed."""
 
-    def __init__(self, on_read: Callable[[Tensor], None], on_unseen: Callable[[str], None]) -> None:
+    def __init__(
+        self, on_read: Callable[[Tensor], None], on_unseen: Callable[[str], None], is_stored: Callable[[Tensor], bool]
+    ) -> None:
         super().__init__()
-        self._on_read, self._on_unseen = on_read, on_unseen
+        self._on_read, self._on_unseen, self._is_stored = on_read, on_unseen, is_stored
 
     def __torch_function__(
         self,
@@ -42,6 +45,8 @@ class HostReads(TorchFunctionMode):
             if isinstance(tensor, Tensor):
                 self._on_read(tensor)
         is_hidden = name in _TO_NUMBERS and torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.Python)
-        if name in _LEAVE_TORCH or is_hidden:
+        # A recurrent layer on CUDA compares its weights' addresses. A kernel would also need that of a new result.
+        is_look = name == "data_ptr" and self._is_stored(cast(Tensor, args[0]))
+        if (name in _LEAVE_TORCH and not is_look) or is_hidden:
             self._on_unseen(f"a network or the loss calls Tensor.{name}, and so computes outside torch")
         return func(*args, **kwargs)

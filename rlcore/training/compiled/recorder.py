@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -23,6 +23,18 @@ aten = torch.ops.aten
 _BATCH_NORMS = (aten.native_batch_norm, aten.cudnn_batch_norm, aten.miopen_batch_norm)  # They write, and do not say so.
 _INDEXING = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
 _FILLS = (aten.normal_, aten.uniform_, aten.bernoulli_, aten.exponential_, aten.random_, aten.cauchy_, aten.geometric_)
+_WRITABLE = (
+    type(None),
+    int,
+    float,
+    complex,
+    str,
+    torch.dtype,
+    torch.device,
+    torch.layout,
+    torch.memory_format,
+    torch.Generator,
+)
 _LIKES = (aten.randn_like, aten.rand_like, aten.randint_like)
 
 
@@ -41,32 +53,41 @@ class Recording:
     Attributes:
         draws: they make the graph's noise in the order in which an eager step does, which a compiler would not keep.
         assumes_values: whether some Python branch or shape came from a tensor's values.
+        written: the places of the ``tensors`` that it writes into.
     """
 
     graph: fx.GraphModule
     tensors: list[Tensor]
     draws: list[Draw]
     assumes_values: bool
+    written: list[int]
 
 
 @dataclass
 class Draw:
-    """One draw of noise, into a tensor of this size, strides, dtype and device."""
+    """One draw of noise, into a tensor of this size, strides, dtype and device.
 
-    op: OpOverload
+    Attributes:
+        takes: the dtype of the tensor that the operator is given first, if it is given one.
+    """
+
+    op: Callable[..., Tensor]
     args: Sequence[object]
     kwargs: Mapping[str, object]
     like: tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device]
-    takes_tensor: bool
+    takes: torch.dtype | None
 
-    def example(self) -> Tensor:
+    def example(self, as_dtype: torch.dtype | None = None) -> Tensor:
         """Return a tensor like the result, and draw nothing."""
         size, strides, dtype, device = self.like
-        return torch.empty_strided(size, strides, dtype=dtype, device=device)
+        return torch.empty_strided(size, strides, dtype=as_dtype or dtype, device=device)
 
     def __call__(self) -> Tensor:
-        drawn: Tensor = self.op(*([self.example()] if self.takes_tensor else ()), *self.args, **self.kwargs)
-        return drawn
+        return self.op(*([self.example(self.takes)] if self.takes else ()), *self.args, **self.kwargs)
+
+
+def _dropout_mask(x: Tensor, share: float, is_training: bool | None) -> Tensor:
+    return torch.native_dropout(x, share, is_training)[1]
 
 
 def _tensors_in(values: object) -> list[Tensor]:
@@ -94,14 +115,20 @@ class Recorder(TorchDispatchMode):
         problem: why no graph can stand for this run, if so.
         is_one_off: whether this run did something that later ones will not.
         differentiated: the ids of the inputs that a gradient may flow into.
+        precision: the spacing of the coarsest floating-point numbers that were computed so far.
     """
+
+    supports_higher_order_operators = True  # It gives up on them, and lets them run.
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.problem: str | None = None
         self.is_one_off = False
         self.differentiated: set[int] = set()
+        self.precision = 0.0
         self._graph = fx.Graph()
+        self._written: set[fx.Node] = set()
+        self._raw = WeakTensorKeyDictionary()  # What was laid over a storage, and its views.
         self._nodes = WeakTensorKeyDictionary()
         self._views_of = WeakTensorKeyDictionary()  # For an input or a view of one, that input.
         self._inputs: list[tuple[fx.Node, Tensor]] = []
@@ -117,7 +144,7 @@ class Recorder(TorchDispatchMode):
         with (
             torch.compiler.set_stance("force_eager"),
             recording(self._call_off),
-            HostReads(self.assume_unchanged, self.give_up),
+            HostReads(self.assume_unchanged, self.give_up, self.is_stored),
             self,
         ):
             yield
@@ -167,8 +194,15 @@ class Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None) -> object:
         kwargs = kwargs or {}
+        if not isinstance(op, OpOverload):
+            self.give_up(f"it uses the control-flow operator {op.name()}")
         if self.problem is not None or self.is_one_off or op.namespace == "profiler":
             return op(*args, **kwargs)
+        if op.overloadpacket is aten._cudnn_rnn:  # With no buffer of all weights, cuDNN copies them into one.
+            args = (*args[:3], None, *args[4:])
+        leaves = pytree.tree_leaves((args, kwargs))
+        if not all(x not in self._raw if isinstance(x, Tensor) else isinstance(x, _WRITABLE) for x in leaves):
+            return self._unrecorded(op, args, kwargs)
         if op.namespace in ("c10d", "_c10d_functional"):
             self.give_up("the loss takes statistics across ranks")
             return op(*args, **kwargs)
@@ -193,6 +227,20 @@ class Recorder(TorchDispatchMode):
             return drawn
         return self._emit(op, args, kwargs)
 
+    def _unrecorded(self, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> object:
+        """Run an operator that no graph can hold. A look at a storage, as cuDNN's layers take, does no harm."""
+        result = op(*args, **kwargs)
+        if (op.overloadpacket is aten.set_ and self.has_made(args[0])) or op.is_view:
+            for tensor in _tensors_in(result):
+                self._raw[tensor] = True
+        else:
+            self.give_up(f"{op.overloadpacket} is given a storage, or an object that is no tensor")
+        return result
+
+    def is_stored(self, tensor: Tensor) -> bool:
+        """Say whether a tensor's memory was there before the step."""
+        return tensor in self._raw or not self.has_made(tensor)
+
     def _node_of(self, tensor: Tensor) -> fx.Node:
         if tensor not in self._nodes:
             with self._graph.inserting_before(None):
@@ -216,6 +264,8 @@ class Recorder(TorchDispatchMode):
                 self._nodes[tensor] = (
                     node if tensor is result else self._graph.call_function(operator.getitem, (node, index))
                 )
+                if tensor.is_floating_point():
+                    self.precision = max(self.precision, torch.finfo(tensor.dtype).eps)
                 if is_view:
                     self._views_of[tensor] = self._views_of[given[0]]
         if any(x.layout is not torch.strided or x.is_nested for x in given + _tensors_in(result)):
@@ -231,6 +281,8 @@ class Recorder(TorchDispatchMode):
     def _keep_original(self, written: Tensor) -> None:
         self._node_of(written)
         whole = self._views_of.get(written)
+        if whole is not None:
+            self._written.add(self._nodes[whole])
         if self._keeps_originals and whole is not None and id(whole) not in self._originals:
             self._originals[id(whole)] = (whole, self._emit(aten.clone.default, [whole], {}))
 
@@ -268,15 +320,27 @@ class Recorder(TorchDispatchMode):
         if op is aten.multinomial.default and args[1] == 1:
             with self:
                 return (args[0] / torch.empty_like(args[0]).exponential_(**kwargs)).argmax(-1, keepdim=True)
+        if op is aten.native_dropout.default and args[2] is not False and args[1] < 1:
+            mask = self._drawn(_dropout_mask, args, {}, args[0])  # An accelerator's dropout, drawn before the graph.
+            with self:
+                return args[0] * mask * (1 / (1 - args[1])), mask
         # Under vmap, dropout is bernoulli.p, which reads only its tensor's shape.
         if given and not (len(given) == 1 and (op.overloadpacket in _FILLS + _LIKES or op is aten.bernoulli.p)):
             return self._emit(op, args, kwargs)
+        return self._drawn(op, args, kwargs, given[0] if given else None)
+
+    def _drawn(
+        self, op: Callable[..., Tensor], args: Sequence[Any], kwargs: Mapping[str, Any], given: Tensor | None
+    ) -> Tensor:
+        """Draw noise that depends on no tensor's values, and make it an input of the graph."""
         result = op(*args, **kwargs)
-        like = (result.shape, result.stride(), result.dtype, result.device)
         with self._graph.inserting_before(None):
             node = self._graph.placeholder(f"noise_{len(self._draws)}")
-        self._draws.append((node, Draw(op, args[len(given) :], kwargs, like, bool(given))))
-        if op.overloadpacket in _FILLS:
+        like = (result.shape, result.stride(), result.dtype, result.device)
+        self._draws.append(
+            (node, Draw(op, args[given is not None :], kwargs, like, None if given is None else given.dtype))
+        )
+        if given is not None and result is given:
             self._graph.call_function(aten.copy_.default, (self._node_of(result), node))
         else:
             self._nodes[result] = self._graph.call_function(aten.clone.default, (node,))
@@ -299,6 +363,6 @@ class Recorder(TorchDispatchMode):
         for node, _ in reversed([*inputs, *self._draws]):
             next(iter(graph.nodes)).prepend(node)
         module = fx.GraphModule(nn.Module(), graph)
-        return Recording(
-            module, [tensor for _, tensor in inputs], [draw for _, draw in self._draws], bool(self._assumptions)
-        )
+        written = [place for place, (node, _) in enumerate(inputs) if node in self._written]
+        tensors, draws = [tensor for _, tensor in inputs], [draw for _, draw in self._draws]
+        return Recording(module, tensors, draws, bool(self._assumptions), written)

@@ -8,7 +8,6 @@ import dis
 import enum
 import functools
 import gc
-import io
 import itertools
 import logging
 import operator
@@ -56,13 +55,23 @@ _DERIVED = frozenset(name for name in _MACHINERY if "state_dict" in name or "hoo
 _CACHES = {nn.RNNBase: {"_flat_weights", "_flat_weight_refs"}, TensorDictParams: {"_cache"}}
 _REGISTRIES = ("_modules", "_parameters", "_buffers")  # Their entries are attributes to a user.
 _GLOBAL_HOOKS = [f"_global_{way}_{kind}" for way in ("forward", "backward") for kind in ("hooks", "pre_hooks")]
-_DEPTH, _MOST_ITEMS, _LARGEST_ARRAY = 6, 50_000, 1 << 16
+_MOST_ITEMS, _LARGEST_ARRAY = 50_000, 1 << 16
+_IN_C = frozenset((types.WrapperDescriptorType, types.MethodDescriptorType, types.BuiltinFunctionType))
+_CODE = (*_IN_C, types.GetSetDescriptorType, types.MemberDescriptorType, np.ufunc)  # They hold no setting.
 _ABSENT = object()
 _hooks_of = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
 def _is_library(module_name: object) -> bool:
     return str(module_name).partition(".")[0] in _LIBRARIES
+
+
+def _has_hidden_state(kind: type) -> bool:
+    """Say whether an instance has more than its attributes: memory that only compiled code knows about."""
+    return not issubclass(kind, _CODE) and not all(
+        base in (object, types.SimpleNamespace) or not (_IN_C & set(map(type, vars(base).values())))
+        for base in kind.__mro__
+    )
 
 
 class _Names(NamedTuple):
@@ -117,7 +126,7 @@ class Snapshot:
         self._attributes: set[str] = set()
         self._arrays: list[np.ndarray[Any, Any]] = []
         for name, root in {**roots, **{name: vars(every_module).get(name) for name in _GLOBAL_HOOKS}}.items():
-            self._visit(root, name, _DEPTH)
+            self._visit(root, name)
         self._visit_python_modules()
         self.key = tuple(self._items)
         self._guarded = [x for x in self.tensors if not is_lazy(x) and x.layout is torch.strided and not x.is_nested]
@@ -172,12 +181,12 @@ class Snapshot:
         self._paths.append(path)
         self._items.append(item)
 
-    def _visit(self, value: object, path: str, depth: int, is_machinery: bool = False) -> None:
+    def _visit(self, value: object, path: str, is_machinery: bool = False) -> None:
         if isinstance(value, _VALUES):
             return self._note(path, (type(value), value))
-        if isinstance(value, tuple | frozenset) and depth:
+        if isinstance(value, tuple | frozenset):
             self._note(path, (type(value), len(value)))
-            return self._visit_each(value, path, depth)
+            return self._visit_each(value, path)
         if id(value) in self._numbered:
             if isinstance(value, Tensor):
                 self.places[id(value)] = None
@@ -188,23 +197,23 @@ class Snapshot:
         elif len(self._items) > _MOST_ITEMS:
             self.problem = self.problem or f"{path} leads to too many Python objects to watch"
         elif isinstance(value, nn.Module):
-            self._visit_object(value, path, _DEPTH)
-        elif not depth or isinstance(value, _CLOSED) or getattr(type(value), "is_opaque_to_snapshots", False):
+            self._visit_object(value, path)
+        elif isinstance(value, _CLOSED) or getattr(type(value), "is_opaque_to_snapshots", False):
             self._note(path, type(value) if isinstance(value, _CLOSED) else id(value))
         elif isinstance(value, dict):
             self._shaped += [] if is_machinery else [value]
-            self._visit_dict(value, path, depth - 1)
+            self._visit_dict(value, path)
         elif isinstance(value, list | set | collections.deque):
             self._note(path, (type(value), len(value)))
             self._containers.append(value)
             self._shaped.append(value)
-            self._visit_each(value, path, depth)
+            self._visit_each(value, path)
         else:
-            self._visit_other(value, path, depth - 1)
+            self._visit_other(value, path)
 
-    def _visit_each(self, values: Iterable[object], path: str, depth: int) -> None:
+    def _visit_each(self, values: Iterable[object], path: str) -> None:
         for index, value in enumerate(values):
-            self._visit(value, f"{path}[{index}]", depth - 1)
+            self._visit(value, f"{path}[{index}]")
 
     def _visit_tensor(self, tensor: Tensor, path: str) -> None:
         self.tensors.append(tensor)
@@ -213,9 +222,9 @@ class Snapshot:
         learns = tensor.is_leaf and tensor.requires_grad
         self._note(path, (tensor.shape, tensor.stride(), tensor.dtype, tensor.device, learns))
         if learns:
-            self._visit(_hooks_of(tensor), f"the hooks of {path}", _DEPTH)
+            self._visit(_hooks_of(tensor), f"the hooks of {path}")
 
-    def _visit_dict(self, held: dict[Any, object], path: str, depth: int, skipped: Collection[str] = ()) -> None:
+    def _visit_dict(self, held: dict[Any, object], path: str, skipped: Collection[str] = ()) -> None:
         self._containers.append(held)
         self._note(path, dict)
         # A module's networks come first, so that each is named by its usual path.
@@ -227,45 +236,51 @@ class Snapshot:
                 self._note(inner, key if isinstance(key, (*_VALUES, tuple)) else id(key))
                 if isinstance(value, Tensor) and id(value) not in self._numbered:
                     self.places[id(value)] = (held, key)
-                self._visit(value, inner, depth, is_machinery=bool(skipped) and key in _MACHINERY)
+                self._visit(value, inner, is_machinery=bool(skipped) and key in _MACHINERY)
         self._note(path, _ABSENT)
 
-    def _visit_entry(self, holder: Mapping[str, object], name: str, path: str, depth: int) -> None:
+    def _visit_entry(self, holder: Mapping[str, object], name: str, path: str) -> None:
         """Watch one entry of a dict whose others do not matter."""
         self._entries.append((holder, name))
-        self._visit(holder.get(name, _ABSENT), path, depth)
+        self._visit(holder.get(name, _ABSENT), path)
 
-    def _visit_object(self, value: object, path: str, depth: int) -> None:
-        self._visit(type(value), type(value).__name__, _DEPTH)
+    def _visit_object(self, value: object, path: str) -> None:
+        self._visit(type(value), type(value).__name__)
         held = getattr(value, "__dict__", None)
         if isinstance(value, TensorDict | CoefficientSet):
             name = "_tensordict" if isinstance(value, TensorDict) else "for_each_stream"
-            self._visit(getattr(value, name), path, depth + 1)
+            self._visit(getattr(value, name), path)
         elif isinstance(held, dict):
             caches = [names for kind, names in _CACHES.items() if isinstance(value, kind)]
-            self._visit_dict(held, path, depth, _DERIVED.union(*caches) if isinstance(value, nn.Module) else ())
+            self._visit_dict(held, path, _DERIVED.union(*caches) if isinstance(value, nn.Module) else ())
         else:
             self._note(path, id(value))
+        if _has_hidden_state(type(value)):
+            self.problem = self.problem or f"{path} is a {type(value).__name__}, whose contents cannot be watched"
         slots = [] if _is_library(type(value).__module__) else getattr(type(value), "__slots__", ())
         for name in [slots] if isinstance(slots, str) else slots:
             self._containers.append(value)
-            self._visit(getattr(value, name, None), f"{path}.{name}", depth)
+            self._visit(getattr(value, name, None), f"{path}.{name}")
 
-    def _visit_other(self, value: object, path: str, depth: int) -> None:
+    def _visit_other(self, value: object, path: str) -> None:
         if isinstance(value, type):
             self._note(path, id(value))
             for kind in [kind for kind in value.__mro__ if not _is_library(kind.__module__)]:
-                self._visit(gc.get_referents(vars(kind))[0], kind.__name__, _DEPTH)
+                self._visit(gc.get_referents(vars(kind))[0], kind.__name__)
         elif isinstance(value, types.FunctionType):
-            self._visit_function(value, path, depth)
+            self._visit_function(value, path)
         elif isinstance(value, types.MethodType):
-            self._visit((value.__func__, value.__self__), path, depth + 2)
+            self._visit((value.__func__, value.__self__), path)
+        elif isinstance(value, types.BuiltinMethodType):
+            self._note(path, id(value))
+            if type(value.__self__).__module__ != "pybind11_builtins":  # That is the function itself.
+                self._visit(value.__self__, path)
         elif isinstance(value, functools.partial):
-            self._visit((value.func, value.args, value.keywords), path, depth + 2)
+            self._visit((value.func, value.args, value.keywords), path)
         elif isinstance(value, property | staticmethod | classmethod):
-            self._visit(value.fget if isinstance(value, property) else value.__func__, path, depth + 1)
+            self._visit(value.fget if isinstance(value, property) else value.__func__, path)
         elif isinstance(value, weakref.ref):
-            self._visit(value(), path, depth + 1)
+            self._visit(value(), path)
         elif isinstance(value, np.ndarray) and value.nbytes > _LARGEST_ARRAY:
             self.problem = self.problem or f"{path} is a NumPy array that is too large to watch. Make it a tensor"
         elif isinstance(value, np.ndarray):
@@ -275,33 +290,31 @@ class Snapshot:
             self.generators += [value] if isinstance(value, Generator) else []
             self._python_modules += [] if isinstance(value, Generator) or _is_library(value.__name__) else [value]
             self._note(path, id(value))
+        elif isinstance(value, Iterator) and operator.length_hint(value, -1) >= 0:
+            self._note(path, (id(value), operator.length_hint(value)))
         else:
-            if isinstance(value, Iterator) and not isinstance(value, io.IOBase):
-                self._note(path, operator.length_hint(value, -1))
-                if self._items[-1] == -1:
-                    self.problem = self.problem or f"{path} is an iterator, whose position cannot be watched"
-            self._visit_object(value, path, depth)
+            self._visit_object(value, path)
 
-    def _visit_function(self, function: types.FunctionType, path: str, depth: int) -> None:
+    def _visit_function(self, function: types.FunctionType, path: str) -> None:
         self._note(path, function.__code__)
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             self._containers.append(cell)
             with contextlib.suppress(ValueError):  # The cell is empty.
-                self._visit(cell.cell_contents, f"the variable {name} of {function.__name__}", depth)
+                self._visit(cell.cell_contents, f"the variable {name} of {function.__name__}")
         if _is_library(function.__globals__.get("__name__")):
             return
-        self._visit((function.__defaults__, function.__kwdefaults__), path, depth + 1)
+        self._visit((function.__defaults__, function.__kwdefaults__), path)
         names = _names_in(function.__code__)
         self._attributes |= names.attributes
         for name in sorted(names.loaded & function.__globals__.keys()):
-            self._visit_entry(function.__globals__, name, f"the global {name}", depth)
+            self._visit_entry(function.__globals__, name, f"the global {name}")
         for name in sorted(names.imported):
             for spelling in (
                 name,
                 name.partition(".")[0],
                 f"{function.__globals__.get('__package__')}.{name}".strip("."),
             ):
-                self._visit(sys.modules.get(spelling), spelling, _DEPTH)
+                self._visit(sys.modules.get(spelling), spelling)
 
     def _visit_python_modules(self) -> None:
         """Visit what any of the code may read from the modules that it can reach, which leads to more of both."""
@@ -314,4 +327,4 @@ class Snapshot:
         ]:
             for module, name in found:
                 done.add((id(module), name))
-                self._visit_entry(vars(module), name, f"{module.__name__}.{name}", _DEPTH // 2)
+                self._visit_entry(vars(module), name, f"{module.__name__}.{name}")

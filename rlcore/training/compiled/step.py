@@ -19,10 +19,19 @@ from rlcore.networks.direct.adam import note_step
 from rlcore.networks.direct.tensordicts import Layout, take_apart
 from rlcore.objectives.common import LossModule
 from rlcore.training.compiled import inductor
-from rlcore.training.compiled.capture import BAD_GRADIENT, DONE, NotCaptured, capture
-from rlcore.training.compiled.descent import Descent
+from rlcore.training.compiled.capture import (
+    BAD_GRADIENT,
+    BROKEN_ASSUMPTION,
+    DONE,
+    NotCaptured,
+    Results,
+    Unrepeatable,
+    capture,
+)
+from rlcore.training.compiled.descent import Descent, return_counts
 from rlcore.training.compiled.graph import Graph, without_autocast
 from rlcore.training.compiled.snapshot import Snapshot
+from rlcore.training.compiled.trial import Trial
 from rlcore.training.update import Outcome, Restore, Update
 
 MOST_GRAPHS = 12
@@ -34,6 +43,7 @@ _UNEVEN = (
     "values steer Python or decide shapes, and differ from batch to batch. A recurrent network needs whole padded "
     "episodes or slices of one length, and a batch norm or a value normaliser needs batches with no padding"
 )
+_HIDDEN = "Some code computes outside torch's operators, or reads a setting that cannot be watched"
 _LOGGER = logging.getLogger("rlcore")
 
 
@@ -62,7 +72,7 @@ class _State(NamedTuple):
 
 
 def _first_line(error: Exception) -> str:
-    return "".join(str(error).strip().splitlines()[:1])
+    return "".join(str(error).strip().splitlines()[:1]) or type(error).__name__
 
 
 def _torch_settings() -> Hashable:
@@ -79,10 +89,12 @@ def _torch_settings() -> Hashable:
 class CompiledStep:
     """Runs ``update`` as a graph wherever one is known to give the same.
 
-    A situation's first step is eager, which builds whatever is built once. Its second is recorded.
+    A situation's first step is eager, which builds whatever is built once. Its second is recorded. Its third runs both
+    the graph and the eager update, and keeps the eager result.
 
     Attributes:
-        counts: how many steps were "eager", "recorded", "replayed" or "compiled", and how many "graphs" were compiled.
+        counts: how many steps were "eager", "recorded", "replayed" or "compiled", how many of those were
+            "checked", and how many "graphs" were compiled.
     """
 
     is_opaque_to_snapshots = True
@@ -116,7 +128,11 @@ class CompiledStep:
         if self._resting and self._rest_from in (None, kind):
             self._resting -= 1
             return self._eager(batch)
-        state = self._keep_up()
+        try:
+            state = self._keep_up()
+        except Exception as error:  # It walks the user's objects, by private names of torch's.
+            self._resting, self._rest_from = _REST, None
+            return self._eager_after(batch, "looking at the loss", error)
         situation = self._situations.get(kind)
         if situation is None or state.snapshot.problem:
             return self._meet(batch, kind, state.snapshot)
@@ -128,7 +144,8 @@ class CompiledStep:
             coefficients.release(coefficients.copied)
         graphs = situation.graphs.setdefault((state.descent.key, state.settings), [])
         for graph in graphs:
-            outcome = self._try(graph, state, batch, leaves)
+            attempt = self._check if graph.trust.is_due(leaves) else self._try
+            outcome = attempt(situation, graph, state, batch, leaves)
             if outcome is not None:
                 situation.misses = max(situation.misses - 1, 0)
                 return outcome
@@ -149,8 +166,24 @@ class CompiledStep:
         if reason is not None:
             self._say_once(f"it updates eagerly, because {reason}")
         self.counts["eager"] += 1
-        self._has_gradients = True
+        self._prepare_eager()
         return self._update.run(batch)
+
+    def _prepare_eager(self) -> None:
+        self._has_gradients = True
+        if self._update.loss.tensor_placement.device.type != "cpu":
+            return_counts(self._update.trained.optimizers)
+
+    def _eager_after(self, batch: TensorDictBase, what: str, error: Exception) -> Outcome:
+        outcome = self._eager(batch)  # It raises, if the batch or a network is at fault.
+        self._say_once(f"it updates eagerly, because {what} failed: {_first_line(error)}")
+        return outcome
+
+    def _give_up(self, situation: _Situation, reason: str | None = None) -> None:
+        situation.is_eager = True
+        situation.graphs.clear()
+        if reason is not None:
+            self._say_once(f"it updates eagerly, because {reason}")
 
     def _look(self) -> Snapshot:
         return Snapshot(
@@ -227,17 +260,28 @@ class CompiledStep:
         self.counts["recorded"] += 1
         self._has_gradients = True
         state.descent.refresh_settings()
-        captured = capture(update, self._look, state.snapshot, state.descent, batch, layout, leaves)
+        try:
+            captured = capture(update, self._look, state.snapshot, state.descent, batch, layout, leaves)
+        except Exception as error:  # The user's code may do anything under a recorder.
+            restore()
+            outcome = self._eager_after(batch, "recording the update", error)
+            self._give_up(situation)
+            return outcome
         if isinstance(captured, NotCaptured):
             if captured.reason is not None:
-                situation.is_eager = True
-                self._say_once(f"it updates eagerly, because {captured.reason}")
+                self._give_up(situation, captured.reason)
+            self._prepare_eager()
             return update.finish(captured.outcome, batch, restore)
+        if isinstance(captured, Unrepeatable):
+            done = self._conclude(captured.results, True, captured.outputs, state, batch, restore)
+            self._give_up(situation, f"writing its graph failed: {_first_line(captured.error)}")
+            return done or self._eager(batch)
         graph, self._state = Graph(captured), None if captured.rewritten else state
         graphs.append(graph)
         if not graph.assumes_values:  # Any other is compiled once a second batch has kept its assumptions.
             self._compile(graph, captured.recording.tensors)
-        return self._conclude(graph, captured.outputs, state, batch, restore) or self._eager(batch)
+        done = self._conclude(graph.results, graph.assumes_values, captured.outputs, state, batch, restore)
+        return done or self._eager(batch)
 
     def _compile(self, graph: Graph, inputs: Sequence[Tensor]) -> None:
         (examples, key), graph.is_final = graph.examples(inputs), True
@@ -254,7 +298,62 @@ class CompiledStep:
             self.counts["graphs"] += 1
         graph.compiled = self._compiled.get(key)
 
-    def _try(self, graph: Graph, state: _State, batch: TensorDictBase, leaves: Sequence[Tensor]) -> Outcome | None:
+    def _check(
+        self, situation: _Situation, graph: Graph, state: _State, batch: TensorDictBase, leaves: Sequence[Tensor]
+    ) -> Outcome | None:
+        """``_try``, in which the graph works on copies, and the eager update does the step and is compared with it."""
+        update, rewind = self._update, self._update.remember_noise()
+        state.descent.refresh_settings()
+        inputs = graph.inputs(state.tensors, leaves)
+        try:
+            trial = Trial(graph, inputs)
+            if not graph.is_final and trial.outputs[0].item() == DONE:
+                self._compile(graph, inputs)
+                rewind()
+                trial = Trial(graph, inputs)
+        except Exception as error:
+            rewind()
+            return self._after_failure(situation, graph, batch, error)
+        rewind()
+        status = trial.outputs[0].item()
+        if status == BROKEN_ASSUMPTION:
+            return None
+
+        def compare(outcome: Outcome) -> str | None:
+            if status == BAD_GRADIENT:
+                return "whether the gradient is finite"
+            now = self._look().tensors if graph.rewritten else []  # The eager step has replaced those.
+            written = [now[at] if at in graph.rewritten else inputs[place] for place, at in graph.written]
+            return trial.difference(graph.results.of_eager(outcome, batch, state.tensors), written, state.descent)
+
+        replaced, restore = [batch.get(key, None) for key in graph.results.written], update.remember()
+        self._prepare_eager()
+        outcome = update.compute_gradients(batch)
+        difference = compare(outcome) if state.descent.key is None else None
+        outcome = update.finish(outcome, batch, restore)
+        difference = difference if state.descent.key is None else compare(outcome)
+        self.counts.update(["checked", "replayed" if graph.compiled is None else "compiled"])
+        if outcome.metrics.get("skipped", False):
+            return outcome
+        if difference is None:
+            graph.trust.note_agreement(leaves, replaced)
+        elif not graph.trust.survives_a_difference():
+            self._give_up(situation, f"its graph and the eager update differ in {difference}. {_HIDDEN}")
+        return outcome
+
+    def _after_failure(
+        self, situation: _Situation, graph: Graph, batch: TensorDictBase, error: Exception
+    ) -> Outcome | None:
+        self._failure = f". A graph also failed: {_first_line(error)}"
+        if graph.assumes_values:  # Past a broken assumption that is to be expected.
+            return None
+        outcome = self._eager_after(batch, "its graph", error)
+        self._give_up(situation)
+        return outcome
+
+    def _try(
+        self, situation: _Situation, graph: Graph, state: _State, batch: TensorDictBase, leaves: Sequence[Tensor]
+    ) -> Outcome | None:
         """Do the step with a graph; or change nothing and return ``None``, if it is not one for this batch."""
         state.descent.refresh_settings()
         for position in graph.rewritten:  # An eager step leaves the old tensor as it is, for whoever holds it.
@@ -268,26 +367,25 @@ class CompiledStep:
             restore = self._update.remember_noise() if graph.draws else lambda: None
         try:
             outputs = graph(inputs)
-        except (RuntimeError, IndexError) as error:  # Past a broken assumption that is to be expected.
+        except Exception as error:
             restore()
-            self._failure = f". A graph also failed: {_first_line(error)}"
-            if graph.assumes_values:
-                return None
-            outcome: Outcome | None = self._eager(batch)  # It raises, if the batch is at fault.
-            self._say_once(f"it updates eagerly, because its graph failed: {_first_line(error)}")
-            return outcome
-        outcome = self._conclude(graph, outputs, state, batch, restore)
+            return self._after_failure(situation, graph, batch, error)
+        outcome = self._conclude(graph.results, graph.assumes_values, outputs, state, batch, restore)
         if outcome is not None:
             self.counts["replayed" if graph.compiled is None else "compiled"] += 1
-            if not graph.is_final:
-                self._compile(graph, inputs)
         return outcome
 
     def _conclude(
-        self, graph: Graph, outputs: Sequence[Tensor], state: _State, batch: TensorDictBase, restore: Restore
+        self,
+        results: Results,
+        assumes_values: bool,
+        outputs: Sequence[Tensor],
+        state: _State,
+        batch: TensorDictBase,
+        restore: Restore,
     ) -> Outcome | None:
         update, descent = self._update, state.descent
-        must_ask = outputs[0].is_cpu or descent.key is None or graph.assumes_values or not update.skip_non_finite
+        must_ask = outputs[0].is_cpu or descent.key is None or assumes_values or not update.skip_non_finite
         status = outputs[0].item() if must_ask else DONE
         if status != DONE:
             restore()
@@ -295,7 +393,7 @@ class CompiledStep:
         if self._has_gradients:
             update.trained.clear_gradients()
         self._has_gradients = descent.key is None
-        outcome = graph.results.unpack(outputs, batch, state.tensors)
+        outcome = results.unpack(outputs, batch, state.tensors)
         if descent.key is None:
             return update.finish(outcome, batch, restore)
         for optimizer in update.trained.optimizers:
