@@ -19,7 +19,6 @@ from rlcore.batch.layout import Layout
 from rlcore.batch.masks import Masks, meet, read_masks
 from rlcore.batch.n_step_flags import STEPS, check_spanned, with_moved_flags
 from rlcore.batch.timeline import Timeline
-from rlcore.functional import ranks
 from rlcore.functional.host import is_known_finite, is_readable
 from rlcore.functional.reduction import Reducer, Reduction
 from rlcore.functional.shapes import action_index, align, all_to, either, fit_flag, per_step, widen
@@ -82,8 +81,6 @@ class Transitions(Reducer):
         self.records = torch.is_grad_enabled()
         self._reducers: dict[str, Reducer] = {}
         super().__init__(masks.counted, None, reduction, distributed, stored.weights)
-        if distributed:
-            ranks.note_real_steps(stored.real, self.batch_size)
 
     # Frames are made on access: a stored one would keep the batch alive in a reference cycle.
     @property
@@ -140,7 +137,7 @@ class Transitions(Reducer):
         if mask is self.mask:
             return self
         if name not in self._reducers:
-            self._reducers[name] = Reducer(mask, self.weights, self.reduction, self.distributed, self.loss_weights)
+            self._reducers[name] = self.over(mask)
         return self._reducers[name]
 
     @property

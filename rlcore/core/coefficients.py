@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from rlcore.batch.errors import UnknownNameError, nearest
 from rlcore.functional.host import address_of, is_traced
-from rlcore.functional.pending import Pending
 from rlcore.functional.shapes import InputError, check_unit_interval
 from rlcore.networks.direct.slots import buffers_of, parameters_of
 
@@ -82,7 +81,7 @@ class CoefficientSet:
     def get(self, name: str) -> Tensor | None:
         """Return a coefficient. One number has no dimension, and shares the buffer's memory."""
         value = buffers_of(self._owner)[name]
-        if value is None or is_traced() or value.requires_grad or isinstance(value, Pending):
+        if value is None or is_traced() or value.requires_grad:
             return value[0] if value is not None and value.shape == (1,) else value
         if name not in self._shown or self._shown[name][0] is not value:
             with torch.inference_mode(False):  # Its own count of changes leaves a pending backward pass alone.

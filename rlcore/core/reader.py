@@ -16,7 +16,7 @@ from rlcore.batch.keys import OPTIONAL_ROLES, Key, KeyMap, each, is_under, join,
 from rlcore.batch.keywords import batch_from_keywords
 from rlcore.batch.masks import AUTO_LOSS_MASK_KEYS
 from rlcore.batch.transitions import Transitions
-from rlcore.functional.reduction import Reduction
+from rlcore.functional.reduction import Reducer, Reduction
 from rlcore.functional.shapes import InputError
 from rlcore.networks.calling import reads, writes
 from rlcore.networks.exploration import interaction
@@ -42,6 +42,7 @@ class BatchReader:
     Attributes:
         loss_mask_key, burn_in, reduction: the owner's attributes of those names.
         distributed: whether statistics span all ranks.
+        real_steps: if they do, how many steps of the latest batch were no padding.
         log: a list that receives everything that is read, or ``None``.
         followers: the readers of the owner's estimator, or of the losses that it combines.
     """
@@ -54,6 +55,7 @@ class BatchReader:
     burn_in: int
     reduction: Reduction
     distributed: bool
+    real_steps: Tensor | int = 0
     log: list[Read] | None
 
     def __init__(self, owner: type, accepted: type, follows_time: bool = False, expects_agents: bool = False) -> None:
@@ -102,6 +104,16 @@ class BatchReader:
         """``named``, under "next"."""
         return [join("next", key) for key in self.named(*roles)]
 
+    def steps(self, mask: Tensor | None = None, loss_weights: Tensor | None = None) -> Reducer:
+        """Return the statistics of steps that no batch holds."""
+        return Reducer(mask, None, self.reduction, self.distributed, loss_weights)
+
+    def read_own(self, made: TensorDictBase, flow: BatchReader) -> Transitions:
+        """Read steps that the loss has made itself, whose last dimension is time."""
+        return Transitions(
+            made, self.keys, flow.keys, "auto", reduction=self.reduction, distributed=self.distributed, time_dim=-1
+        )
+
     def read(
         self,
         batch: TensorDictBase,
@@ -126,6 +138,8 @@ class BatchReader:
             expects_agents=flow.expects_agents,
             log=self.log,
         )
+        if self.distributed:
+            self.real_steps = batch.numel() if step.masks.real is None else step.masks.real.sum()
         if flow.keys.is_required("traj_ids") and step.timeline.ids is None:
             raise step.missing(flow.keys.names.traj_ids, "traj_ids")
         if self._input_of_another_group is not None:

@@ -37,10 +37,7 @@ def step_of(loss: Loss, batch: Batch) -> Transitions:
 
 def steps_of(loss: Loss, batch: Batch | None) -> Reducer:
     """Return a batch's masks and weights; with no batch, only the loss's reduction."""
-    reader = loss.batch_reader
-    return (
-        Reducer(reduction=reader.reduction, distributed=reader.distributed) if batch is None else step_of(loss, batch)
-    )
+    return loss.batch_reader.steps() if batch is None else step_of(loss, batch)
 
 
 def term(method: Callable[Concatenate[Owner, Transitions, P], T]) -> Callable[Concatenate[Owner, Batch, P], T]:

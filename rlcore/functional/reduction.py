@@ -8,8 +8,7 @@ from typing import Literal, TypeAlias
 import torch
 from torch import Tensor
 
-from rlcore.functional import ranks
-from rlcore.functional.pending import eager, plain
+from rlcore.distributed import collectives
 from rlcore.functional.shapes import align, fit_flag, resolve_dim, sum_to, widen
 
 Reduction: TypeAlias = Literal["mean", "sum", "none"]
@@ -46,6 +45,11 @@ class Reducer:
         self.mask = mask
         self._drops: dict[int, Tensor] = {}
         self._shares: dict[int, tuple[torch.Size, Tensor]] = {}
+
+    def over(self, mask: Tensor | None, weighted: bool = True) -> Reducer:
+        """Return the statistics of the steps in another mask. Unless ``weighted``, they have no weights."""
+        weights, loss_weights = (self.weights, self.loss_weights) if weighted else (None, None)
+        return Reducer(mask, weights, self.reduction, self.distributed, loss_weights)
 
     def _dropped_from(self, x: Tensor, mask: Tensor) -> Tensor:
         """Return, in the shape of ``x``, the elements that do not count."""
@@ -104,22 +108,19 @@ class Reducer:
         if self.weights is not None and prioritised:
             importance = self.keep(align(self.weights, x.shape, "the priority weight").to(x.dtype).expand_as(x))
             weights = importance if weights is None else weights * importance
-        if weights is None:
-            if reduction == "mean":
-                return self.mean(x)
-            return self._unreduced(self.keep(x)) if reduction == "none" else self.sum(x)
-        weighted = self.keep(x) * weights
+        if weights is None and reduction == "mean":
+            return self._mean(x, None, is_output=True)
+        weighted = self.keep(x) if weights is None else self.keep(x) * weights
         if reduction == "none":
-            return self._unreduced(weighted)
-        total = self._across_ranks(weighted.sum())
-        if reduction == "sum":
-            return total
-        return total / self._across_ranks(weights.sum()).clamp_min(torch.finfo(x.dtype).tiny)
-
-    def _unreduced(self, x: Tensor) -> Tensor:
+            if self.distributed:
+                collectives.note_use_on_steps(weighted)
+            return weighted
+        if weights is None or reduction == "sum":
+            return collectives.total(weighted.sum(), is_output=True) if self.distributed else weighted.sum()
+        least = torch.finfo(x.dtype).tiny
         if self.distributed:
-            ranks.note_local_use(x)
-        return x
+            return collectives.quotient(weighted.sum(), weights.sum(), least, is_output=True)
+        return weighted.sum() / weights.sum().clamp_min(least)
 
     def sum(self, x: Tensor, dims: list[int] | None = None) -> Tensor:
         """Sum over live steps. ``dims``, when given, are kept with size 1."""
@@ -147,6 +148,9 @@ class Reducer:
 
     def mean(self, x: Tensor, dims: list[int] | None = None) -> Tensor:
         """Average over live steps; zero when there are none."""
+        return self._mean(x, dims, is_output=False)
+
+    def _mean(self, x: Tensor, dims: list[int] | None, is_output: bool) -> Tensor:
         x = x if x.is_floating_point() else widen(x)
         if not self.distributed:
             if dims is None and x.numel() <= _DOT_PRODUCT_UP_TO:
@@ -155,7 +159,8 @@ class Reducer:
                 return x.mean() if dims is None else x.mean(dims, True)
         total = self._local_sum(x, dims)
         if self.distributed:
-            return ranks.mean(total, x.numel() if self.mask is None and dims is None else self._local_count(x, dims))
+            count = x.numel() if self.mask is None and dims is None else self._local_count(x, dims)
+            return collectives.quotient(total, count, is_output=is_output)
         return total / self.count(x, dims).clamp_min(1)
 
     def column_means(self, stack: Tensor) -> Tensor:
@@ -166,13 +171,13 @@ class Reducer:
             return stack.mean(1)
         if self.distributed and stack.is_floating_point():
             count = stack.shape[1] if self.mask is None else self.live(stack[0]).sum(0)
-            return ranks.mean(self.keep_each(stack).sum(1), count)
+            return collectives.quotient(self.keep_each(stack).sum(1), count)
         return self.mean(stack.movedim(0, -1), [0])[0].movedim(-1, 0)
 
     def column_variances(self, stack: Tensor) -> Tensor:
         """The variance that goes with ``column_means``."""
         if self.distributed and not stack.requires_grad:
-            return ranks.variance(self._moments(stack.movedim(0, -1), [0])[:, 0].movedim(-1, 1), 0)
+            return self.variance(stack.movedim(0, -1), [0])[0].movedim(-1, 0)
         centred = stack - self.column_means(stack).unsqueeze(1)
         return self.column_means(centred * centred)
 
@@ -182,7 +187,8 @@ class Reducer:
             count = torch.Size([x.shape[dim] for dim in dims]).numel()
             return x.var(tuple(dims), correction=min(correction, count - 1), keepdim=True)
         if self.distributed and not x.requires_grad:
-            return ranks.variance(self._moments(x, dims), correction)
+            count_live, _, squares = collectives.pooled(self._moments(x, dims))
+            return squares / (count_live - correction).clamp_min(1)
         x = self.keep(x)
         total, count_live = self.sum(x, dims), self.count(x, dims)
         centred = x - total / count_live.clamp_min(1)
@@ -191,7 +197,7 @@ class Reducer:
     def max(self, x: Tensor) -> Tensor:
         """The largest value on a live step, detached; zero when there is none."""
         largest = self.keep(x.detach(), -torch.inf).max()
-        largest = ranks.largest(largest) if self.distributed else largest
+        largest = collectives.largest(largest) if self.distributed else largest
         return largest if self.mask is None else largest.nan_to_num(torch.nan, torch.inf, 0.0)
 
     def standardize(self, x: Tensor, eps: float, exclude_dims: Sequence[int] = ()) -> Tensor:
@@ -201,7 +207,9 @@ class Reducer:
         if not dims:
             return x
         if self.distributed and not x.requires_grad:
-            return self._standardize_later(x, eps, dims)
+            count, mean, squares = collectives.pooled(self._moments(x, dims))
+            std = (squares / (count - 1).clamp_min(1)).clamp_min(eps * eps).sqrt()
+            return self.keep(torch.where(count.sum() > 1, (x - mean) / std, x))
         std = self.variance(x, dims, correction=1).clamp_min(eps * eps).sqrt()
         standard = (x - self.mean(x, dims)) / std
         # A lone value has no spread, and is left as it is.
@@ -209,26 +217,10 @@ class Reducer:
             return standard if x.numel() > 1 else x
         return self.keep(torch.where(self.count(x) > 1, standard, x))
 
-    @eager
-    def _standardize_later(self, x: Tensor, eps: float, dims: list[int]) -> Tensor:
-        """``standardize`` as one statistic, which can share a collective with those that follow it."""
-        x, steps = plain(x).clone(), Reducer(self.mask)  # Both may be changed before the collective.
-        moments = self._moments(x, dims)
-
-        def combine(column: Sequence[Tensor]) -> Tensor:
-            count, mean, squares = ranks.pooled(column)
-            std = (squares / (count - 1).clamp_min(1)).clamp_min(eps * eps).sqrt()
-            return steps.keep(torch.where(count.sum() > 1, (x - mean) / std, x))
-
-        return ranks.combined("moments", [moments], combine, x.to(moments.dtype))
-
     def standardize_groups(self, x: Tensor, groups: Tensor, eps: float) -> Tensor:
         """Standardise within each set of elements that share an id in ``groups``."""
         flat, live = self.keep(x).flatten(), self.live(x).flatten()
         ids = groups.expand_as(x).flatten()
-        if self.distributed and not x.requires_grad:
-            (flat, live, ids), own = ranks.joined(flat, live, ids)
-            return Reducer(live).standardize_groups(flat, ids, eps)[own].view(x.shape)
         known = self.gather(ids).sort().values
         slot = torch.searchsorted(known, ids.contiguous())
 
@@ -243,17 +235,21 @@ class Reducer:
     def shares(self, live: Tensor, parts: int) -> Tensor:
         """Deal the live steps of all ranks into equal consecutive parts, and return each step's part."""
         count = live.sum()
-        before, count = ranks.before_and_in_all(count) if self.distributed else (0, count)
+        before, count = collectives.before_and_in_all(count) if self.distributed else (0, count)
         place = (live.flatten().cumsum(0) + before - 1).clamp_min(0).view(live.shape)
         return place * parts // count.clamp_min(1)
 
     def from_first_rank(self, drawn: Tensor) -> Tensor:
         """Return the first rank's random draw, so that all ranks compute one loss."""
-        return ranks.first(drawn) if self.distributed else drawn
+        return collectives.of_each_rank(drawn)[0] if self.distributed else drawn
+
+    def permutation(self, count: int, device: torch.device) -> Tensor:
+        """Draw an order of ``count`` things, which is the same on all ranks."""
+        return self.from_first_rank(torch.randperm(count, device=device))
 
     def gather(self, rows: Tensor) -> Tensor:
         """Return the rows of every rank, joined along the first dimension."""
-        return ranks.gathered(rows) if self.distributed else rows
+        return collectives.joined(rows) if self.distributed else rows
 
     def _across_ranks(self, partial: Tensor) -> Tensor:
-        return ranks.total(partial) if self.distributed else partial
+        return collectives.total(partial) if self.distributed else partial

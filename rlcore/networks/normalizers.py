@@ -8,7 +8,6 @@ from typing import Protocol, cast
 import torch
 from torch import Tensor, nn
 
-from rlcore.functional import ranks
 from rlcore.functional.reduction import Reducer
 from rlcore.functional.shapes import InputError
 from rlcore.versions import NORMALIZER_SCALE
@@ -53,7 +52,8 @@ def update_normalizer(normalizer: nn.Module, values: Tensor, steps: Reducer) -> 
         return
     live = steps.live(values).reshape(rows.shape)
     if steps.distributed:
-        (rows, live), _ = ranks.joined(rows, live)
+        rows, flags = steps.gather(torch.stack([rows, live.to(rows.dtype)], -1)).unbind(-1)
+        live = flags > 0
     used = live.flatten(1).any(1)
     rows, live = rows[used], live[used]
     if rows.shape[1:].numel() > 1:

@@ -25,7 +25,6 @@ from rlcore.compat.members import add_random_module
 from rlcore.compat.originals import restore_original
 from rlcore.compat.types import register_loss
 from rlcore.core import stored
-from rlcore.core.across_ranks import replace_across_ranks, with_plain_tensors
 from rlcore.core.arguments import check_constructor, with_all_arguments
 from rlcore.core.coefficients import FACTORS, CoefficientSet, FactorCoefficient, Number
 from rlcore.core.forwarded import Forwarded
@@ -35,7 +34,6 @@ from rlcore.core.placement import Placement
 from rlcore.core.protocol import Learns, Visit
 from rlcore.core.reader import BatchReader, Prioritized
 from rlcore.core.terms import HandedOn, Outputs, term
-from rlcore.functional import ranks
 from rlcore.functional.reduction import Reduction
 from rlcore.functional.shapes import InputError
 from rlcore.networks.calling import reads, writes
@@ -269,8 +267,7 @@ class LossModule(TensorDictModuleBase):
     def adapt(self, **values: Number) -> None:
         """Move coefficients from within ``compute``, if ``is_adapting``. The backward pass sees the old values."""
         for name, value in values.items() if self.is_adapting() else ():
-            replace = replace_across_ranks if self.batch_reader.distributed else CoefficientSet.move
-            replace(self.coefficient_set, name, value)
+            self.coefficient_set.move(name, value)
 
     def write_priority(self, step: Transitions, error: Tensor) -> None:
         """Replace the batch's ``priority`` entry, the one change that a loss may make to it."""
@@ -326,7 +323,10 @@ class LossModule(TensorDictModuleBase):
                     "'loss_', or detach it."
                 )
         terms = {str(name): value for name, value in named if is_term_name(name) and name not in self.excluded_terms}
-        return {name: value.mean() if value.ndim else value for name, value in terms.items()}
+        return {name: self._mean_of(value) if value.ndim else value for name, value in terms.items()}
+
+    def _mean_of(self, term: Tensor) -> Tensor:
+        return self.batch_reader.steps().reduce(term, "mean")
 
     def check(self, batch: TensorDictBase, *, verbose: bool = True) -> list[Finding]:
         """Look for reasons why training on such batches would not work, and change nothing.
@@ -467,12 +467,7 @@ class LossModule(TensorDictModuleBase):
                 self.sync_networks()
             return work()
 
-        reader, mode = self.batch_reader, self.deterministic_sampling_mode
-        if reader.distributed:
-            return ranks.together(
-                lambda: reader.run(synced_work, mode), self.tensor_placement.device, with_plain_tensors
-            )
-        return reader.run(synced_work, mode)
+        return self.batch_reader.run(synced_work, self.deterministic_sampling_mode)
 
     def sync_networks(self) -> None:
         """Follow whatever was done to the user's modules. Every call that is not compiled does this itself."""

@@ -45,7 +45,7 @@ def _over_horizon(step: Transitions, steps: Reducer, x: Tensor, gamma: Tensor | 
     if gamma is not None:
         x = x * discounts(step, gamma, x)
     starts = None if steps.mask is None else any_to(steps.mask, step.ndim - 1)
-    total = Reducer(starts, distributed=steps.distributed).mean(sum_to(steps.reduce(x, "none"), step.ndim - 1))
+    total = steps.over(starts, weighted=False).reduce(sum_to(steps.reduce(x, "none"), step.ndim - 1), "mean")
     if steps.loss_weights is None:
         return total
     return total / steps.mean(steps.reduce(torch.ones_like(x), "none")).clamp_min(torch.finfo(x.dtype).tiny)

@@ -19,7 +19,7 @@ from rlcore.batch.transitions import Frame, Transitions
 from rlcore.core.arguments import with_all_arguments
 from rlcore.core.coefficients import Coefficient, Number
 from rlcore.core.terms import HandedOn, term
-from rlcore.functional.reduction import Reducer, Reduction
+from rlcore.functional.reduction import Reduction
 from rlcore.functional.returns import td_lambda
 from rlcore.functional.shapes import InputError, check_unit_interval, either, expand, shift_back, widen
 from rlcore.functional.two_hot import symexp_bins, symlog, two_hot_cross_entropy, two_hot_decode
@@ -139,7 +139,7 @@ class DreamerV3ValueLoss(LossModule):
         cut = later(ends | ~is_followed)
         returns = td_lambda(1 - 1 / horizon, lmbda, later(bootstrap), later(reward), cut, later(terminated), dim)
         error = self._errors(step, returns.masked_fill(ends, 0))[0]  # Those returns belong to another episode.
-        steps = Reducer(meet(step.states.mask, is_followed), None, step.reduction, step.distributed, step.loss_weights)
+        steps = self.batch_reader.steps(meet(step.states.mask, is_followed), step.loss_weights)
         loss = steps.reduce(error.masked_fill(expand(ends, error.shape, "done"), 0))
         loss = loss.narrow(dim, 0, loss.shape[dim] - 1) if step.reduction == "none" else loss
         return TensorDict({"loss_replay_value": loss}, batch_size=[])

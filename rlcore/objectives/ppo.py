@@ -20,7 +20,6 @@ from rlcore.core.arguments import with_all_arguments
 from rlcore.core.coefficients import Coefficient, OptionalCoefficient
 from rlcore.core.network_set import Trainers
 from rlcore.core.terms import Outputs, term
-from rlcore.functional.pending import derived
 from rlcore.functional.policy import clipped_surrogate, ratio_of
 from rlcore.functional.reduction import Reduction
 from rlcore.functional.shapes import (
@@ -151,9 +150,6 @@ class PPOLoss(LossModule):
         log_prob, log_behaviour = policy.log_prob(), policy.behaviour_log_prob()
         if self.normalize_advantage:
             advantage = standardized_advantage(step, advantage, log_prob, self.normalize_advantage_exclude_dims)
-        # Across ranks, the value normaliser's collective also brings the moments that the advantage waits for.
-        is_early = step.distributed and self.value_norm is not None
-        early = self.critic_terms(step, policy) if is_early else None
         proximal = self.actor.target.policy(step.now, like=advantage) if self.delay_actor else None
         log_proximal = log_behaviour if proximal is None else proximal.log_prob()
         log_ratio = self.log_ratio_of(step, log_prob, log_proximal)
@@ -174,7 +170,7 @@ class PPOLoss(LossModule):
             out.update(entropy_terms_by_head(policy, samples, self.entropy_coeff, by_head))
         elif self.entropy_bonus:
             out.update(entropy_terms(step, policy.entropy(samples), self.entropy_coeff))
-        out.update(self.critic_terms(step, policy) if early is None else early)
+        out.update(self.critic_terms(step, policy))
         out.update(self.ratio_statistics(step, log_weight))
         return out
 
@@ -282,7 +278,7 @@ class ClipPPOLoss(PPOLoss):
         weight = ratio_of(log_weight)
         moments = step.column_means(torch.stack([weight, weight * weight]))
         mean = step.mean(weight) if weight.ndim > 1 else moments[0]
-        return {"ESS": derived(_effective_share, moments), "max_ratio": step.max(weight), "mean_ratio": mean}
+        return {"ESS": _effective_share(moments), "max_ratio": step.max(weight), "mean_ratio": mean}
 
     def list_outputs(self) -> list[Key]:
         objective, *rest = super().list_outputs()

@@ -111,7 +111,7 @@ class REDQLoss(LossModule):
 
     def compute(self, step: Transitions) -> Outputs:
         alpha, shortfall = self.alpha, self.entropy_temperature.shortfall
-        subset = step.from_first_rank(torch.randperm(self.num_qvalue_nets, device=alpha.device)[: self.sub_sample_len])
+        subset = step.permutation(self.num_qvalue_nets, alpha.device)[: self.sub_sample_len]
         noise: dict[Key, Tensor] = {"_eps_gSDE": alpha.new_zeros(step.batch_size)} if self.gSDE else {}
         now = step.now.with_entries(noise)
         actor_values, log_prob = value_of_draw(self.actor, self.critic, now, self.critic.frozen.value, alpha, lead=1)

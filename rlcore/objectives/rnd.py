@@ -89,9 +89,7 @@ class RNDLoss(LossModule):
         errors = distance_loss(steps.keep(predicted), steps.keep(target), "l2").mean(-1)
         if _checked(self.update_fraction) < 1:
             drawn = torch.rand_like(errors) < self.update_fraction
-            steps = Reducer(
-                meet(steps.live(errors), drawn), None, steps.reduction, steps.distributed, steps.loss_weights
-            )
+            steps = self.batch_reader.steps(meet(steps.live(errors), drawn), steps.loss_weights)
         return {"loss_predictor": steps.reduce(errors)}
 
     def _observation(self, step: Transitions) -> tuple[Tensor, Reducer]:

@@ -295,7 +295,7 @@ class TdMpc2Loss(LossModule):
         inputs = self._q_inputs(latents, acted.get(self.policy_action_key), size)
         # Its own "detached" weights are cached, and go stale when it is converted.
         value = self._value(while_frozen(self.q_ensemble, lambda q, x: q.reduce(x, reduction="avg"), inputs))
-        self.scale.update(value.select(dim, 0), Reducer(live.select(dim, 0), distributed=steps.distributed))
+        self.scale.update(value.select(dim, 0), steps.over(live.select(dim, 0), weighted=False))
         keys = self.policy_entropy_key, self.policy_scaled_entropy_key
         entropy, scaled = (widen(acted.get(key)).reshape(value.shape) for key in keys)
         time = torch.arange(value.shape[dim], device=value.device).view(-1, *[1] * (-1 - dim))
@@ -310,7 +310,7 @@ class TdMpc2Loss(LossModule):
         return -2 if self.batch_reader.keys.group is None else -3
 
     def _steps_of(self, latents: Tensor, weights: Tensor | None = None) -> Reducer:
-        return Reducer(~latents.isposinf().all(-1), None, self.reduction, self.batch_reader.distributed, weights)
+        return self.batch_reader.steps(~latents.isposinf().all(-1), weights)
 
     def _observations(self) -> list[Key]:
         """Return the entries of the batch that are the encoder's inputs."""

@@ -227,7 +227,6 @@ class TransitiveQLoss(LossModule):
             "bc_loss": anchor.reduce(cloning.detach(), "mean"),
             "bc_mse": anchor.mean((widen(mode.detach()) - widen(anchor.action).reshape(mode.shape)).square()),
         }
-        # Dividing after the reduction lets the ranks send the scale with their other statistics.
         return anchor.reduce(-value) / scale + anchor.reduce(cloning), statistics
 
     def list_inputs(self) -> list[Key]:

@@ -17,11 +17,11 @@ from rlcore.core.kl_schedule import KLAdaptiveLR
 from rlcore.core.network_set import network_sets, target_networks
 from rlcore.core.terms import Outputs, refuse_uncalled_terms
 from rlcore.core.updaters import SoftUpdate, TargetNetUpdater, UpdaterGroup
+from rlcore.distributed.wrapper import DistributedLoss
 from rlcore.networks.direct.tensordicts import of_scalars
 from rlcore.objectives.common import LossModule
 from rlcore.objectives.multiagent.happo import groups_of
 from rlcore.training import checkpoint, minibatches, rounds
-from rlcore.training.distributed import DistributedLoss
 from rlcore.training.files import StrPath
 from rlcore.training.first_step import UnstartedTargets
 from rlcore.training.gradients import Limits, limits_by_name

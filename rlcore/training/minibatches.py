@@ -15,7 +15,7 @@ from rlcore.batch.entries import replace_entry, tensors_of
 from rlcore.batch.errors import show
 from rlcore.batch.keys import Key, join, parts
 from rlcore.core.terms import Outputs
-from rlcore.functional import ranks
+from rlcore.distributed import collectives
 from rlcore.functional.shapes import InputError
 from rlcore.networks.direct.tensordicts import put_together, take_apart
 from rlcore.networks.recurrent import refusing_memory
@@ -23,7 +23,7 @@ from rlcore.objectives.common import LossModule
 from rlcore.objectives.ppo import KLPENPPOLoss, PPOLoss
 
 _UNEVEN = (
-    "Learner.fit: the ranks would make different numbers of updates (epochs x minibatches: {}). Give each rank a "
+    "Learner.fit: the ranks would make different numbers of updates: {}. Give each rank a "
     "minibatch_size that cuts its rows into the same number of minibatches."
 )
 
@@ -173,19 +173,18 @@ def fit(
     max_kl: float | None,
 ) -> Outputs:
     """Do the work of ``Learner.fit``."""
-    try:
-        _check(loss, batch, epochs, size, max_kl)
-    except Exception as error:
-        if loss.batch_reader.distributed:  # The other ranks are in their first update.
-            ranks.Meeting(loss.tensor_placement.device, False).abandon(error)
-        raise
+    _check(loss, batch, epochs, size, max_kl)
     size = size or len(batch)
+    if loss.batch_reader.distributed:
+        own = torch.tensor(epochs * math.ceil(len(batch) / size), device=loss.tensor_placement.device)
+        counts = collectives.of_each_rank(own).tolist()
+        if len(set(counts)) > 1:
+            raise ValueError(_UNEVEN.format(counts))
     with contextlib.ExitStack() as terms:
         for penalised in [one for one in loss.modules() if isinstance(one, KLPENPPOLoss)]:
             terms.enter_context(penalised.adapting_once(batch))
         if _losing_their_order(loss, batch):
             terms.enter_context(refusing_memory(_mixing))
-        terms.enter_context(ranks.agreeing(f"{epochs} x {math.ceil(len(batch) / size)}", _UNEVEN))
         return _run_epochs(update, batch, _with_next_entries(loss, batch), epochs, size, max_kl)
 
 

@@ -175,7 +175,7 @@ class TrainedParameters:
         by_role = self._of_roles("actor") and self._of_roles("critic", "model")
         return bool(is_open or by_role or set(loss.actor_terms) & set(declared))
 
-    def backward_without_the_actor(self, terms: Outputs, in_buckets: bool) -> None:
+    def backward_without_the_actor(self, terms: Outputs, wants_all: bool) -> None:
         """Backpropagate all but ``actor_terms``, and drop the gradients of what only the actors have."""
         delayed = [terms.pop(name) for name in self._loss.actor_terms if name in terms]
         actors, others = self._of_roles("actor"), self._of_roles("critic", "model")
@@ -185,10 +185,10 @@ class TrainedParameters:
                 "List them in its actor_terms, or pass actor_delay=1."
             )
         total = torch.stack(list(terms.values())).sum()
-        # DDP waits for every gradient, and a compiled graph returns zeros for those that were not asked for.
+        # DDP may wait for every gradient, and a compiled graph returns zeros for those that were not asked for.
         # Adam would move the actor on a zero, by momentum.
-        (total + 0 * torch.stack(delayed).sum() if in_buckets and delayed else total).backward()
-        for parameter in [p for p in self.all if p in actors or p not in others] if in_buckets else actors:
+        (total + 0 * torch.stack(delayed).sum() if wants_all and delayed else total).backward()
+        for parameter in [p for p in self.all if p in actors or p not in others] if wants_all else actors:
             is_held = parameter in actors and parameter not in others
             if parameter.grad is not None and (is_held or not parameter.grad.any()):
                 parameter.grad = None

@@ -15,11 +15,11 @@ from torch.optim.lr_scheduler import LRScheduler
 from rlcore.core.adaptive import AdaptiveState
 from rlcore.core.terms import Outputs, without_data
 from rlcore.core.updaters import SoftUpdate, TargetNetUpdater
+from rlcore.distributed.wrapper import DistributedLoss
 from rlcore.networks.direct.adam import step_optimizer
 from rlcore.networks.kept_graphs import one_backward_pass
 from rlcore.networks.side_effects import torch_noise_now
 from rlcore.objectives.common import LossModule
-from rlcore.training.distributed import DistributedLoss
 from rlcore.training.gradients import Accumulator, Limits, measure
 from rlcore.training.trained import TrainedParameters
 
@@ -112,8 +112,8 @@ class Update:
         if self.actor_is_due:
             self.loss.total(returned).backward()
         else:
-            in_buckets = isinstance(self.call, DistributedLoss) and self.call.in_buckets
-            self.trained.backward_without_the_actor(self.loss.terms_of(returned), in_buckets)
+            wants_all = isinstance(self.call, DistributedLoss) and not self.call.find_unused_parameters
+            self.trained.backward_without_the_actor(self.loss.terms_of(returned), wants_all)
         metrics = {name: value.detach() for name, value in without_data(returned).items()}
         return Outcome(metrics, returned[1] if isinstance(returned, tuple) else None)
 

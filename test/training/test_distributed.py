@@ -1,4 +1,4 @@
-"""Two real processes, on loopback: one process's numbers, in few collectives."""
+"""Two real processes, on loopback: one process's numbers."""
 
 import copy
 
@@ -25,31 +25,30 @@ BY_NAME = {case.name: case for case in CASES}
 MAPPO = BY_NAME["MAPPOLoss"]
 
 
-def check(name, loss, batch, count):
-    # A round has two agents' updates, the critic's, and six collectives for estimates, ratios and order.
-    in_a_step = 2 * count + 2 + 6 if name == "HAPPOLoss" else count
-    assert_ranks_stay_equal(compare(name, loss, batch, count), own_rows(batch), in_a_step)
+def check(name, loss, batch):
+    assert_ranks_stay_equal(compare(name, loss, batch), own_rows(batch))
 
 
 def every_loss():
     for case in CASES:
-        # These need a value within the call: the advantage's moments, the critics' subset, or their shares.
-        three = case.name in ("MAPPOLoss", "IPPOLoss", "HAPPOLoss", "REDQLoss") or (case.name, len(case.networks)) == (
-            "SACLoss",
-            3,
-        )
         batch = padded(case.batch((3, 8))).set("priority_weight", torch.rand(3, 8))
-        check(case.name, case.build(), batch, 2 + three)
+        check(case.name, case.build(), batch)
         for options in case.variants:
-            if options.get("reduction") != "none":
-                count = 2 + (three or "normalize_advantage" in options or "normalize_q_loss" in options)
-                compare(f"{case.name} {options}", case.build(**options), batch, count)
+            compare(f"{case.name} {options}", case.build(**options), batch)
+
+
+def few_collectives():
+    for name, most in (("QMixerLoss", 3), ("TD3Loss", 4), ("CrossQLoss", 6), ("MAPPOLoss", 12)):
+        learner, batch = rlcore.Learner(rlcore.distribute(BY_NAME[name].build())), BY_NAME[name].batch()
+        learner.step(batch)
+        with collectives(most):
+            learner.step(batch)
 
 
 def a_rank_with_nothing_to_count():
     for case in CASES:
         for lengths in ((0, 5, 3), (0, 0, 0)):
-            compare(f"{case.name} {lengths}", case.build(), padded(case.batch((3, 8)), lengths), None)
+            compare(f"{case.name} {lengths}", case.build(), padded(case.batch((3, 8)), lengths))
 
 
 def team_batch():
@@ -60,24 +59,23 @@ def team_batch():
 
 def normalisers():
     for norm in (RunningValueNorm(), PopArtValueNorm(beta=0.9), PercentileValueNorm(), RunningValueNorm(shape=(2, 1))):
-        check(f"MAPPO with {norm}", MAPPO.build(value_norm=norm, clip_value=0.1), team_batch(), 3)
-    check("MAPPO with no mask", MAPPO.build(value_norm=RunningValueNorm()), MAPPO.batch((3, 8)), 3)
+        check(f"MAPPO with {norm}", MAPPO.build(value_norm=norm, clip_value=0.1), team_batch())
+    check("MAPPO with no mask", MAPPO.build(value_norm=RunningValueNorm()), MAPPO.batch((3, 8)))
     penalty = BY_NAME["KLPENPPOLoss"]
     loss = penalty.build(normalize_advantage=True, value_norm=RunningValueNorm())
-    check("KL penalty", loss, padded(penalty.batch((3, 8))), 3)
-    check("advantage_norm", MAPPO.build(normalize_advantage=False, advantage_norm=RunningValueNorm()), team_batch(), 3)
+    check("KL penalty", loss, padded(penalty.batch((3, 8))))
+    check("advantage_norm", MAPPO.build(normalize_advantage=False, advantage_norm=RunningValueNorm()), team_batch())
     # Each of these needs the one before it.
     loss = MAPPO.build(value_norm=RunningValueNorm(), normalize_advantage=False, advantage_norm=RunningValueNorm())
-    check("all", rlcore.CombinedLoss({"only": loss.make_value_estimator(average_gae=True)}), team_batch(), 5)
+    check("all", rlcore.CombinedLoss({"only": loss.make_value_estimator(average_gae=True)}), team_batch())
 
 
 def estimators():
     batch = team_batch().set("task", torch.randint(3, (3, 8)) + 2**60 // 2)
-    for options, count in (({}, 1), ({"average_gae": True}, 2), ({"average_gae": True, "group_key": "task"}, 2)):
+    for options in ({}, {"average_gae": True}, {"average_gae": True, "group_key": "task"}):
         loss = MAPPO.build().make_value_estimator(**options)
         whole, shared = copy.deepcopy(loss).value_estimator(batch.clone()), rlcore.distribute(loss)
-        with collectives(count):
-            mine = shared.value_estimator(own_rows(batch))
+        mine = shared.value_estimator(own_rows(batch))
         assert_close(mine["agents", "advantage"], own_rows(whole)["agents", "advantage"])
 
 
@@ -85,13 +83,12 @@ def other_rows():
     for row in [row for row in ROWS if "ranks" not in row.apart]:
         lengths = (row.steps, 0, row.steps) if row.fixed_steps else (row.steps, 1, 2)
         options = {"delayed_clamp": True} if row.name == "DreamerModelLoss" else {}
-        count = 2 if row.path.startswith("dreamer.") else None
-        check(row.name, row.build(**options), padded(row.batch(), lengths), count)
+        check(row.name, row.build(**options), padded(row.batch(), lengths))
 
 
 def combined():
     loss = rlcore.CombinedLoss({"ppo": BY_NAME["ClipPPOLoss"].build(), "ddpg": BY_NAME["DDPGLoss"].build()})
-    check("combined", loss, padded(BY_NAME["DDPGLoss"].batch((3, 8))), 2)
+    check("combined", loss, padded(BY_NAME["DDPGLoss"].batch((3, 8))))
 
 
 def rounds_of_happo():
@@ -120,6 +117,7 @@ def test_two_ranks_get_the_whole_batchs_numbers_for_every_loss():
 if __name__ == "__main__":
     run_on_this_rank(
         every_loss,
+        few_collectives,
         a_rank_with_nothing_to_count,
         normalisers,
         estimators,

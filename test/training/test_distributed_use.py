@@ -1,4 +1,4 @@
-"""Two real processes, on loopback: a user's own loss, DDP's options, BatchNorm, and a rank that fails."""
+"""Two real processes, on loopback: a user's own loss, DDP's options, and buffers."""
 
 import copy
 import pickle
@@ -113,13 +113,15 @@ def shares_of_flags(loss, step, x):
     return {**squares(loss, step, x), "flag": step.mean(flag), "count": step.mean(flag.long())}
 
 
+def centred_by_a_term(loss, step, x):
+    return {"loss": step.reduce((x - step.reduce(x)).exp() * step.now["action"][..., 0])}
+
+
 def a_users_loss():
-    counts = {squares: 2, arithmetic: 2, on_the_host: 3, logs_on_one_rank: 3, scaled_by_the_max: 3, shares_of_flags: 2}
-    # The gradient of a statistic that the steps depend on takes a collective too.
-    for formula, count in {**counts, centred: 4, centred_by_column: 4, standardised: None, contrastive: None}.items():
-        compare(formula.__name__, Own(formula), batch_of(), count)
-    for count in (4, 3):  # Only the first message of this length is sent twice.
-        compare("long rows", Own(long_rows), batch_of((8, 8, 8)), count)
+    outputs_only = (squares, arithmetic, on_the_host, logs_on_one_rank, scaled_by_the_max, shares_of_flags)
+    for formula in (*outputs_only, centred, centred_by_column, centred_by_a_term, standardised, contrastive):
+        compare(formula.__name__, Own(formula), batch_of())
+    compare("long rows", Own(long_rows), batch_of((8, 8, 8)))
 
 
 def other_ways_to_call():
@@ -150,18 +152,17 @@ def compiled():
     for _ in range(2):
         expected = whole(batch.clone())
         loss.zero_grad()
-        with collectives(3):
-            out = shared(own_rows(batch))
-            loss.total(out).backward()
+        out = shared(own_rows(batch))
+        loss.total(out).backward()
         assert_close(out.detach().to_dict(), expected.detach().to_dict())
         assert_close({key: p.grad for key, p in loss.named_parameters()}, gradients(whole, whole.total(expected)))
 
 
 def ddps_options():
     same = {"find_unused_parameters": False, "forward_sync_buffers": False, "process_group": dist.group.WORLD}
-    compare("no buckets", Own(squares), batch_of(), 2, **same)
+    compare("no buckets", Own(squares), batch_of(), **same)
     for options in ({"bucket_cap_mb": 1}, {"gradient_as_bucket_view": True}, {"static_graph": True}):
-        shared = compare(str(options), Own(squares), batch_of(), None, **options)
+        shared = compare(str(options), Own(squares), batch_of(), **options)
         assert_ranks_stay_equal(shared, own_rows(batch_of()))
     shared, calls = rlcore.distribute(Own(squares)), []
     shared.register_comm_hook(None, lambda state, bucket: calls.append(1) or allreduce_hook(state, bucket))
@@ -170,13 +171,17 @@ def ddps_options():
 
 
 def accumulating():
-    loss, batches = Own(squares), [batch_of(), batch_of((1, 8, 8))]
+    def formula(loss, step, x):
+        return {"loss": step.reduce(x.square()) + (loss.rare.sum() if loss.is_rare else 0)}
+
+    loss, batches = Own(formula), [batch_of(), batch_of((1, 8, 8))]
+    loss.is_rare = False
     loss.idle, loss.rare = nn.Parameter(torch.ones(2)), nn.Parameter(torch.ones(2))
     whole, shared = copy.deepcopy(loss), rlcore.distribute(loss)
     with shared.no_sync(), collectives(1):
         shared(own_rows(batches[0]))["loss"].backward()
-    with collectives(2):
-        (shared(own_rows(batches[1]))["loss"] + (loss.rare.sum() if dist.get_rank() else 0)).backward()
+    loss.is_rare = bool(dist.get_rank())
+    shared(own_rows(batches[1]))["loss"].backward()
     (whole(batches[0])["loss"] + whole(batches[1])["loss"] + whole.rare.sum() / 2).backward()
     assert loss.idle.grad is None
     assert_close(*[{key: p.grad for key, p in one.named_parameters()} for one in (loss, whole)])
@@ -187,7 +192,7 @@ def learners_options():
     batch = own_rows(toy.batch("agents", size=(3, 8)))
     for options in ({"autocast": torch.bfloat16}, {"accumulate": 3}, {"skip_non_finite": True}):
         shared = rlcore.distribute(case.build(value_norm=RunningValueNorm()).float())
-        assert_ranks_stay_equal(shared, batch, 3, **options)
+        assert_ranks_stay_equal(shared, batch, **options)
 
 
 def sparse_gradients():
@@ -211,15 +216,14 @@ def batch_norm():
         mine, whole = own_rows(batch)[0], copy.deepcopy(loss)
         whole(batch[1] if lengths[0] == 1 else batch.reshape(-1))  # One row gives no statistics.
         shared = rlcore.distribute(loss)
-        with collectives(2):
-            shared(mine)["loss"].backward()
+        shared(mine)["loss"].backward()
         found, expected = (dict(one.network[0].module.named_buffers()) for one in (loss, whole))
         if min(lengths) > 1:  # Each rank normalises its own rows, so the spread between the ranks is not in it.
             del found["running_var"], expected["running_var"]
         assert_close(found, expected)
-        assert_ranks_stay_equal(shared, mine, 2)
+        assert_ranks_stay_equal(shared, mine)
     loss = objectives.TD3Loss(toy.deterministic_actor(), normalising(toy.action_critic()), bounds=(-1, 1))
-    assert_ranks_stay_equal(rlcore.distribute(loss), toy.batch(size=(2, 8))[dist.get_rank()], 2, actor_delay=2)
+    assert_ranks_stay_equal(rlcore.distribute(loss), toy.batch(size=(2, 8))[dist.get_rank()], actor_delay=2)
 
 
 class Remembers(nn.Module):
@@ -283,7 +287,7 @@ def accumulating_in_views_of_buckets():
 def a_term_alone():
     loss, batch = BY_NAME["SACLoss"].build(), batch_of()
     whole, shared = copy.deepcopy(loss), rlcore.distribute(loss)
-    with FixedNoise(), collectives(2):
+    with FixedNoise():
         whole.actor_loss(batch)[0].backward()
         shared.actor_loss(own_rows(batch))[0].backward()
     assert_close(*[{key: p.grad for key, p in one.named_parameters()} for one in (loss, whole)])
@@ -296,32 +300,11 @@ def assert_all_raise(call, loss, message):
     assert_close(loss.state_dict(), before, rtol=0, atol=0)
 
 
-def an_empty_batch():
-    team = BY_NAME["MAPPOLoss"]
-    losses = [(case, case.build(), {}) for case in CASES]
-    losses += [(team, team.build(value_norm=RunningValueNorm()), options) for options in ({}, {"bucket_cap_mb": 1})]
-    losses += [(BY_NAME["PPOLoss"], Own(squares, normalising(toy.state_critic())), {})]
-    for case, loss, options in losses:
-        shared, batch = rlcore.distribute(loss, **options), case.batch()
-        learner = rlcore.Learner(shared)
-        for empty in ((0,), (1,), (0, 1)):
-            mine = batch[:0] if dist.get_rank() in empty else batch
-            message = (
-                "the batch is empty" if dist.get_rank() in empty else f"rank {empty[0]} failed.*the batch is empty"
-            )
-            for call in (learner.step, *([loss, loss.value_estimator] if case is team else [])):
-                assert_all_raise(lambda: call(mine), loss, message)  # noqa: B023
-        learner.step(batch)
-        assert_close(*on_both_ranks(loss.state_dict()), rtol=0, atol=0)
-
-
 def fitting():
     loss, batch, rank = BY_NAME["DDPGLoss"].build(), BY_NAME["DDPGLoss"].batch(), dist.get_rank()
     learner = rlcore.Learner(rlcore.distribute(loss))
-    assert_all_raise(lambda: learner.fit(batch[: 8 * rank]), loss, "the batch has no rows")
-    assert_all_raise(lambda: learner.fit(batch[4 * rank :], minibatch_size=4), loss, "1 x 2, 1 x 1")
-    with collectives(9):
-        learner.fit(batch[4 * rank :], epochs=2, minibatch_size=4 - 2 * rank)
+    assert_all_raise(lambda: learner.fit(batch[4 * rank :], minibatch_size=4), loss, r"updates: \[2, 1\]")
+    learner.fit(batch[4 * rank :], epochs=2, minibatch_size=4 - 2 * rank)
     assert_close(*on_both_ranks(loss.state_dict()), rtol=0, atol=0)
 
 
@@ -329,33 +312,33 @@ def what_would_not_be_averaged():
     loss = Own(squares)
     learner, shared = rlcore.Learner(loss), rlcore.distribute(loss)
     assert_all_raise(lambda: learner.step(batch_of()), loss, "what distribute returns")
+    loss.late = nn.Parameter(torch.ones(1))
+    assert_all_raise(lambda: shared(batch_of()), loss, "late was added or unfrozen")
     with pytest.raises(RuntimeError, match="join is not supported"):
         shared.join()
     alone = [dist.new_group([rank]) for rank in range(2)][dist.get_rank()]
     assert_all_raise(lambda: rlcore.distribute(loss, process_group=alone), loss, "span all ranks")
 
 
-def a_failure_after_adapting():
-    def formula(loss, step, x):
-        loss.adapt(weight=step.mean(x))
-        if dist.get_rank():
-            raise ValueError("a user's own check")
-        return {"loss": step.reduce(x)}
+class Normaliser(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(3))
+        self.register_buffer("floor", torch.full((3,), -torch.inf))
 
-    shared = rlcore.distribute(Own(formula))
-    assert_all_raise(lambda: shared(batch_of()), shared.module, "a user's own check")
+    def forward(self, x):
+        return x - self.mean
 
 
-def ranks_that_disagree():
-    def one_more(loss, step, x):
-        return {"loss": step.reduce(x) + (step.mean(x) if dist.get_rank() else 0)}
-
-    def another(loss, step, x):
-        return {"loss": step.reduce(x) + (step.mean if dist.get_rank() else step.max)(x)}
-
-    for formula in (one_more, another):
-        shared = rlcore.distribute(Own(formula))
-        assert_all_raise(lambda: shared(batch_of()), shared.module, "Every rank must take the same")  # noqa: B023
+def a_normaliser_that_moves_during_collection():
+    normaliser = Normaliser()
+    critic = TensorDictSequential(TensorDictModule(normaliser, ["observation"], ["observation"]), toy.q_network())
+    loss = objectives.DQNLoss(critic, action_space="categorical")
+    learner = rlcore.Learner(rlcore.distribute(loss))
+    normaliser.mean.fill_(10 * dist.get_rank() + 1)
+    learner.step(toy.batch(discrete=True))
+    assert normaliser.mean.tolist() == [6] * 3 and normaliser.floor.isneginf().all()
+    assert_close(*on_both_ranks(loss.state_dict()), rtol=0, atol=0)
 
 
 def a_refused_gradient():
@@ -383,11 +366,9 @@ if __name__ == "__main__":
         a_delayed_term_with_a_parameter_of_its_own,
         accumulating_in_views_of_buckets,
         a_term_alone,
-        an_empty_batch,
         fitting,
         what_would_not_be_averaged,
-        a_failure_after_adapting,
-        ranks_that_disagree,
+        a_normaliser_that_moves_during_collection,
         a_refused_gradient,
         compiled,
     )

@@ -10,8 +10,7 @@ import torch.distributed as dist
 
 import rlcore
 from rlcore import objectives, toy
-from rlcore.functional import exchange
-from rlcore.training import distributed
+from rlcore.distributed import wrapper
 
 
 @pytest.fixture
@@ -24,7 +23,7 @@ def launch(monkeypatch):
         monkeypatch.setenv("LOCAL_RANK", local_rank)
         monkeypatch.setattr(dist, "is_initialized", lambda: joined)
         monkeypatch.setattr(dist, "init_process_group", calls.join)
-        monkeypatch.setattr(distributed, "DistributedLoss", lambda loss: loss)
+        monkeypatch.setattr(wrapper, "DistributedLoss", lambda loss: loss)
         monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: accelerator and torch.device(accelerator))
         monkeypatch.setattr(torch.accelerator, "device_count", lambda: visible)
         monkeypatch.setattr(torch.accelerator, "set_device_index", calls.select)
@@ -49,18 +48,6 @@ def test_a_loss_on_an_accelerator_goes_to_its_local_rank_before_it_joins(launch,
 
 def test_a_group_that_the_program_started_is_left_alone(launch):
     assert launch("cuda:0", joined=True) == []
-
-
-@pytest.mark.parametrize(("backends", "expected"), [("cpu:gloo,cuda:nccl", "cpu"), ("cuda:nccl", "meta")])
-@pytest.mark.parametrize("device", ["cpu", "meta"])
-def test_messages_leave_from_a_device_that_the_backend_takes(monkeypatch, backends, device, expected):
-    send = mock.Mock(side_effect=InterruptedError)
-    calls = mock.Mock(get_backend_config=lambda: backends, get_world_size=lambda: 1, all_to_all_single=send)
-    monkeypatch.setattr(exchange, "dist", calls)
-    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("meta"))
-    with pytest.raises(InterruptedError):
-        exchange.exchange(exchange.Message([]), 0, torch.device(device))
-    assert [x.device.type for x in send.call_args.args] == [expected] * 2
 
 
 def test_nothing_is_deprecated(monkeypatch):

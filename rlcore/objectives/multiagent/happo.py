@@ -135,13 +135,6 @@ def _log_ratios(loss: HAPPOLoss, batch: TensorDictBase) -> Tensor:
     return loss.run_in_loss_modes(work)
 
 
-def _draw_order(loss: HAPPOLoss, batch: TensorDictBase, count: int) -> list[int]:
-    order, device = torch.randperm(count, device="cpu"), loss.tensor_placement.device
-    if not loss.batch_reader.distributed:
-        return order.tolist()
-    return loss.run_in_loss_modes(lambda: loss.read_batch(batch).from_first_rank(order.to(device))).tolist()
-
-
 def _learns(network: Network | None) -> bool:
     """Say whether a term of this network trains anything: itself, or the actor whose features it reads."""
     if network is None:
@@ -205,7 +198,8 @@ def take_turns(loss: nn.Module, batch: TensorDictBase) -> Generator[tuple[str, T
     learning = [name for name, one in groups.items() if _learns(one.actor)]
     agents = [(name, i) for name in learning for i in range(ratios[name].shape[batch.ndim :].numel())]
     name, first = next(iter(groups.items()))
-    order = range(len(agents)) if first.fixed_order else _draw_order(first, data[name], len(agents))
+    steps, device = first.batch_reader.steps(), first.tensor_placement.device
+    order = range(len(agents)) if first.fixed_order else steps.permutation(len(agents), device).tolist()
 
     log_factor = torch.zeros_like(sum_to(ratios[name], batch.ndim))
     for name, index in [agents[position] for position in order]:

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from rlcore.batch.errors import show
 from rlcore.batch.transitions import Frame, Transitions
-from rlcore.functional.pending import derived
 from rlcore.functional.shapes import expand, per_step
 from rlcore.functional.value import Distance, clipped_value_loss, distance_loss
 from rlcore.networks.network import Network
@@ -72,10 +71,6 @@ def explained_variance(step: Transitions, fit: Fit) -> Tensor:
     """Return ``1 - Var(target - value) / Var(target)``, along the first batch dimension."""
     target = fit.target.detach()
     both = torch.stack([target, target - fit.value.detach()])
-    return derived(_explained, step.states.column_variances(both))
-
-
-def _explained(variances: Tensor) -> Tensor:
-    total, residual = variances
+    total, residual = step.states.column_variances(both)
     explained: Tensor = 1 - residual / (total + torch.finfo(total.dtype).eps)
     return explained.unsqueeze(-1)

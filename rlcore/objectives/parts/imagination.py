@@ -107,10 +107,7 @@ def imagine(
 
 def read_dream(loss: LossModule, imagined: TensorDictBase) -> Transitions:
     """Read imagined steps with the loss's keys, and with their own masks."""
-    own, flow = loss.batch_reader, loss.value_estimator.batch_reader
-    return Transitions(
-        imagined, own.keys, flow.keys, "auto", reduction=own.reduction, distributed=own.distributed, time_dim=-1
-    )
+    return loss.batch_reader.read_own(imagined, loss.value_estimator.batch_reader)
 
 
 def prediction(module: nn.Module, role: str, states: TensorDictBase, dream: Transitions) -> Tensor:

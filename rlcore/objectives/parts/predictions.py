@@ -105,7 +105,7 @@ def with_finite_end(step: Transitions, steps: Reducer, key: Key) -> Reducer:
 
 
 def _within(steps: Reducer, mask: Tensor) -> Reducer:
-    return Reducer(meet(steps.mask, mask), steps.weights, steps.reduction, steps.distributed, steps.loss_weights)
+    return steps.over(meet(steps.mask, mask))
 
 
 def with_known_next(step: Transitions, steps: Reducer, keys: Iterable[Key]) -> Reducer:

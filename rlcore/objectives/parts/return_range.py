@@ -8,7 +8,6 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from rlcore.functional import ranks
 from rlcore.functional.moments import percentiles
 from rlcore.functional.reduction import Reducer
 from rlcore.functional.shapes import InputError, check_unit_interval
@@ -16,7 +15,7 @@ from rlcore.objectives.parts.precision import sparing
 
 
 class ReturnRange(nn.Module):
-    """Moving averages of a ``low`` and a ``high`` quantile, over the steps that count on all ranks.
+    """Moving averages of a ``low`` and a ``high`` quantile, over the steps that count.
 
     It has the state of torchrl's ``PercentileValueNorm``, which takes no mask.
     """
@@ -51,10 +50,9 @@ class ReturnRange(nn.Module):
     def update(self, returns: Tensor, steps: Reducer | None = None) -> None:
         """Move towards the quantiles of the returns. Where those are not finite, or none count, stay."""
         steps = steps or Reducer()
-        values, live = steps.keep(returns.detach()).flatten(), steps.live(returns).flatten()
-        if steps.distributed:
-            (values, live), _ = ranks.joined(values, live)
-        low, high = percentiles(values.to(self.low.dtype), live, [100 * quantile for quantile in self.quantiles])
+        values = steps.keep(returns.detach()).to(self.low.dtype)
+        rows = steps.gather(torch.stack([values, steps.live(returns).to(values.dtype)], -1).reshape(-1, 2))
+        low, high = percentiles(rows[:, 0], rows[:, 1] > 0, [100 * quantile for quantile in self.quantiles])
         for average, found in ((self.low, low), (self.high, high)):
             average.copy_(torch.where((high - low).isfinite(), average.lerp(found, self.rate), average))
 

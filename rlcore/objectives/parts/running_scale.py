@@ -48,7 +48,7 @@ class RunningScale:
         self._loss.add_coefficients(scale_tau=tau)
 
     def update(self, value: Tensor, steps: Reducer | None = None) -> None:
-        """Move towards the spread of the values that count, on all ranks, if the loss is adapting."""
+        """Move towards the spread of the values that count, if the loss is adapting."""
         if not self._loss.is_adapting():
             return
         steps, value, old = steps or Reducer(), widen(value.detach()), self._loss.coefficient_set.copy_of("pi_scale")

@@ -25,7 +25,6 @@ from rlcore.core.key_lists import IN_KEYS, OUT_KEYS, KeyLists
 from rlcore.core.placement import Placement
 from rlcore.core.protocol import Learns
 from rlcore.core.reader import BatchReader, default_log_prob_key
-from rlcore.functional import ranks
 from rlcore.functional.shapes import InputError, expand, widen
 from rlcore.networks.calling import reads
 from rlcore.networks.declared import NetworkDeclarations
@@ -403,9 +402,6 @@ class ValueEstimatorBase(TensorDictModuleBase):
             self.tensor_placement.follow_data(step)
             return work(step)
 
-        if self.batch_reader.distributed:
-            run = partial(self.batch_reader.run, on_step, self.deterministic_sampling_mode)
-            return ranks.together(run, self.tensor_placement.device)
         return self.batch_reader.run(on_step, self.deterministic_sampling_mode)
 
     def _outputs(self, step: Transitions, params: Params, next_params: Params) -> dict[Key, Tensor]:
