@@ -126,3 +126,21 @@ def test_format_1_still_opens():
     assert_close(learner.step(batch)["loss_qvalue"], extra["next_loss_qvalue"])
     assert learner.steps == 3
     sac().loss.load_state_dict(torch.load(STORED / "checkpoint_v1.pt")["loss"])
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o664])
+def test_a_save_keeps_the_files_permissions(mode, tmp_path):
+    path, learner = tmp_path / "run.pt", sac()
+    learner.save(path), path.chmod(mode), learner.save(path)
+    assert path.stat().st_mode & 0o777 == mode
+
+
+def test_two_processes_save_to_one_path(tmp_path):
+    path, learner = tmp_path / "run.pt", sac()
+    savers = [
+        multiprocessing.get_context("fork").Process(target=lambda: [learner.save(path) for _ in range(40)])
+        for _ in range(2)
+    ]
+    [one.start() for one in savers], [one.join(100) for one in savers]
+    assert [one.exitcode for one in savers] == [0, 0] and list(tmp_path.iterdir()) == [path]
+    assert learner.load(path) == {}
