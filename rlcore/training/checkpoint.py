@@ -8,6 +8,7 @@ import pickle
 import random
 import struct
 import zipfile
+import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.utils import _pytree as pytree
 
 from rlcore.core.stored import has_free_shape, is_optional
@@ -27,6 +29,7 @@ FORMAT = "rlcore.Learner"
 VERSION = 2
 # The entries that a file may lack, and what that means.
 _OPTIONAL: Mapping[str, object] = {"more_optimizers": [], "schedulers": [], "accumulated": None}
+_FOLDER_BIT = 0x10
 _KERNEL_OPTIONS = ("fused", "foreach", "capturable")
 
 
@@ -110,6 +113,21 @@ def _restore(learner: Update, state: Mapping[str, Any]) -> None:
     _restore_random(state["random"])
 
 
+def _checksums(state: Mapping[str, object]) -> dict[str, int]:
+    """Return the CRC-32 of each dense tensor, by its place in the checkpoint."""
+    sums = {}
+    for place, x in pytree.tree_flatten_with_path(state)[0]:
+        if (
+            isinstance(x, Tensor)
+            and not is_lazy(x)
+            and x.layout is torch.strided
+            and not (x.is_quantized or x.is_nested)
+        ):
+            values = torch.empty(x.shape, dtype=x.dtype, device="cpu").copy_(x.detach())
+            sums[pytree.keystr(place)] = zlib.crc32(values.view(-1).view(torch.uint8).numpy().data)
+    return sums
+
+
 def save(learner: Update, path: StrPath, extra: Mapping[str, Any] | None) -> None:
     """Write the learner's checkpoint."""
     learner.loss.sync_networks()
@@ -118,7 +136,8 @@ def save(learner: Update, path: StrPath, extra: Mapping[str, Any] | None) -> Non
     state = _snapshot(learner)
     for name in ("optimizer", "more_optimizers", "schedulers"):  # A schedule may be computed with NumPy.
         state[name] = pytree.tree_map_only(np.generic, lambda x: x.item(), state[name])
-    torch.save({**state, "extra": dict(extra or {})}, content)
+    state["extra"] = dict(extra or {})
+    torch.save({**state, "checksums": _checksums(state)}, content)
     content.seek(0)
     unsafe = torch.serialization.get_unsafe_globals_in_checkpoint(content)
     if unsafe:
@@ -132,7 +151,10 @@ def check_archive(path: StrPath, what: str) -> None:
     """Refuse a file that is not a whole zip archive. torch itself does not verify the checksums."""
     with open(path, "rb") as file:
         try:
-            intact = zipfile.ZipFile(file).testzip() is None
+            archive = zipfile.ZipFile(file)
+            # torch takes a record that is marked as a folder for an empty one, and leaves its tensor unfilled.
+            is_marked = any(one.external_attr & _FOLDER_BIT and one.file_size for one in archive.infolist())
+            intact = not is_marked and archive.testzip() is None
         except (zipfile.BadZipFile, OSError, EOFError, ValueError, RuntimeError):
             intact = False
     if not intact:
@@ -156,6 +178,13 @@ def _read(path: StrPath) -> dict[str, Any]:
         raise CheckpointError(
             f"{path} has format version {state['version']}, newer than this rlcore's {VERSION}. Upgrade rlcore."
         )
+    stored = state.pop("checksums", {})
+    for place, found in _checksums(state).items() if stored else ():
+        if stored.get(place, found) != found:
+            raise CheckpointError(
+                f"{path} is damaged: {place} is not what was saved. Use an earlier copy. If you changed it on "
+                'purpose, delete the entry "checksums".'
+            )
     return {**_OPTIONAL, **state}
 
 
@@ -174,7 +203,7 @@ def _mismatch(loss: LossModule, saved: dict[str, Any], own: dict[str, Any]) -> s
     for name in sorted(name for name in saved["loss"].keys() ^ own["loss"].keys() if not is_optional(loss, name)):
         return f"only {'the file' if name in saved['loss'] else 'this loss'} has the entry {name}"
     for name, value in own["loss"].items():
-        built = isinstance(value, Tensor) and not torch.nn.parameter.is_lazy(value)
+        built = isinstance(value, Tensor) and not is_lazy(value)
         if (
             built
             and name in saved["loss"]

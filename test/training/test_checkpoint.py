@@ -144,3 +144,24 @@ def test_two_processes_save_to_one_path(tmp_path):
     [one.start() for one in savers], [one.join(100) for one in savers]
     assert [one.exitcode for one in savers] == [0, 0] and list(tmp_path.iterdir()) == [path]
     assert learner.load(path) == {}
+
+
+@pytest.mark.parametrize("source", ["new", "format 1"])
+def test_a_record_that_is_marked_as_a_folder_is_refused(source, tmp_path):
+    path, learner = tmp_path / "run.pt", sac()
+    learner.save(path)
+    content = bytearray((path if source == "new" else STORED / "checkpoint_v1.pt").read_bytes())
+    content[content.rindex(b"PK\x01\x02", 0, content.rindex(b"/data/3")) + 38] ^= 0x10
+    path.write_bytes(content)
+    with pytest.raises(rlcore.CheckpointError, match="damaged"):
+        learner.load(path)
+
+
+def test_a_tensor_that_is_not_what_was_saved_is_refused(tmp_path):
+    path, learner = tmp_path / "run.pt", sac()
+    learner.save(path)
+    stored = torch.load(path)
+    stored["loss"]["log_alpha"] += 1
+    torch.save(stored, path)
+    with pytest.raises(rlcore.CheckpointError, match="log_alpha.* is not what was saved"):
+        learner.load(path)
