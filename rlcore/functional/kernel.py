@@ -12,9 +12,12 @@ from __future__ import annotations
 import getpass
 import math
 import os
+import pickletools
 import tempfile
 import threading
+import traceback
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import numba
@@ -328,6 +331,21 @@ def _launch(
     return outputs
 
 
+def _name_damaged_cache(form: Any, error: Exception) -> None:
+    """Raise with the names of the files in Numba's cache of this module that cannot be read, if there are any."""
+    damaged = []
+    for path in sorted(Path(form.stats.cache_path).glob("kernel.*.nb[ic]")) if form.stats.cache_path else ():
+        try:
+            with open(path, "rb") as file:
+                for _ in range(2 if path.suffix == ".nbi" else 1):  # An index has its version first.
+                    list(pickletools.genops(file))
+        except (ValueError, OSError):
+            damaged.append(str(path))
+    if damaged or any("caching" in frame.filename for frame in traceback.extract_tb(error.__traceback__)):
+        files = " and ".join(damaged) or Path(form.stats.cache_path) / "kernel.*.nb[ic]"
+        raise RuntimeError(f"rlcore's cached kernel is damaged. Delete {files}, and it is compiled again.") from error
+
+
 def _fill(
     form: Callable[[Arrays, Numbers, Span], None],
     tensors: Sequence[Tensor | None],
@@ -341,11 +359,14 @@ def _fill(
     arrays = tuple([None if tensor is None else tensor.numpy(force=True).ravel() for tensor in tensors])
     rows = total // row
     parts = min(total // ELEMENTS_PER_THREAD, rows, torch.get_num_threads())
+    try:  # With threads this only loads the kernel, so that no error is lost in one.
+        form(arrays, numbers, (row, width, 0, total if parts < 2 else 0))
+    except Exception as error:  # Unpickling a damaged file may raise anything.
+        _name_damaged_cache(form, error)
+        raise
     if parts < 2:
-        form(arrays, numbers, (row, width, 0, total))
         return
     spans = [(row, width, rows * part // parts * row, rows * (part + 1) // parts * row) for part in range(parts)]
-    form(arrays, numbers, (row, width, 0, 0))  # Any compile error is raised here, not lost in a thread.
     threads = [threading.Thread(target=form, args=(arrays, numbers, span)) for span in spans[1:]]
     for thread in threads:
         thread.start()

@@ -89,3 +89,14 @@ def test_import_is_silent_and_the_kernel_compiles_once_from_a_read_only_install(
         for _ in range(2)
     ]
     assert [(run.stdout, run.stderr) for run in runs] == [("0", ""), ("1", "")]
+
+
+def test_a_damaged_cache_file_is_named(tmp_path):
+    program = "import torch\nfrom rlcore.objectives.value.functional import *\n"
+    program += "reward2go(torch.ones(2, 1), torch.zeros(2, 1), 0.5)"
+    environment = {**os.environ, "NUMBA_CACHE_DIR": str(tmp_path)}
+    subprocess.run([sys.executable, "-c", program], env=environment, check=True)
+    (data,) = tmp_path.rglob("kernel._scan-*.nbc")
+    data.write_bytes(data.read_bytes()[:100])
+    said = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True).stderr
+    assert f"Delete {data}," in said
