@@ -8,21 +8,26 @@ import json
 import warnings
 import zipfile
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import InteractionType
 from torch import Tensor
+from torch.export import ExportedProgram
 from torchrl.data import TensorSpec
 from torchrl.modules import set_recurrent_mode
 
 from rlcore.batch.errors import missing_entry
 from rlcore.batch.keys import Key, join, parts
 from rlcore.networks.calling import find_sampler, state_keys
+from rlcore.networks.direct.slots import is_unbuilt
 from rlcore.networks.exploration import interaction
 from rlcore.training.checkpoint import CheckpointError, check_archive
 from rlcore.training.files import StrPath, replace_file
+from rlcore.training.onnx_export import Step, as_onnx
+from rlcore.training.pickles import without_foreign_pickles
 from rlcore.training.plain_policy import PlainPolicy, flat_name
 
 VERSION = 1
@@ -109,7 +114,7 @@ def export_policy(policy: Any, example: TensorDictBase, path: StrPath) -> None:
     """Write the policy's deterministic step as a ``torch.export`` program with a dynamic batch dimension.
 
     The program maps ``(inputs, state)`` to ``(actions, state)``, all dicts of tensors, and needs only torch to run.
-    It is compared with the policy at two batch sizes before the file is written.
+    It is compared with the policy at two batch sizes before the file is written. None of the example's data is in it.
 
     >>> import pathlib, tempfile
     >>> from rlcore import toy
@@ -123,9 +128,10 @@ def export_policy(policy: Any, example: TensorDictBase, path: StrPath) -> None:
     Args:
         policy: a TensorDict module. It is not changed.
         example: a batch with the policy's inputs, of any batch size, such as ``env.reset()``.
-        path: the file, by convention ``*.pt2``.
+        path: the file, by convention ``*.pt2``. A name that ends in ``.onnx`` gives ONNX, with the extra "onnx".
     """
-    policy = _on_the_cpu(policy).eval().requires_grad_(False)
+    # A call may leave its data in a network, so the one that is written is never shown the example.
+    policy, untouched = (_on_the_cpu(policy).eval().requires_grad_(False) for _ in range(2))
     states = state_keys(policy)
     markers = [key for key in policy.in_keys if parts(key)[-1] == "is_init"]
     inputs = [key for key in policy.in_keys if key not in states + markers]
@@ -144,31 +150,13 @@ def export_policy(policy: Any, example: TensorDictBase, path: StrPath) -> None:
     warm = _step(policy, rows)
     rows.update(TensorDict({key: warm["next", key].contiguous() for key in states}, batch_size=[7]))
     actions = _action_keys(policy, warm)
-    plain = PlainPolicy(policy, inputs, states, actions, {key: rows[key].shape[1:] for key in markers})
+    if is_unbuilt(untouched):
+        raise ValueError("export_policy: a lazy layer has not been built. Call the policy on one batch first.")
+    plain = PlainPolicy(untouched, inputs, states, actions, {key: rows[key].shape[1:] for key in markers})
 
-    def arguments(batch: TensorDictBase) -> tuple[Tensors, ...]:
-        return tuple({flat_name(key): batch[key].clone() for key in keys} for keys in (inputs, states))
-
-    batch_dim = torch.export.Dim("batch", min=1)
-    dynamic = tuple({name: {0: batch_dim} for name in group} for group in arguments(rows))
-    with (
-        interaction(InteractionType.DETERMINISTIC),
-        set_recurrent_mode(False),
-        warnings.catch_warnings(),
-    ):
-        warnings.filterwarnings("ignore", ".*_flat_weights")  # nn.LSTM refreshes a list of its own parameters.
-        program = torch.export.export(plain, arguments(rows[:5]), dynamic_shapes=dynamic, strict=False)
-    for batch in (rows[:1], rows):
-        expected, (acted, state) = _step(policy, batch), program.module()(*arguments(batch))
-        pairs = [(acted[flat_name(key)], expected[key]) for key in actions]
-        pairs += [(state[flat_name(key)], expected[join("next", key)]) for key in states]
-        if not all(
-            a.shape == b.shape and torch.allclose(a.double(), b.double(), rtol=1e-3, atol=1e-4) for a, b in pairs
-        ):
-            raise ValueError(
-                "export_policy: the program does not repeat the policy's actions. Remove any noise or "
-                "value-dependent branch."
-            )
+    def arguments(batch: TensorDictBase) -> tuple[Tensors, Tensors]:
+        given, state = ({flat_name(key): batch[key].clone() for key in keys} for keys in (inputs, states))
+        return given, state
 
     def described(keys: list[Key]) -> dict[str, Any]:
         return {
@@ -179,16 +167,58 @@ def export_policy(policy: Any, example: TensorDictBase, path: StrPath) -> None:
             for key in keys
         }
 
-    metadata = {"version": VERSION, "inputs": described(inputs), "state": described(states)}
+    metadata: dict[str, Any] = {"version": VERSION, "inputs": described(inputs), "state": described(states)}
+    program = _traced(plain, arguments(rows[:5]))
+    if Path(path).suffix.lower() == ".onnx":
+        content, run = as_onnx(program, metadata, [flat_name(key) for key in actions])
+    else:
+        content, run = _as_archive(program, metadata)
+    for batch in (rows[:1], rows):
+        expected, (acted, state) = _step(policy, batch), run(*arguments(batch))
+        pairs = [(acted[flat_name(key)], expected[key]) for key in actions]
+        pairs += [(state[flat_name(key)], expected[join("next", key)]) for key in states]
+        if not all(
+            a.shape == b.shape and torch.allclose(a.double(), b.double(), rtol=1e-3, atol=1e-4) for a, b in pairs
+        ):
+            raise ValueError(
+                "export_policy: the program does not repeat the policy's actions. Remove any noise or "
+                "value-dependent branch."
+            )
+    replace_file(path, content)
+
+
+def _traced(plain: PlainPolicy, arguments: tuple[Tensors, Tensors]) -> ExportedProgram:
+    batch_dim = torch.export.Dim("batch", min=1)
+    dynamic = tuple({name: {0: batch_dim} for name in group} for group in arguments)
+    with interaction(InteractionType.DETERMINISTIC), set_recurrent_mode(False), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*_flat_weights")  # nn.LSTM refreshes a list of its own parameters.
+        try:
+            program = torch.export.export(plain, arguments, dynamic_shapes=dynamic, strict=False)
+        except Exception as error:  # The tracer raises errors of every kind.
+            raise ValueError(
+                "export_policy: the policy cannot be traced for any batch size. Put code of your own into a module on "
+                f"plain tensors, with no branch on a value, and wrap that in a TensorDictModule. torch said: {error}"
+            ) from error
     for node in program.graph.nodes:  # They would put the exporting machine's paths into the file.
         node.meta.pop("stack_trace", None)
+    # The file would hold the example.
+    program.example_inputs = tuple({name: torch.zeros_like(x) for name, x in one.items()} for one in arguments), {}
+    return program
+
+
+def _as_archive(program: ExportedProgram, metadata: Mapping[str, object]) -> tuple[bytes, Step]:
     content = io.BytesIO()
     torch.export.save(program, content, extra_files={METADATA: json.dumps(metadata)})
-    replace_file(path, content.getbuffer())
+    return content.getvalue(), program.module()
 
 
 def load_policy(path: StrPath) -> ExportedPolicy:
-    """Load what ``export_policy`` wrote. Like any ``torch.export`` file, it can run code: load only what you trust."""
+    """Load what ``export_policy`` wrote. A file with a pickle of anything but tensors is refused.
+
+    The file is a program, which torch turns into Python, so load only what you trust.
+    """
+    if Path(path).suffix.lower() == ".onnx":
+        raise CheckpointError(f"{path} is for an ONNX runtime. Export the policy as a .pt2 file for load_policy.")
     check_archive(path, "an exported policy")
     with zipfile.ZipFile(path) as archive:
         names = [name for name in archive.namelist() if name.endswith("/" + METADATA)]
@@ -203,11 +233,12 @@ def load_policy(path: StrPath) -> ExportedPolicy:
         raise CheckpointError(
             f"{path} has format version {metadata['version']}, newer than this rlcore's {VERSION}. Upgrade rlcore."
         )
-    with open(path, "rb") as file:
-        try:
-            return ExportedPolicy(torch.export.load(file), metadata)
-        except Exception as error:  # torch raises whatever its reader meets.
-            raise CheckpointError(
-                f"{path} cannot be read by torch {torch.__version__} ({type(error).__name__}: {error}). Load it with "
-                "the torch that exported it, or export the policy again."
-            ) from error
+    try:
+        return ExportedPolicy(torch.export.load(without_foreign_pickles(path)), metadata)
+    except CheckpointError:
+        raise
+    except Exception as error:  # torch raises whatever its reader meets.
+        raise CheckpointError(
+            f"{path} cannot be read by torch {torch.__version__} ({type(error).__name__}: {error}). Load it with "
+            "the torch that exported it, or export the policy again."
+        ) from error

@@ -11,12 +11,16 @@ from torchrl import modules as rl
 from torchrl.data import Bounded
 
 from rlcore.batch.keys import Key, join, normalise, parts
+from rlcore.compat.own_code import own_classes
 from rlcore.networks.call import Call
 from rlcore.networks.calling import run_module
 from rlcore.networks.direct.known import WRAPPERS, projects_only
+from rlcore.networks.direct.slots import is_library
 from rlcore.networks.heads import build_heads
 from rlcore.networks.scope import Scope
 from rlcore.networks.specs import fit_bound
+
+_HARMLESS = ("__init__", "__repr__")
 
 
 def flat_name(key: Key) -> str:
@@ -47,9 +51,20 @@ def _keep_in_bounds(module: Any, scope: Scope) -> None:
             scope.write(key, x.clamp(*[fit_bound(bound, x, 1) for bound in bounds]) if bounds else spec.project(x))
 
 
+def _has_own_code(module: nn.Module) -> bool:
+    """Say whether it replaces a method of the library's class."""
+    own = [vars(module), *[vars(kind) for kind in own_classes(type(module))]]
+    inherited = [kind for kind in type(module).__mro__ if is_library(kind.__module__)]
+    return any(
+        callable(member) and name not in _HARMLESS and any(name in vars(kind) for kind in inherited)
+        for held in own
+        for name, member in held.items()
+    )
+
+
 def _act(module: Any, scope: Scope) -> None:
     is_safe = vars(module).get("safe", False)
-    if not projects_only(module):  # Its hooks run only in its own call.
+    if not projects_only(module) or _has_own_code(module):  # That runs only in its own call.
         return run_module(module, None, scope, Call(False))
     if isinstance(module, rl.LSTMModule | rl.GRUModule):
         _recur(module, scope)

@@ -1,8 +1,11 @@
+import io
+import json
 import subprocess
 import sys
 import zipfile
 from pathlib import Path
 
+import onnxruntime
 import pytest
 import torch
 from peers import needs
@@ -188,3 +191,114 @@ def test_format_1_still_opens():
     for inputs, expected in torch.load(stored / "policy_v1_episode.pt"):
         actions, state = policy(inputs, state)
         assert_close(actions, expected)
+
+
+class Remembering(nn.Linear):
+    def __init__(self):
+        super().__init__(3, 2)
+        self.last = nn.Buffer(torch.zeros(3))
+
+    def forward(self, x):
+        self.last.copy_(x[0])
+        return super().forward(x)
+
+
+@pytest.mark.parametrize("suffix", ["pt2", pytest.param("onnx", marks=needs("torch 2.13", "ONNX"))])
+def test_none_of_the_example_is_in_the_file(suffix, tmp_path):
+    batch, path = toy.batch(), tmp_path / f"policy.{suffix}"
+    network = Remembering() if suffix == "pt2" else nn.Linear(3, 2)
+    rlcore.export_policy(TensorDictModule(network, ["observation"], ["action"]), batch, path)
+    assert not any(row.numpy().tobytes() in path.read_bytes() for row in batch["observation"])
+    assert str(Path(rlcore.__file__).parent).encode() not in path.read_bytes()
+
+
+class Planted:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return open, (str(self.path), "w")
+
+
+@pytest.mark.parametrize("record", ["sample_inputs/model.pt", "weights/weight_0", "constants/tensor_0"])
+def test_a_foreign_pickle_is_refused_and_does_not_run(record, tmp_path):
+    source, planted = Path(__file__).parents[1] / "data/policy_v1.pt2", io.BytesIO()
+    torch.save((Planted(tmp_path / "ran"),), planted)
+    path = rewritten(source, tmp_path / "first.pt2", record, planted.getvalue())
+    kind = record.partition("/")[0]
+    if kind != "sample_inputs":
+        name = f"archive/data/{kind}/model_{kind}_config.json"
+        config = zipfile.ZipFile(source).read(name).replace(b'"use_pickle": false', b'"use_pickle": true', 1)
+        path = rewritten(path, tmp_path / "second.pt2", name, config)
+    with pytest.raises(rlcore.CheckpointError, match="could run code"):
+        rlcore.load_policy(path)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_sequences_own_forward_is_exported(tmp_path):
+    class Clamping(TensorDictSequential):
+        def forward(self, batch):
+            batch = super().forward(batch)
+            return batch.set("action", batch["action"].clamp(-1, 1))
+
+    policy, example = Clamping(TensorDictModule(far_out(), ["observation"], ["action"])), toy.batch()
+    rlcore.export_policy(policy, example.set("observation", example["observation"] * 0), tmp_path / "policy.pt2")
+    assert rlcore.load_policy(tmp_path / "policy.pt2")(toy.batch(size=(64,)))[0]["action"].abs().max() == 1
+
+
+class TeamCell(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cell, self.head = nn.GRUCell(3, 5), nn.Linear(5, 4)
+
+    def forward(self, x, memory):
+        memory = self.cell(x.reshape(-1, 3), memory.reshape(-1, 5)).view(memory.shape)
+        return self.head(memory), memory
+
+
+def gru_team():
+    names = [("agents", name) for name in ("observation", "memory", "action", "action_value", "best", "legal")]
+    cell = TensorDictModule(TeamCell(), names[:2], [names[3], ("next", *names[1])])
+    return TensorDictSequential(cell, rl.QValueModule("categorical", names[3], names[5], out_keys=names[2:5]))
+
+
+def masked():
+    trunk = TensorDictModule(nn.Linear(3, 4), ["observation"], ["logits"])
+    return rl.ProbabilisticActor(trunk, {"logits": "logits", "mask": "legal"}, distribution_class=rl.MaskedCategorical)
+
+
+def cnn():
+    network = nn.Sequential(rl.ConvNet(2, num_cells=[3], kernel_sizes=3), nn.Linear(27, 4))
+    return rl.QValueActor(network, in_keys=["pixels"], action_space="categorical")
+
+
+def seen(size):
+    def legal(*shape):
+        return torch.rand(*shape, 4).argsort(-1) < 2
+
+    agents = {"observation": torch.randn(size, 3, 3), "memory": torch.zeros(size, 3, 5), "legal": legal(size, 3)}
+    entries = {"observation": torch.randn(size, 3), "pixels": torch.randn(size, 2, 5, 5), "legal": legal(size)}
+    return TensorDict({**entries, "agents": agents, "is_init": torch.zeros(size, 1, dtype=torch.bool)}, [size])
+
+
+@needs("torch 2.13", "ONNX")
+@pytest.mark.parametrize("make", [toy.gaussian_actor, cnn, gru_team, masked, POLICIES["lstm"], POLICIES["gru"]])
+def test_onnx_acts_as_the_policy_does_at_any_batch_size(make, tmp_path):
+    policy = make()
+    rlcore.export_policy(policy, seen(2), tmp_path / "policy.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
+    described = json.loads(session.get_modelmeta().custom_metadata_map["rlcore.json"])
+    outputs = [one.name for one in session.get_outputs()]
+    for size in (1, 9):
+        state = {name: torch.zeros(size, *spec["shape"]).numpy() for name, spec in described["state"].items()}
+        carried = TensorDict(batch_size=[size])
+        for _ in range(3):
+            batch = seen(size).update(carried)
+            inputs = {name: batch[tuple(name.split("."))].numpy() for name in described["inputs"]}
+            found = dict(zip(outputs, session.run(None, {**inputs, **state}), strict=True))
+            with torch.no_grad(), set_interaction_type(InteractionType.DETERMINISTIC):
+                expected = policy(batch)
+            for name, value in found.items():
+                assert_close(torch.from_numpy(value), expected[tuple(name.split("."))])
+            state, carried = {name: found[f"next.{name}"] for name in state}, expected.get("next", carried)
+    assert outputs[0].endswith("action") and len(outputs) == 1 + len(state)
