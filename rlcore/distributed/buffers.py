@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor, nn
 
@@ -12,6 +14,13 @@ from rlcore.networks.direct.slots import buffers_of
 def _is_averaged(layer: nn.Module) -> bool:
     """A loss's own buffers follow from statistics of all ranks. Each rank keeps its own noise."""
     return "coefficient_set" not in vars(layer) and not hasattr(type(layer), "reset_noise")
+
+
+def _layers(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """Unlike ``named_modules``, this finds the targets."""
+    yield path, module
+    for name, child in module.named_children():
+        yield from _layers(child, f"{path}.{name}")
 
 
 class SharedBuffers:
@@ -25,7 +34,7 @@ class SharedBuffers:
         self._agreed = {name: x.detach().clone() for name, x in self._present().items()}
 
     def _present(self) -> dict[str, Tensor]:
-        layers = [(path, one) for path, one in self._loss.named_modules() if _is_averaged(one)]
+        layers = [(path, one) for path, one in _layers(self._loss) if _is_averaged(one)]
         named = {f"{path}.{name}": x for path, one in layers for name, x in buffers_of(one).items() if x is not None}
         return {name: x for name, x in named.items() if x.layout is torch.strided and not x.is_complex()}
 
