@@ -25,7 +25,8 @@ Policy = Callable[[TensorDictBase], TensorDictBase]
 STEPS = 1000
 
 
-def _make(name: str, arguments: Mapping[str, object], pixels: bool) -> gymnasium.Env:
+def make_task(name: str, arguments: Mapping[str, object], pixels: bool = False) -> gymnasium.Env:
+    """Return a task whose observation is a vector or an image, and whose discrete actions count from 0."""
     if ":" in name and os.getcwd() not in sys.path:  # In module:Name-v0, the module may lie in the current folder.
         sys.path.append(os.getcwd())
     try:
@@ -45,7 +46,11 @@ def _make(name: str, arguments: Mapping[str, object], pixels: bool) -> gymnasium
     if not seen.is_np_flattenable:
         raise UsageError(f"env is {name}, which observes {seen}. Valid: spaces of a fixed size.")
     is_ready = pixels or (isinstance(seen, spaces.Box) and len(seen.shape) == 1)
-    return env if is_ready else gymnasium.wrappers.FlattenObservation(env)
+    env = env if is_ready else gymnasium.wrappers.FlattenObservation(env)
+    if isinstance(done, spaces.Discrete) and done.start:
+        env = gymnasium.wrappers.TransformAction(env, lambda index: index + done.start, spaces.Discrete(done.n))
+        env.first_actions = {"action": torch.tensor(done.start)}
+    return env
 
 
 class Copies(EnvBase):
@@ -60,9 +65,10 @@ class Copies(EnvBase):
         self, name: str, count: int, seed: int, arguments: Mapping[str, object] | None = None, pixels: bool = False
     ) -> None:
         super().__init__(batch_size=[count])
-        self._envs = [_make(name, arguments or {}, pixels) for _ in range(count)]
+        self._envs = [make_task(name, arguments or {}, pixels) for _ in range(count)]
         seen, self._space = self._envs[0].observation_space, self._envs[0].action_space
         self.time_limit: int | None = getattr(self._envs[0].spec, "max_episode_steps", None)
+        self.first_actions = getattr(self._envs[0], "first_actions", {})
         self._dtype = seen.dtype if pixels else np.float32
         self._now, self._returns = np.zeros((count, *seen.shape), self._dtype), np.zeros(count)
         observation = Unbounded(self._now.shape, dtype=torch.from_numpy(self._now).dtype)
@@ -95,7 +101,7 @@ class Copies(EnvBase):
         """Step each copy and reset none, so that an episode's last observation is its own."""
         space, actions = self._space, action.detach().numpy()
         if isinstance(space, spaces.Discrete):
-            actions = (actions + space.start).tolist()
+            actions = actions.tolist()
         else:
             actions = actions.reshape(-1, *space.shape).astype(space.dtype).clip(space.low, space.high)
         results = [env.step(one) for env, one in zip(self._envs, actions, strict=True)]

@@ -8,20 +8,17 @@ from tensordict.nn import NormalParamExtractor, TensorDictModule, TensorDictModu
 from torch import nn
 from torchrl.collectors import Collector
 from torchrl.data import Bounded, LazyTensorStorage, ReplayBuffer
-from torchrl.envs import DoubleToFloat, EnvBase, GymEnv, RewardSum, TransformedEnv
+from torchrl.envs import DoubleToFloat, EnvBase, GymWrapper, RewardSum, TransformedEnv
 from torchrl.modules import MLP, MaskedCategorical, ProbabilisticActor, TanhNormal, ValueOperator
 
+from harness.gym_tasks import make_task
 from harness.options import UsageError
 
 
 def gym_env(name: str, seed: int) -> EnvBase:
-    import gymnasium
-
-    if name not in gymnasium.registry:
-        raise UsageError(
-            f"env is {name}, which Gymnasium does not have. Valid ones include CartPole-v1 and Pendulum-v1."
-        )
-    env = TransformedEnv(GymEnv(name, categorical_action_encoding=True), RewardSum()).append_transform(DoubleToFloat())
+    """Return one copy of a task, for torchrl's collector."""
+    task = GymWrapper(make_task(name, {}), categorical_action_encoding=True)
+    env = TransformedEnv(task, RewardSum()).append_transform(DoubleToFloat())
     env.set_seed(seed)
     return env
 

@@ -5,12 +5,13 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
 from PIL import Image
 from tensordict import NestedKey, TensorDictBase
-from tensordict.nn import TensorDictModuleBase
+from tensordict.nn import TensorDictModule, TensorDictModuleBase, TensorDictSequential
 from torch import Tensor
 from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 
@@ -87,4 +88,9 @@ class Trial:
         pictures[0].save(path, save_all=True, append_images=pictures[1:], duration=50, loop=0, optimize=True)
 
     def export(self, path: Path) -> None:
-        rlcore.export_policy(self.policy, self.env.reset(), path)
+        """Write the policy, with the task's own actions: they count from its ``first_actions``, if it has those."""
+        firsts = getattr(self.env, "first_actions", {})
+        shifts = [TensorDictModule(partial(torch.add, other=first), [key], [key]) for key, first in firsts.items()]
+        rlcore.export_policy(
+            TensorDictSequential(self.policy, *shifts) if shifts else self.policy, self.env.reset(), path
+        )

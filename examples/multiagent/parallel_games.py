@@ -65,6 +65,7 @@ class ParallelGames(EnvBase):
     def __init__(self, games: Sequence[ParallelEnv], groups: Mapping[str, list[str]], seed: int, device: str) -> None:
         super().__init__(batch_size=[len(games)], device=device)
         self.games, self.group_map = games, groups
+        self.first_actions = {}
         self._set_seed(seed)
         specs = seen, chosen, earned, ended = [Composite(shape=self.batch_size) for _ in range(4)]
         ended.update({name: Binary(shape=(len(games), 1), dtype=torch.bool) for name in FLAGS})
@@ -77,6 +78,9 @@ class ParallelGames(EnvBase):
             chosen[group, "action"] = action = _action_spec(games[0].action_space(agents[0]), team)
             if isinstance(action, Categorical):
                 seen[group, "action_mask"] = Binary(shape=(*team, action.n), dtype=torch.bool)
+            own = [games[0].action_space(agent) for agent in agents]
+            if all(isinstance(one, spaces.Discrete) for one in own) and any(one.start for one in own):
+                self.first_actions[group, "action"] = torch.tensor([one.start for one in own])
             earned[group, "reward"] = Unbounded((*team, 1))
             ended[group].update({name: Binary(shape=(*team, 1), dtype=torch.bool) for name in FLAGS})
         self.observation_spec, self.action_spec, self.reward_spec, self.done_spec = (x.to(device) for x in specs)

@@ -217,3 +217,35 @@ def test_a_resumed_run_takes_a_new_seed_and_drops_another_tasks_steps(tmp_path):
     assert printed.count("with 0 rows in the replay buffer") == 2
     first, second = (checkpoint(tmp_path / "on" / seed)["random"]["torch"] for seed in "01")
     assert not first.equal(second)
+
+
+SIGNS = """
+import gymnasium
+
+class Signs(gymnasium.Env):
+    observation_space, action_space = gymnasium.spaces.Box(-1, 1, (2,)), gymnasium.spaces.Discrete(3, start=-1)
+
+    def reset(self, seed=None, options=None):
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        assert self.action_space.contains(int(action))
+        return self.observation_space.sample(), float(action == -1), True, False, {}
+
+gymnasium.register("Signs-v0", Signs)
+"""
+
+
+@pytest.mark.parametrize(
+    ("script", "options"),
+    [
+        ("dqn", "iterations=1 frames_per_batch=100 updates=60 lr=0.01 hydra.run.dir=run"),
+        ("ppo", f"{PPO} epochs=20 lr=0.01"),
+    ],
+)
+def test_actions_that_do_not_count_from_zero(script, options, tmp_path):
+    (tmp_path / "signs.py").write_text(SIGNS)
+    run(script, f"{options} env=signs:Signs-v0", tmp_path)
+    run("runs", "export run", tmp_path)
+    actions, _ = rlcore.load_policy(tmp_path / "run/policy.pt2")({"observation": torch.zeros(4, 2)})
+    assert actions["action"].tolist() == [-1] * 4
