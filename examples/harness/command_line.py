@@ -100,8 +100,7 @@ def _prepare(schema: type, script: Path) -> Path | None:
             output["run"]["dir"] = str(checkpoint.parent)
     elif given.command != "train":
         raise UsageError(f"command={given.command} needs resume=<a run's folder>.")
-    if RANK or given.command != "train":
-        output["output_subdir"] = None
+    output["output_subdir"] = None  # Hydra would write it before the run is accepted. Run does that.
     store = ConfigStore.instance().store
     store("_base", {**OmegaConf.to_container(layered(schema, *base)), "hydra": output})
     store("_own", own)

@@ -88,6 +88,8 @@ class Run:
         self.say(f"Run folder: {self.folder}")
         if self.is_main and own.exists() and source != own:
             self.say(f"The folder held another run, which is now in {stored.set_aside(self.folder)}")
+        if self.is_main:
+            stored.record_options(self.folder, self._options)
         self._started = time.perf_counter() - (self.rows[-1]["seconds"] if self.rows else 0)
 
     @property

@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import yaml
+from hydra.core.hydra_config import HydraConfig
 from omegaconf import OmegaConf
 from tensordict import TensorDict
 from torchrl.data import ReplayBuffer
@@ -19,7 +21,7 @@ from harness.options import UsageError
 from rlcore.objectives import LossModule
 from rlcore.objectives.value import ValueEstimatorBase
 
-CHECKPOINT, EARLIER = "checkpoint.pt", "earlier"
+CHECKPOINT, EARLIER, RECORD = "checkpoint.pt", "earlier", ".hydra"
 RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 
 
@@ -32,7 +34,7 @@ def find_checkpoint(source: str | Path) -> Path:
 
 def origin(checkpoint: Path) -> tuple[str | None, dict[str, Any]]:
     """Return the name of the script that wrote a checkpoint, and the options that a resumed run inherits."""
-    extra, record = {}, checkpoint.parent / ".hydra"
+    extra, record = {}, checkpoint.parent / RECORD
     # Learner.load says what is wrong with a damaged file.
     with contextlib.suppress(RuntimeError, pickle.UnpicklingError, LookupError, TypeError, OSError):
         extra = torch.load(checkpoint, "cpu", weights_only=True, mmap=True)["extra"]
@@ -42,11 +44,23 @@ def origin(checkpoint: Path) -> tuple[str | None, dict[str, Any]]:
     return extra.get("script"), {**extra.get("options", {}), "resume": None, "command": "train"}
 
 
+def record_options(folder: Path, options: dict[str, Any]) -> None:
+    """Write the three files in which Hydra records a run."""
+    hydra = OmegaConf.to_container(HydraConfig.get(), enum_to_str=True)
+    (folder / RECORD).mkdir(exist_ok=True)
+    for name, content in {
+        "config": options,
+        "hydra": {"hydra": hydra},
+        "overrides": hydra["overrides"]["task"],
+    }.items():
+        (folder / RECORD / f"{name}.yaml").write_text(yaml.safe_dump(content, allow_unicode=True), encoding="utf-8")
+
+
 def set_aside(folder: Path) -> Path:
     """Move the results in a used folder to ``earlier/<number>``, and return that."""
     place = next(path for n in itertools.count(1) if not (path := folder / EARLIER / str(n)).exists())
     place.mkdir(parents=True)
-    for name in (CHECKPOINT, "metrics.csv", "learning_curve.png", "policy.pt2", "policy.gif", "team.gif"):
+    for name in (CHECKPOINT, RECORD, "metrics.csv", "learning_curve.png", "policy.pt2", "policy.gif", "team.gif"):
         if (folder / name).exists():
             (folder / name).rename(place / name)
     return place

@@ -92,3 +92,12 @@ def test_a_gymnasium_run_renders(tmp_path):
     run("dqn", "iterations=1 updates=1 hydra.run.dir=.", tmp_path)
     run("runs", "render .", tmp_path)
     assert Image.open(tmp_path / "policy.gif").n_frames > 1
+
+
+@pytest.mark.parametrize("options", ["train.lr=-1", "resume=used model.width=3"])
+def test_a_refused_run_leaves_the_folder_as_it_was(options, first, tmp_path):
+    used = shutil.copytree(first, tmp_path / "used")
+    before = {path: path.read_bytes() for path in used.rglob("*") if path.is_file()}
+    run(SAC, f"{options} hydra.run.dir=used", tmp_path, code=1)
+    assert before == {path: path.read_bytes() for path in used.rglob("*") if path.is_file()}
+    assert used / ".hydra/config.yaml" in before
