@@ -96,10 +96,13 @@ class CoefficientSet:
 
     def kept_apart(self, outputs: dict[str, Tensor]) -> dict[str, Tensor]:
         """Return the outputs, with a copy for each that is a coefficient's memory and would follow it."""
-        if is_traced() or not self._shown:
+        alike = [
+            name for name, x in outputs.items() if isinstance(x, Tensor) and not x.requires_grad and x.numel() == 1
+        ]
+        if not (alike and self._shown) or is_traced():
             return outputs
         memory = {address_of(buffer) for buffer, _ in self._shown.values()} - {None}
-        return {name: x.clone() if address_of(x) in memory else x for name, x in outputs.items()}
+        return {**outputs, **{name: outputs[name].clone() for name in alike if address_of(outputs[name]) in memory}}
 
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_shown": {}}

@@ -20,14 +20,13 @@ class UnstartedTargets:
             if target.layout is torch.strided and torch.equal(tensor_at(source), target):
                 self._pairs.append((source, target, version_of(target)))
 
-    @torch.no_grad()
     def catch_up(self) -> None:
         """Copy the networks into those that nothing has written since. Later calls do nothing."""
         pairs, self._pairs = self._pairs, []
         for (owner, kind, name), target, version in pairs:
             source = dict(getattr(owner, kind).items()).get(name)  # A scripted module's holder is no dict.
             if source is not None and source.shape == target.shape and version_of(target) == version:
-                target.copy_(source)
+                target.detach().copy_(source.detach())
 
     def __getstate__(self) -> dict[str, object]:
         self.catch_up()  # A copy's tensors count their changes anew.

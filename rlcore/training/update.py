@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple, TypeAlias
 
 import torch
@@ -23,6 +24,7 @@ from rlcore.objectives.common import LossModule
 from rlcore.training.gradients import Accumulator, Limits, measure
 from rlcore.training.trained import TrainedParameters
 
+_CPU = torch.device("cpu")
 Restore: TypeAlias = Callable[[], None]
 
 
@@ -83,7 +85,8 @@ class Update:
 
     def remember_noise(self) -> Restore:
         """Return a function that rewinds torch's random numbers, on the CPU and on the loss's device."""
-        return torch_noise_now([self.loss.tensor_placement.device])
+        device = self.loss.tensor_placement.device
+        return partial(torch.set_rng_state, torch.get_rng_state()) if device == _CPU else torch_noise_now([device])
 
     def precision(self) -> contextlib.AbstractContextManager[object]:
         """Return the context in which the networks run."""

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import operator
 import threading
 import types
 import weakref
@@ -31,6 +32,9 @@ Forward: TypeAlias = Callable[..., Any]  # Takes the place of a layer's ``forwar
 _HOOKS = frozenset(("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"))
 _MACHINERY = frozenset(vars(nn.Module())) | {"_compiled_call_impl", "_param_td", "_flat_weight_refs"}
 _PLAIN = frozenset((type(None), bool, int, float, str, bytes, torch.Size, torch.dtype, torch.device, type))
+_BARE = (nn.Linear(1, 1, device="meta"), nn.ReLU(), nn.Tanh(), nn.ELU())
+_BARE_SIZES = {type(one): len(vars(one)) for one in _BARE}
+_hooks_in = operator.itemgetter(*_HOOKS)
 _SWAPPING = threading.RLock()
 
 
@@ -77,6 +81,12 @@ def _traits(kind: Any) -> _Traits:
     return _Traits(not is_library(kind.__module__), special[0], special[1], special[2], copied_as)
 
 
+def _is_bare(layer: nn.Module) -> bool:
+    """Say whether it is one of the commonest layers, with no attribute or hook that could lead to a tensor."""
+    state = layer.__dict__
+    return _BARE_SIZES.get(type(layer)) == len(state) and not any(_hooks_in(state))
+
+
 class Replica:
     """The copies of a module and of all its parts.
 
@@ -98,7 +108,8 @@ class Replica:
         # With the module's own tensors it stands for the module, which then keeps what a call leaves behind.
         self._is_own = not (self.replaced or changes.is_apart)
         for original, layer in self._layers:  # The list grows by the modules that attributes hold.
-            self._fill(original, layer)
+            if not _is_bare(original):
+                self._fill(original, layer)
         self._as_made = [(one, layer, dict(vars(layer))) for one, layer in self._layers] if self._is_own else []
 
     def of(self, part: T) -> T:
