@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import argparse
 import io
+import itertools
 import multiprocessing
 import os
 import statistics
@@ -65,13 +66,14 @@ def serve(folder: str, pipe: Connection) -> None:
             torch.manual_seed(0)
             torch.compiler.reset()
             loss, batch = known[order[0]]()
+            batches = itertools.cycle([batch, batch.apply(lambda x: x.roll(1, 0))])  # No real run repeats one batch.
             learner = rlcore.Learner(loss, lr=1e-7, compile=order[1] == "compiled")
             for _ in range(5):
-                learner.step(batch)
+                learner.step(next(batches))
             order = 3
         start = time.perf_counter()
         for _ in range(order):
-            learner.step(batch)
+            learner.step(next(batches))
         pipe.send((time.perf_counter() - start) / order)
 
 

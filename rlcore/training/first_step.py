@@ -22,8 +22,8 @@ class UnstartedTargets:
 
     def catch_up(self) -> None:
         """Copy the networks into those that nothing has written since. Later calls do nothing."""
-        pairs, self._pairs = self._pairs, []
-        for (owner, kind, name), target, version in pairs:
+        while self._pairs:
+            (owner, kind, name), target, version = self._pairs.pop()
             source = dict(getattr(owner, kind).items()).get(name)  # A scripted module's holder is no dict.
             if source is not None and source.shape == target.shape and version_of(target) == version:
                 target.detach().copy_(source.detach())

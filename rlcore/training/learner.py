@@ -249,7 +249,9 @@ class Learner:
         return of_scalars(rounds.run_round(self._update, train, batch) if self._takes_turns else train(batch))
 
     def _step(self, batch: TensorDictBase) -> Outputs:
-        metrics, self.handed_on = (self._compiled or self._update).run(batch)
+        metrics, handed_on = (self._compiled or self._update).run(batch)
+        if handed_on is not self.handed_on:  # An assignment is checked, which takes time.
+            self.handed_on = handed_on
         return metrics
 
     def fit(

@@ -8,8 +8,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from rlcore.networks.direct.slots import version_of
-
 BETWEEN_CHECKS = 2000  # A check takes as long as some ten compiled steps.
 _TO_CLEAR_A_DOUBT = 3
 
@@ -23,13 +21,13 @@ class _Unvaried:
 
     def is_same(self, x: Tensor, may_wait: bool) -> bool:
         """Say whether it is known to have them now."""
-        if self._last is not None and self._last[0]() is x and self._last[1] == version_of(x):
+        if self._last is not None and self._last[0]() is x and self._last[1] == x._version:
             return True
         if not (x.is_cpu or may_wait):
             return False
         if not (torch.equal(x, self.values) or torch.allclose(x, self.values, 0, 0, equal_nan=True)):
             return False
-        self._last = None if x.is_inference() else (weakref.ref(x), version_of(x))
+        self._last = None if x.is_inference() else (weakref.ref(x), x._version)
         return True
 
 
@@ -47,7 +45,10 @@ class Trust:
     def is_due(self, batch: Sequence[Tensor]) -> bool:
         """Count a use on a batch with these tensors, and say whether it must be a check."""
         self._uses_left -= 1
-        return self._uses_left < 0 or not all(one.is_same(batch[i], False) for i, one in self._unvaried.items())
+        for index, entry in self._unvaried.items():
+            if not entry.is_same(batch[index], False):
+                return True
+        return self._uses_left < 0
 
     def note_agreement(self, batch: Sequence[Tensor], written: Sequence[Tensor]) -> None:
         """Count a check that passed. The loss itself replaces the entries that are ``written``."""
