@@ -11,7 +11,7 @@ from rlcore.core.coefficients import Coefficient
 from rlcore.core.terms import term
 from rlcore.distributed.wrapper import distribute
 from rlcore.networks.direct.trust import set_direct_calls
-from rlcore.networks.memory import declare_memory
+from rlcore.networks.sequences.memory import declare_memory
 from rlcore.objectives import CombinedLoss, LossModule
 from rlcore.objectives.multiagent.happo import take_turns
 from rlcore.patch import patch_torchrl

@@ -20,8 +20,8 @@ from rlcore.core.network_set import target_networks
 from rlcore.core.plain_state import remember_attributes
 from rlcore.core.protocol import Loss, as_module
 from rlcore.functional.host import waiting_for_devices
-from rlcore.networks.direct.slots import is_unbuilt, put, slots, tensor_at
 from rlcore.networks.side_effects import same_noise
+from rlcore.networks.weights.slots import is_unbuilt, put, slots, tensor_at
 
 Symptom = Callable[[Loss, Transitions, list[Read]], Iterator[Finding]]
 _SYMPTOMS = (*symptoms.IN_THE_DATA, *sequence_symptoms.IN_THE_DATA, *network_symptoms.IN_THE_NETWORKS)

@@ -13,8 +13,8 @@ from rlcore.batch.transitions import Transitions
 from rlcore.check.findings import Finding
 from rlcore.core.protocol import Loss
 from rlcore.networks.direct import wrappers
-from rlcore.networks.memory import Behaviour, declarations
-from rlcore.networks.probe import UnknownMemoryError
+from rlcore.networks.sequences.memory import Behaviour, declarations
+from rlcore.networks.sequences.probe import UnknownMemoryError
 
 _REACH = ("none", "past", "episode")
 

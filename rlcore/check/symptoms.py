@@ -17,9 +17,9 @@ from rlcore.core.protocol import Loss, as_module
 from rlcore.functional.shapes import action_index, all_to, any_to, shift_back
 from rlcore.networks import calling
 from rlcore.networks.calling import find_sampler, state_keys
-from rlcore.networks.distributions import Discrete, Gaussian, Head
 from rlcore.networks.network import Network
-from rlcore.networks.specs import action_bounds, fit_bound
+from rlcore.networks.policies.distributions import Discrete, Gaussian, Head
+from rlcore.networks.policies.specs import action_bounds, fit_bound
 
 
 def _live(step: Transitions, like: Tensor) -> Tensor:

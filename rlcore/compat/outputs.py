@@ -10,7 +10,7 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from rlcore.batch.errors import check_choice
-from rlcore.networks.direct.tensordicts import of_scalars
+from rlcore.networks.tensordicts import of_scalars
 
 ScalarOutputMode: TypeAlias = Literal["exclude", "non_tensor"]
 _SUMMARIES = ("alpha", "entropy")

@@ -6,7 +6,7 @@ import inspect
 import types
 from collections.abc import Iterable
 
-from rlcore.networks.direct.slots import is_library
+from rlcore.networks.weights.slots import is_library
 
 
 def _names_in(code: types.CodeType) -> set[object]:

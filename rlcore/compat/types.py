@@ -10,7 +10,7 @@ from tensordict.nn import TensorDictModuleBase
 from torch import nn
 
 from rlcore.compat.originals import original
-from rlcore.networks.direct.slots import Slot, slots, tensor_at
+from rlcore.networks.weights.slots import Slot, slots, tensor_at
 
 _PeerEstimator, _PeerUpdater = peer_value.ValueEstimatorBase, peer.TargetNetUpdater  # As they are before any patch.
 

@@ -12,8 +12,8 @@ from torch.nn.parameter import is_lazy
 
 from rlcore.core.network_set import network_sets
 from rlcore.core.plain_state import remember_attributes
-from rlcore.networks.direct.slots import buffers_of, children, paired, parameters_of
 from rlcore.networks.network import Network
+from rlcore.networks.weights.slots import buffers_of, children, paired, parameters_of
 
 _MACHINERY = frozenset(vars(nn.Module()))
 _FIXED = frozenset((bool, int, float, str, tuple, type(None)))

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from rlcore.batch.errors import UnknownNameError, nearest
 from rlcore.functional.host import address_of, is_traced
 from rlcore.functional.shapes import InputError, check_unit_interval
-from rlcore.networks.direct.slots import buffers_of, parameters_of
+from rlcore.networks.weights.slots import buffers_of, parameters_of
 
 Read = TypeVar("Read", covariant=True)
 Written = TypeVar("Written", contravariant=True)

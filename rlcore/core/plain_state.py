@@ -13,7 +13,7 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from rlcore.networks.direct.slots import is_library
+from rlcore.networks.weights.slots import is_library
 
 _MACHINERY = frozenset(vars(nn.Module()))
 _CLOSED = (nn.Module, TensorDictBase, type, types.ModuleType, types.FunctionType)

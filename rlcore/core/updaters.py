@@ -13,8 +13,8 @@ from rlcore.compat.originals import restore_original
 from rlcore.compat.types import UpdaterType, is_peer_loss, peer_target_slots
 from rlcore.core.network_set import network_sets, target_networks
 from rlcore.functional.shapes import check_unit_interval
-from rlcore.networks.direct.slots import Slot, tensor_at
-from rlcore.networks.members import Member, Members
+from rlcore.networks.weights.members import Member, Members
+from rlcore.networks.weights.slots import Slot, tensor_at
 
 _HALF = (torch.float16, torch.bfloat16)
 

@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils import _pytree as pytree
 
 from rlcore.distributed.buffers import SharedBuffers
-from rlcore.networks.direct.slots import is_unbuilt
+from rlcore.networks.weights.slots import is_unbuilt
 from rlcore.objectives.common import LossModule
 
 _DDP_OPTIONS = inspect.signature(DistributedDataParallel.__init__).parameters

@@ -15,17 +15,17 @@ from rlcore.batch.transitions import Transitions
 from rlcore.functional.host import note_one_off
 from rlcore.networks.call import Call, has_noisy_weights
 from rlcore.networks.calling import samplers, state_keys
-from rlcore.networks.direct import strays
-from rlcore.networks.direct.known import keeps_agents_apart
-from rlcore.networks.direct.replicas import Changes, Replica
 from rlcore.networks.failures import FAILURES
 from rlcore.networks.job import Job
-from rlcore.networks.members import Members
-from rlcore.networks.memory import INDEPENDENT, POINTWISE, Behaviour, declarations, known_behaviour
-from rlcore.networks.probe import Use, is_in_sequences, tested_behaviour, with_declared_parts, work_for
+from rlcore.networks.known import keeps_agents_apart
 from rlcore.networks.scope import Scope
+from rlcore.networks.sequences.memory import INDEPENDENT, POINTWISE, Behaviour, declarations, known_behaviour
+from rlcore.networks.sequences.probe import Use, is_in_sequences, tested_behaviour, with_declared_parts, work_for
 from rlcore.networks.sharing import Layouts
 from rlcore.networks.stages import Beginning
+from rlcore.networks.weights import strays
+from rlcore.networks.weights.members import Members
+from rlcore.networks.weights.replicas import Changes, Replica
 
 if TYPE_CHECKING:
     from rlcore.networks.network import Network

@@ -12,15 +12,15 @@ from torch import Tensor
 from rlcore.batch.entries import is_nested, leaves
 from rlcore.batch.keys import Key, is_under, join
 from rlcore.batch.transitions import Frame
-from rlcore.networks import recurrent
-from rlcore.networks.batch_stats import on_real_rows, on_single_steps
 from rlcore.networks.call import Call
 from rlcore.networks.calling import marker_keys, run_module, state_keys
 from rlcore.networks.failures import FAILURES, explained
-from rlcore.networks.members import Member
-from rlcore.networks.memory import Behaviour
 from rlcore.networks.scope import Scope
-from rlcore.networks.sequence_call import Work
+from rlcore.networks.sequences import recurrent
+from rlcore.networks.sequences.batch_stats import on_real_rows, on_single_steps
+from rlcore.networks.sequences.memory import Behaviour
+from rlcore.networks.sequences.sequence_call import Work
+from rlcore.networks.weights.members import Member
 
 T = TypeVar("T")
 

@@ -18,26 +18,26 @@ from rlcore.batch.keys import Key, is_under
 from rlcore.batch.transitions import Frame, Transitions
 from rlcore.functional.host import is_traced
 from rlcore.functional.shapes import widen
-from rlcore.networks import heads
-from rlcore.networks.batch_stats import evaluating
 from rlcore.networks.call import Call
 from rlcore.networks.direct import layers, wrappers
-from rlcore.networks.direct.slots import is_unbuilt
 from rlcore.networks.direct.trust import direct_calls, libraries_are_stock
 from rlcore.networks.exploration import interaction
 from rlcore.networks.facts import Facts
 from rlcore.networks.failures import FAILURES
 from rlcore.networks.job import Job
 from rlcore.networks.kept_graphs import trained_by
-from rlcore.networks.members import Member, Members
-from rlcore.networks.memory import INDEPENDENT, Behaviour
-from rlcore.networks.policy import Policy
-from rlcore.networks.probe import Use, tested_behaviour, work_for
+from rlcore.networks.policies import heads
+from rlcore.networks.policies.policy import Policy
 from rlcore.networks.scope import Scope
+from rlcore.networks.sequences.batch_stats import evaluating
+from rlcore.networks.sequences.memory import INDEPENDENT, Behaviour
+from rlcore.networks.sequences.probe import Use, tested_behaviour, work_for
+from rlcore.networks.sequences.trials import copied
 from rlcore.networks.sharing import sharing_of
 from rlcore.networks.side_effects import same_noise
 from rlcore.networks.supply import computed_by, withheld_states
-from rlcore.networks.trials import copied
+from rlcore.networks.weights.members import Member, Members
+from rlcore.networks.weights.slots import is_unbuilt
 
 
 class Network:

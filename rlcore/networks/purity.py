@@ -13,8 +13,8 @@ from torch import Tensor
 from rlcore.batch.keys import Key
 from rlcore.networks.exploration import interaction
 from rlcore.networks.job import Job
+from rlcore.networks.sequences.trials import copied, differs, redrawn
 from rlcore.networks.side_effects import Traces, same_noise
-from rlcore.networks.trials import copied, differs, redrawn
 
 
 def _outputs(job: Job, values: dict[Key, Any]) -> list[Tensor]:

@@ -23,10 +23,10 @@ from rlcore.networks.calling import state_keys
 from rlcore.networks.direct import layers, wrappers
 from rlcore.networks.job import Job
 from rlcore.networks.kept_graphs import with_kept_graph
-from rlcore.networks.memory import POINTWISE, Behaviour
+from rlcore.networks.sequences.memory import POINTWISE, Behaviour
+from rlcore.networks.sequences.trials import is_autocast
 from rlcore.networks.side_effects import Traces
 from rlcore.networks.stages import Beginning, Span, names_of
-from rlcore.networks.trials import is_autocast
 
 _SURROUNDING: contextvars.ContextVar[Sharing | None] = contextvars.ContextVar("rlcore_sharing", default=None)
 

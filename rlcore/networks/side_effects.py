@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
-from rlcore.networks.direct.slots import buffers_of, version_of
+from rlcore.networks.weights.slots import buffers_of, version_of
 
 
 def _accelerators(devices: Iterable[torch.device]) -> list[torch.device]:

@@ -12,8 +12,8 @@ from torch import nn
 
 from rlcore.networks.calling import samplers, state_keys
 from rlcore.networks.direct import wrappers
-from rlcore.networks.members import Member
-from rlcore.networks.memory import known_behaviour
+from rlcore.networks.sequences.memory import known_behaviour
+from rlcore.networks.weights.members import Member
 
 Beginning: TypeAlias = tuple[Hashable, ...]  # the names of a network's first stages
 

@@ -12,8 +12,8 @@ from rlcore.batch.keys import Key, is_under, parts
 from rlcore.batch.transitions import Frame
 from rlcore.networks.calling import samplers, state_keys
 from rlcore.networks.direct import wrappers
-from rlcore.networks.direct.slots import paired
-from rlcore.networks.members import NOT_ITS_OWN, Member, Members
+from rlcore.networks.weights.members import NOT_ITS_OWN, Member, Members
+from rlcore.networks.weights.slots import paired
 
 if TYPE_CHECKING:
     from rlcore.networks.network import Network

@@ -23,8 +23,8 @@ from rlcore.functional.shapes import (
     sum_to,
 )
 from rlcore.functional.value import Distance
-from rlcore.networks.heads import heads_of
-from rlcore.networks.policy import Policy, policy_keys
+from rlcore.networks.policies.heads import heads_of
+from rlcore.networks.policies.policy import Policy, policy_keys
 from rlcore.objectives.common import LossModule
 from rlcore.objectives.parts.advantages import AdvantageKeys, with_advantage
 from rlcore.objectives.parts.bellman import checked_distance

@@ -22,8 +22,8 @@ from rlcore.functional.shapes import (
     widen,
 )
 from rlcore.functional.value import DISTANCES, Distance, distance_loss
-from rlcore.networks.distributions import Discrete
-from rlcore.networks.policy import policy_keys
+from rlcore.networks.policies.distributions import Discrete
+from rlcore.networks.policies.policy import policy_keys
 from rlcore.objectives.common import LossModule
 
 __all__ = ["BCLoss"]

@@ -38,10 +38,10 @@ from rlcore.functional.reduction import Reduction
 from rlcore.functional.shapes import InputError
 from rlcore.networks.calling import reads, writes
 from rlcore.networks.declared import NetworkDeclarations
-from rlcore.networks.direct.slots import buffers_of, children
-from rlcore.networks.direct.tensordicts import of_scalars
 from rlcore.networks.network import Network
 from rlcore.networks.supply import features_of
+from rlcore.networks.tensordicts import of_scalars
+from rlcore.networks.weights.slots import buffers_of, children
 from rlcore.objectives.attributes import Attributes, ClassGamma
 from rlcore.objectives.value.base import ValueEstimatorBase
 from rlcore.objectives.value.link import EstimatorLink

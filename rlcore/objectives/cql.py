@@ -25,10 +25,10 @@ from rlcore.functional.shapes import (
     sum_to,
 )
 from rlcore.functional.value import Distance
-from rlcore.networks.actions import Spec
-from rlcore.networks.distributions import Gaussian
-from rlcore.networks.policy import Policy, policy_keys
-from rlcore.networks.specs import action_bounds, fit_bound
+from rlcore.networks.policies.actions import Spec
+from rlcore.networks.policies.distributions import Gaussian
+from rlcore.networks.policies.policy import Policy, policy_keys
+from rlcore.networks.policies.specs import action_bounds, fit_bound
 from rlcore.objectives.common import LossModule
 from rlcore.objectives.discrete_cql import DiscreteCQLLoss
 from rlcore.objectives.parts.bellman import TransitionKeys, bellman_loss, checked_distance, filled_in, or_idle, stored_q

@@ -19,8 +19,8 @@ from rlcore.core.reader import Prioritized
 from rlcore.core.terms import Batch, Outputs, Term, steps_of, term
 from rlcore.functional.reduction import Reduction
 from rlcore.functional.value import Distance
-from rlcore.networks.actions import Spec
-from rlcore.networks.policy import policy_keys
+from rlcore.networks.policies.actions import Spec
+from rlcore.networks.policies.policy import policy_keys
 from rlcore.networks.sharing import sharing_of
 from rlcore.objectives.common import LossModule
 from rlcore.objectives.parts.bellman import TransitionKeys, bellman_loss, checked_distance, filled_in

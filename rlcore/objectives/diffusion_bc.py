@@ -17,7 +17,7 @@ from rlcore.core.terms import Outputs
 from rlcore.functional.reduction import Reduction
 from rlcore.functional.shapes import InputError, widen
 from rlcore.functional.value import distance_loss
-from rlcore.networks.batch_stats import output_of
+from rlcore.networks.sequences.batch_stats import output_of
 from rlcore.objectives.common import LossModule
 
 __all__ = ["DiffusionBCLoss"]

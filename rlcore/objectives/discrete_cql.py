@@ -17,7 +17,7 @@ from rlcore.core.reader import Prioritized
 from rlcore.core.terms import Outputs, Term, term
 from rlcore.functional.reduction import Reduction
 from rlcore.functional.value import Distance, distance_loss
-from rlcore.networks.actions import SpaceChoice
+from rlcore.networks.policies.actions import SpaceChoice
 from rlcore.objectives.common import LossModule
 from rlcore.objectives.parts.bellman import TransitionKeys, checked_distance, or_idle
 from rlcore.objectives.parts.greedy import GreedyQ

@@ -26,7 +26,7 @@ from rlcore.functional.shapes import (
     widen,
 )
 from rlcore.functional.value import Distance, distance_loss
-from rlcore.networks.actions import ActionSpace, SpaceChoice
+from rlcore.networks.policies.actions import ActionSpace, SpaceChoice
 from rlcore.objectives.common import LossModule
 from rlcore.objectives.parts.bellman import TransitionKeys, checked_distance
 from rlcore.objectives.parts.greedy import GreedyQ

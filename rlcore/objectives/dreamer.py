@@ -23,7 +23,7 @@ from rlcore.functional.reduction import Reducer
 from rlcore.functional.shapes import any_to, expand, per_step, sum_to, widen
 from rlcore.functional.value import Distance, distance_loss
 from rlcore.networks.calling import reads
-from rlcore.networks.members import UnlistedModules
+from rlcore.networks.weights.members import UnlistedModules
 from rlcore.objectives.common import LossModule
 from rlcore.objectives.parts.bellman import checked_distance
 from rlcore.objectives.parts.imagination import (

@@ -19,8 +19,8 @@ from rlcore.core.coefficients import Coefficient
 from rlcore.core.terms import Batch, HandedOn
 from rlcore.functional.host import refuse_if
 from rlcore.functional.shapes import InputError, expand, per_step, widen
-from rlcore.networks.members import UnlistedModules
-from rlcore.networks.policy import policy_keys
+from rlcore.networks.policies.policy import policy_keys
+from rlcore.networks.weights.members import UnlistedModules
 from rlcore.objectives.common import LossModule
 from rlcore.objectives.parts.imagination import discounts, imagine, imagined_returns, prediction, read_dream
 from rlcore.objectives.parts.return_range import ReturnRange

@@ -17,7 +17,7 @@ from rlcore.core.terms import Outputs
 from rlcore.functional.reduction import Reduction
 from rlcore.functional.shapes import InputError
 from rlcore.functional.value import Distance, distance_loss
-from rlcore.networks.actions import SpaceChoice
+from rlcore.networks.policies.actions import SpaceChoice
 from rlcore.objectives.common import LossModule
 from rlcore.objectives.parts.bellman import TransitionKeys, checked_distance
 from rlcore.objectives.parts.greedy import GreedyQ

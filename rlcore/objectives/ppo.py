@@ -29,7 +29,7 @@ from rlcore.functional.shapes import (
 )
 from rlcore.functional.value import Distance
 from rlcore.networks.calling import find_sampler, reads
-from rlcore.networks.policy import Policy, policy_keys
+from rlcore.networks.policies.policy import Policy, policy_keys
 from rlcore.objectives.common import LossModule
 from rlcore.objectives.parts.advantages import AdvantageKeys, standardized_advantage, with_advantage
 from rlcore.objectives.parts.bellman import checked_distance

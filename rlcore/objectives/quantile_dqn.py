@@ -19,8 +19,8 @@ from rlcore.functional.distributional import quantile_huber
 from rlcore.functional.reduction import Reducer, Reduction
 from rlcore.functional.shapes import InputError, action_index, widen
 from rlcore.modules import ImplicitQuantiles
-from rlcore.networks.actions import ActionSpace
 from rlcore.networks.network import Network
+from rlcore.networks.policies.actions import ActionSpace
 from rlcore.objectives.common import LossModule
 from rlcore.objectives.parts.bellman import TransitionKeys, or_idle
 from rlcore.objectives.value.registry import ValueEstimators

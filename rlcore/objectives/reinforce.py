@@ -19,7 +19,7 @@ from rlcore.functional.shapes import (
     pair,
 )
 from rlcore.functional.value import Distance
-from rlcore.networks.policy import policy_keys
+from rlcore.networks.policies.policy import policy_keys
 from rlcore.objectives.common import LossModule
 from rlcore.objectives.parts.advantages import AdvantageKeys, with_advantage
 from rlcore.objectives.parts.bellman import checked_distance

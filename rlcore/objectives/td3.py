@@ -24,9 +24,9 @@ from rlcore.functional.shapes import (
     widen,
 )
 from rlcore.functional.value import Distance, distance_loss
-from rlcore.networks.actions import Spec
 from rlcore.networks.calling import writes
-from rlcore.networks.specs import Bound, action_bounds, as_bounds, fit_bound
+from rlcore.networks.policies.actions import Spec
+from rlcore.networks.policies.specs import Bound, action_bounds, as_bounds, fit_bound
 from rlcore.objectives.common import LossModule
 from rlcore.objectives.parts.bellman import TransitionKeys, bellman_loss, checked_distance, stored_q, trained_q
 from rlcore.objectives.parts.options import TD3Options

@@ -22,8 +22,8 @@ from rlcore.functional.two_hot import symlog_two_hot, symlog_two_hot_cross_entro
 from rlcore.functional.value import distance_loss
 from rlcore.networks.call import while_frozen
 from rlcore.networks.calling import reads, writes
-from rlcore.networks.direct.tensordicts import of_scalars
 from rlcore.networks.exploration import interaction
+from rlcore.networks.tensordicts import of_scalars
 from rlcore.objectives.common import LossModule
 from rlcore.objectives.parts.predictions import predict, with_known_next
 from rlcore.objectives.parts.rollouts import Rollouts, at_time

@@ -23,8 +23,8 @@ from rlcore.functional.host import refuse_if
 from rlcore.functional.reduction import Reduction
 from rlcore.functional.shapes import InputError, expand, pair, widen
 from rlcore.networks.calling import reads
-from rlcore.networks.distributions import Head
-from rlcore.networks.policy import policy_keys
+from rlcore.networks.policies.distributions import Head
+from rlcore.networks.policies.policy import policy_keys
 from rlcore.objectives.common import LossModule
 from rlcore.objectives.parts import triplets
 from rlcore.objectives.parts.triplets import ANCHOR, GOAL, POLICY_GOAL, SUBGOAL

@@ -17,7 +17,7 @@ from rlcore.batch.keys import Key
 from rlcore.core.kl_schedule import KLAdaptiveLR
 from rlcore.core.updaters import HardUpdate, SoftUpdate, TargetNetUpdater
 from rlcore.functional.value import distance_loss
-from rlcore.networks.direct.slots import swapped_while_tracing
+from rlcore.networks.weights.slots import swapped_while_tracing
 from rlcore.objectives.value import TD0Estimator
 from rlcore.objectives.value.dispatch import build_value_estimator, dispatch_value_estimator
 from rlcore.objectives.value.registry import (

@@ -22,8 +22,8 @@ from torchrl.modules import set_recurrent_mode
 from rlcore.batch.errors import missing_entry
 from rlcore.batch.keys import Key, join, parts
 from rlcore.networks.calling import find_sampler, state_keys
-from rlcore.networks.direct.slots import is_unbuilt
 from rlcore.networks.exploration import interaction
+from rlcore.networks.weights.slots import is_unbuilt
 from rlcore.training.checkpoint import CheckpointError, check_archive
 from rlcore.training.files import StrPath, replace_file
 from rlcore.training.onnx_export import Step, as_onnx

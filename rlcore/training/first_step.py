@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from rlcore.core.network_set import target_networks
-from rlcore.networks.direct.slots import Slot, tensor_at, version_of
+from rlcore.networks.weights.slots import Slot, tensor_at, version_of
 
 
 class UnstartedTargets:

@@ -18,7 +18,7 @@ from rlcore.core.network_set import network_sets, target_networks
 from rlcore.core.terms import Outputs, refuse_uncalled_terms
 from rlcore.core.updaters import SoftUpdate, TargetNetUpdater, UpdaterGroup
 from rlcore.distributed.wrapper import DistributedLoss
-from rlcore.networks.direct.tensordicts import of_scalars
+from rlcore.networks.tensordicts import of_scalars
 from rlcore.objectives.common import LossModule
 from rlcore.objectives.multiagent.happo import groups_of
 from rlcore.training import checkpoint, minibatches, rounds

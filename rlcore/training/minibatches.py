@@ -17,8 +17,8 @@ from rlcore.batch.keys import Key, join, parts
 from rlcore.core.terms import Outputs
 from rlcore.distributed import collectives
 from rlcore.functional.shapes import InputError
-from rlcore.networks.direct.tensordicts import put_together, take_apart
-from rlcore.networks.recurrent import refusing_memory
+from rlcore.networks.sequences.recurrent import refusing_memory
+from rlcore.networks.tensordicts import put_together, take_apart
 from rlcore.objectives.common import LossModule
 from rlcore.objectives.ppo import KLPENPPOLoss, PPOLoss
 

@@ -14,11 +14,11 @@ from rlcore.batch.keys import Key, join, normalise, parts
 from rlcore.compat.own_code import own_classes
 from rlcore.networks.call import Call
 from rlcore.networks.calling import run_module
-from rlcore.networks.direct.known import WRAPPERS, projects_only
-from rlcore.networks.direct.slots import is_library
-from rlcore.networks.heads import build_heads
+from rlcore.networks.known import WRAPPERS, projects_only
+from rlcore.networks.policies.heads import build_heads
+from rlcore.networks.policies.specs import fit_bound
 from rlcore.networks.scope import Scope
-from rlcore.networks.specs import fit_bound
+from rlcore.networks.weights.slots import is_library
 
 _HARMLESS = ("__init__", "__repr__")
 

@@ -1,1 +1,1 @@
-"""Every short cut past a module's ordinary call, and the use of torch's and tensordict's private names for it."""
+"""The short cuts past the libraries' ordinary calls, which ``set_direct_calls(False)`` turns off."""

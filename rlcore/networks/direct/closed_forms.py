@@ -10,8 +10,8 @@ from torch import Tensor
 from torchrl import modules as rl
 
 from rlcore.batch.keys import parts
-from rlcore.networks.direct.known import SAMPLERS
-from rlcore.networks.distributions import CATEGORICAL, ONE_HOT, Discrete, Gaussian, Head
+from rlcore.networks.known import SAMPLERS
+from rlcore.networks.policies.distributions import CATEGORICAL, ONE_HOT, Discrete, Gaussian, Head
 from rlcore.networks.scope import Scope
 
 

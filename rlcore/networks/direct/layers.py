@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torchrl.modules import MLP, MultiAgentMLP
 
 from rlcore.networks.call import Call
-from rlcore.networks.direct.slots import child_of
+from rlcore.networks.weights.slots import child_of
 
 # From this many members on, one batched product beats a loop over them.
 _BATCHED_FROM = 3

@@ -22,10 +22,11 @@ from torch import Tensor, nn
 from torch.nn.modules import module as every_module
 from torchrl import modules as rl
 
+from rlcore.networks import known
 from rlcore.networks.call import Call
 from rlcore.networks.calling import run_module
-from rlcore.networks.direct import closed_forms, known
-from rlcore.networks.distributions import CATEGORICAL, ONE_HOT
+from rlcore.networks.direct import closed_forms
+from rlcore.networks.policies.distributions import CATEGORICAL, ONE_HOT
 from rlcore.networks.scope import Scope
 
 _LAYERS = (nn.Linear, nn.ReLU, nn.Tanh, nn.Sequential, rl.MLP, rl.MultiAgentMLP, NormalParamExtractor, biased_softplus)

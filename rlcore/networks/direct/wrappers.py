@@ -15,11 +15,11 @@ from torchrl import modules as rl
 from rlcore.batch.keys import Key
 from rlcore.networks.call import Call
 from rlcore.networks.direct import layers
-from rlcore.networks.direct.known import MEMORIES, POLICIES, Q_HEADS, SEQUENCES, WRAPPERS
-from rlcore.networks.direct.slots import child_of
-from rlcore.networks.direct.structure import DECLARATION
-from rlcore.networks.members import Member
+from rlcore.networks.known import MEMORIES, POLICIES, Q_HEADS, SEQUENCES, WRAPPERS
 from rlcore.networks.scope import Scope
+from rlcore.networks.weights.members import Member
+from rlcore.networks.weights.slots import child_of
+from rlcore.networks.weights.structure import DECLARATION
 
 
 def _is_simple_wrapper(module: Any) -> bool:

@@ -21,8 +21,8 @@ from rlcore.functional.reduction import Reduction
 from rlcore.functional.shapes import InputError, expand
 from rlcore.functional.value import Distance, distance_loss
 from rlcore.networks.calling import reads
-from rlcore.networks.distributions import Discrete
-from rlcore.networks.policy import policy_keys
+from rlcore.networks.policies.distributions import Discrete
+from rlcore.networks.policies.policy import policy_keys
 from rlcore.objectives.common import LossModule
 from rlcore.objectives.parts.bellman import TransitionKeys, checked_distance, or_idle
 from rlcore.objectives.parts.entropy_bonus import entropy_terms

@@ -17,9 +17,9 @@ from rlcore.core.reader import Prioritized
 from rlcore.core.terms import Outputs
 from rlcore.functional.reduction import Reduction
 from rlcore.functional.value import Distance, distance_loss
-from rlcore.networks.actions import SpaceChoice
 from rlcore.networks.calling import reads
 from rlcore.networks.network import Network
+from rlcore.networks.policies.actions import SpaceChoice
 from rlcore.objectives.common import LossModule
 from rlcore.objectives.parts.bellman import TransitionKeys, checked_distance
 from rlcore.objectives.parts.greedy import GreedyQ

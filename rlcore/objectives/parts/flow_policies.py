@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from rlcore.batch.keys import Key
 from rlcore.batch.transitions import Frame
 from rlcore.networks.calling import reads
-from rlcore.networks.direct.known import projects_only
-from rlcore.networks.members import Members
+from rlcore.networks.known import projects_only
 from rlcore.networks.network import Network
+from rlcore.networks.weights.members import Members
 
 
 def _members(sequence: nn.Module) -> list[nn.Module]:

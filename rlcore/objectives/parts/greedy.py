@@ -12,8 +12,8 @@ from torchrl.modules import QValueActor, QValueModule
 
 from rlcore.batch.transitions import Transitions
 from rlcore.functional.shapes import InputError
-from rlcore.networks.actions import ActionSpace, SpaceChoice
 from rlcore.networks.calling import writes
+from rlcore.networks.policies.actions import ActionSpace, SpaceChoice
 from rlcore.objectives.common import LossModule
 from rlcore.objectives.parts.bellman import or_idle
 

@@ -13,8 +13,8 @@ from rlcore.functional.policy import hard_gumbel, one_hot
 from rlcore.functional.reduction import Reducer
 from rlcore.functional.shapes import InputError, action_index
 from rlcore.networks.calling import reads, writes
-from rlcore.networks.distributions import Discrete
 from rlcore.networks.network import Network
+from rlcore.networks.policies.distributions import Discrete
 from rlcore.objectives.common import LossModule
 
 

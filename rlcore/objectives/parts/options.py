@@ -15,8 +15,8 @@ from rlcore.core.network_set import Trainers
 from rlcore.core.reader import Prioritized
 from rlcore.functional.reduction import Reduction
 from rlcore.functional.value import Distance
-from rlcore.networks.actions import Spec
-from rlcore.networks.specs import Bound
+from rlcore.networks.policies.actions import Spec
+from rlcore.networks.policies.specs import Bound
 from rlcore.objectives.parts.temperature import TargetEntropy
 
 

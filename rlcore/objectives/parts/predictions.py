@@ -19,11 +19,11 @@ from rlcore.batch.transitions import Transitions
 from rlcore.functional.host import is_known_finite
 from rlcore.functional.reduction import Reducer
 from rlcore.functional.shapes import all_to
-from rlcore.networks.batch_stats import on_real_rows, with_joint_statistics
 from rlcore.networks.call import Call
-from rlcore.networks.direct.known import has_batch_norm
-from rlcore.networks.memory import declarations
-from rlcore.networks.sequence_call import Arrangement, Work
+from rlcore.networks.known import has_batch_norm
+from rlcore.networks.sequences.batch_stats import on_real_rows, with_joint_statistics
+from rlcore.networks.sequences.memory import declarations
+from rlcore.networks.sequences.sequence_call import Arrangement, Work
 
 
 def keys_ahead(keys: Iterable[Key]) -> list[Key]:

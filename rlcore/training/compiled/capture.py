@@ -14,7 +14,7 @@ from torch.nn.parameter import is_lazy
 from rlcore.batch.entries import tensors_of
 from rlcore.batch.errors import show
 from rlcore.batch.keys import Key
-from rlcore.networks.direct.tensordicts import Layout, put, put_together, take_apart
+from rlcore.networks.tensordicts import Layout, put, put_together, take_apart
 from rlcore.training.compiled.descent import Descent
 from rlcore.training.compiled.recorder import Recorder, Recording
 from rlcore.training.compiled.snapshot import Snapshot, generator_states

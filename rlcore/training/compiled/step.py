@@ -16,7 +16,7 @@ from torch import Tensor
 
 from rlcore.core.coefficients import CoefficientSet
 from rlcore.networks.direct.adam import note_step
-from rlcore.networks.direct.tensordicts import Layout, take_apart
+from rlcore.networks.tensordicts import Layout, take_apart
 from rlcore.objectives.common import LossModule
 from rlcore.training.compiled import inductor
 from rlcore.training.compiled.capture import (

@@ -17,7 +17,7 @@ from torchrl.modules.tensordict_module.probabilistic import (
 )
 
 from rlcore import modules
-from rlcore.networks.direct.slots import is_library
+from rlcore.networks.weights.slots import is_library
 
 WRAPPERS = (td.TensorDictModule, rl.SafeModule, rl.ValueOperator, rl.Actor)
 SEQUENCES = (td.TensorDictSequential, rl.SafeSequential, rl.QValueActor, rl.DistributionalQValueActor)

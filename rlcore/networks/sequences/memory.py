@@ -11,10 +11,11 @@ from torch import nn
 from rlcore.batch.errors import check_choice
 from rlcore.batch.keys import Key, is_under
 from rlcore.functional.shapes import InputError
+from rlcore.networks import known
 from rlcore.networks.calling import state_keys
-from rlcore.networks.direct import known, wrappers
-from rlcore.networks.direct.structure import DECLARATION, note_declaration
-from rlcore.networks.sequence_call import ACTING, RUNS_AND_STEPS, Arrangement
+from rlcore.networks.direct import wrappers
+from rlcore.networks.sequences.sequence_call import ACTING, RUNS_AND_STEPS, Arrangement
+from rlcore.networks.weights.structure import DECLARATION, note_declaration
 
 Memory: TypeAlias = Literal["none", "batch", "past", "step", "episode"]
 Time: TypeAlias = Literal["none", "past", "episode"]

@@ -21,7 +21,7 @@ from rlcore.batch.inputs import over
 from rlcore.batch.keys import Key, parts
 from rlcore.batch.transitions import Transitions
 from rlcore.networks.call import Call
-from rlcore.networks.sequence_call import Arrangement, Work
+from rlcore.networks.sequences.sequence_call import Arrangement, Work
 from rlcore.networks.side_effects import same_noise
 
 T = TypeVar("T")

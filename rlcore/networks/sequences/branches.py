@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map
 
 from rlcore.networks.call import Call
-from rlcore.networks.trials import Trial, changed
+from rlcore.networks.sequences.trials import Trial, changed
 
 T = TypeVar("T")
 _RECURRENT = (nn.RNN, nn.GRU, nn.LSTM, nn.RNNCell, nn.GRUCell, nn.LSTMCell)

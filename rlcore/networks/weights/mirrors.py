@@ -18,9 +18,9 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torchrl.modules import MultiAgentNetBase
 
 from rlcore.batch.entries import tensors_of
-from rlcore.networks.direct import strays
-from rlcore.networks.direct.replicas import Changes, Replica
-from rlcore.networks.direct.slots import KINDS, children, swapped_while_tracing
+from rlcore.networks.weights import strays
+from rlcore.networks.weights.replicas import Changes, Replica
+from rlcore.networks.weights.slots import KINDS, children, swapped_while_tracing
 
 # Given a tensor to mirror and what an earlier mirror held in its place, returns the new mirror's tensor.
 Make = Callable[[Tensor, Tensor | None], Tensor]

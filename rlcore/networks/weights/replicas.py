@@ -25,7 +25,7 @@ from torch import Tensor, nn
 from torchrl.modules import MultiAgentNetBase
 
 from rlcore.functional.host import is_traced
-from rlcore.networks.direct.slots import Choice, caches_weights, is_library
+from rlcore.networks.weights.slots import Choice, caches_weights, is_library
 
 T = TypeVar("T")
 Forward: TypeAlias = Callable[..., Any]  # Takes the place of a layer's ``forward``, and gets the layer first.

@@ -18,9 +18,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from rlcore.functional.host import note_one_off
 from rlcore.functional.shapes import InputError
-from rlcore.networks.direct.replicas import Replica, memory_of
 from rlcore.networks.kept_graphs import trained_by
 from rlcore.networks.side_effects import same_noise
+from rlcore.networks.weights.replicas import Replica, memory_of
 
 T = TypeVar("T")
 Use: TypeAlias = Callable[..., T]  # Takes a replica and some arguments, and calls a part of it.

@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from rlcore.batch.errors import show
 from rlcore.batch.keys import Key, is_under, join, normalise, parts
 from rlcore.functional.shapes import InputError
-from rlcore.networks import distributions
 from rlcore.networks.call import Call
 from rlcore.networks.calling import run_module, samplers
 from rlcore.networks.direct import closed_forms, wrappers
-from rlcore.networks.distributions import Head
+from rlcore.networks.policies import distributions
+from rlcore.networks.policies.distributions import Head
 from rlcore.networks.scope import Scope
 
 Heads = Head | dict[Key, Head]  # one head, or one for each key of a composite action

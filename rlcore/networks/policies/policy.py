@@ -16,7 +16,7 @@ from rlcore.batch.transitions import Frame, Transitions
 from rlcore.functional.reduction import Reducer
 from rlcore.functional.shapes import InputError, any_to, sum_to, widen
 from rlcore.networks.calling import samplers
-from rlcore.networks.distributions import NEAR_A_BOUND, ON_A_BOUND, Discrete, Head
+from rlcore.networks.policies.distributions import NEAR_A_BOUND, ON_A_BOUND, Discrete, Head
 from rlcore.networks.scope import Scope
 
 

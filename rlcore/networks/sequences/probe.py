@@ -18,16 +18,15 @@ from rlcore.batch.history import Entries
 from rlcore.batch.keys import Key, is_under
 from rlcore.batch.transitions import Transitions
 from rlcore.functional.shapes import InputError
-from rlcore.networks import branches
+from rlcore.networks import known
 from rlcore.networks.call import Call
 from rlcore.networks.calling import marker_keys, next_states, run_module, state_keys
-from rlcore.networks.direct import known
-from rlcore.networks.heads import Walk, Whole
-from rlcore.networks.memory import Behaviour, Context, declarations
+from rlcore.networks.policies.heads import Walk, Whole
 from rlcore.networks.scope import Scope
-from rlcore.networks.sequence_call import ACTING, RUNS_AND_STEPS, Arrangement, Work
-from rlcore.networks.side_effects import same_noise
-from rlcore.networks.trials import (
+from rlcore.networks.sequences import branches
+from rlcore.networks.sequences.memory import Behaviour, Context, declarations
+from rlcore.networks.sequences.sequence_call import ACTING, RUNS_AND_STEPS, Arrangement, Work
+from rlcore.networks.sequences.trials import (
     HALF,
     Effects,
     Trial,
@@ -39,6 +38,7 @@ from rlcore.networks.trials import (
     made_up,
     redrawn,
 )
+from rlcore.networks.side_effects import same_noise
 
 T = TypeVar("T")
 Use = Literal["call", "policy", "draws"]  # its outputs; its distribution; that with new samples for later heads

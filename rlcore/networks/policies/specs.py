@@ -11,7 +11,7 @@ from torchrl.data import Bounded, Composite
 
 from rlcore.batch.keys import Key, each, is_under, parts
 from rlcore.functional.shapes import InputError
-from rlcore.networks.actions import action_leaf
+from rlcore.networks.policies.actions import action_leaf
 
 Bound: TypeAlias = float | Sequence[float] | Tensor
 

@@ -15,9 +15,9 @@ from rlcore.batch.history import Entries
 from rlcore.batch.keys import Key
 from rlcore.batch.transitions import Transitions
 from rlcore.networks.call import Call
-from rlcore.networks.direct.known import BATCH_NORMS, has_batch_norm
+from rlcore.networks.known import BATCH_NORMS, has_batch_norm
 from rlcore.networks.scope import Scope
-from rlcore.networks.sequence_call import Arrangement, Run, Work
+from rlcore.networks.sequences.sequence_call import Arrangement, Run, Work
 from rlcore.networks.side_effects import noise_now
 
 T = TypeVar("T")

@@ -27,13 +27,13 @@ from rlcore.batch.timeline import equal
 from rlcore.batch.transitions import Frame, Transitions
 from rlcore.functional.host import is_traced, note_one_off
 from rlcore.functional.shapes import InputError, any_to
-from rlcore.networks.batch_stats import with_joint_statistics
-from rlcore.networks.branches import off_history
 from rlcore.networks.call import Call
 from rlcore.networks.calling import marker_keys, next_states, reads, state_keys
-from rlcore.networks.direct.known import MEMORIES
-from rlcore.networks.memory import Behaviour
-from rlcore.networks.sequence_call import Work
+from rlcore.networks.known import MEMORIES
+from rlcore.networks.sequences.batch_stats import with_joint_statistics
+from rlcore.networks.sequences.branches import off_history
+from rlcore.networks.sequences.memory import Behaviour
+from rlcore.networks.sequences.sequence_call import Work
 from rlcore.networks.side_effects import same_noise
 
 _REFUSAL = contextvars.ContextVar[Callable[[str], str] | None]("rlcore_memory_refusal", default=None)

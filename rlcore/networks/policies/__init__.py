@@ -1,0 +1,1 @@
+"""From a policy module to its actions and their log-probabilities."""
