@@ -37,7 +37,7 @@ test-oldest: $(OLDEST_FOLDER)/installed
 
 # The examples need the tested versions, and so do the networks in these docstrings.
 test-oldest-all:
-	$(MAKE) test-oldest OLDEST_TESTS="$(addprefix --ignore=,test/examples $(patsubst %,rlcore/objectives/%.py,diffusion_bc fql tdmpc2))"
+	$(MAKE) test-oldest OLDEST_TESTS="$(addprefix --ignore=,test/examples $(patsubst %,rlcore/objectives/%.py,imitation/diffusion_bc imitation/fql world_models/tdmpc2))"
 
 lint: install
 	$(BIN)/ruff check .

@@ -3,36 +3,24 @@
 from typing import TYPE_CHECKING
 
 from rlcore.compat.left_out import explain_failed_imports, missing_name
-from rlcore.objectives.a2c import A2CLoss
-from rlcore.objectives.act import ACTLoss
-from rlcore.objectives.awac import AWACLoss
-from rlcore.objectives.bc import BCLoss
+from rlcore.compat.module_names import add_module_names
+from rlcore.objectives.actor_critic.crossq import CrossQLoss
+from rlcore.objectives.actor_critic.ddpg import DDPGLoss
+from rlcore.objectives.actor_critic.mpo import MPOLoss
+from rlcore.objectives.actor_critic.redq import REDQLoss
+from rlcore.objectives.actor_critic.sac import DiscreteSACLoss, SACLoss
+from rlcore.objectives.actor_critic.td3 import TD3BCLoss, TD3Loss
+from rlcore.objectives.actor_critic.tqc import TQCLoss
 from rlcore.objectives.combined import CombinedLoss
 from rlcore.objectives.common import AUTO_LOSS_MASK_KEYS, LossModule, add_random_module
-from rlcore.objectives.cql import CQLLoss, DiscreteCQLLoss
-from rlcore.objectives.crossq import CrossQLoss
-from rlcore.objectives.ddpg import DDPGLoss
-from rlcore.objectives.decision_transformer import DTLoss, OnlineDTLoss
-from rlcore.objectives.diffusion_bc import DiffusionBCLoss
-from rlcore.objectives.dqn import DistributionalDQNLoss, DQNLoss
-from rlcore.objectives.dreamer import DreamerActorLoss, DreamerModelLoss, DreamerValueLoss
-from rlcore.objectives.dreamer_v3 import (
-    DreamerV3ActorLoss,
-    DreamerV3Loss,
-    DreamerV3ModelLoss,
-    DreamerV3ValueLoss,
-    categorical_kl_balanced,
-    categorical_kl_terms,
-    symexp,
-    symlog,
-    two_hot_cross_entropy,
-    two_hot_decode,
-    two_hot_encode,
-)
-from rlcore.objectives.fql import FQLLoss
-from rlcore.objectives.gail import GAILLoss
-from rlcore.objectives.iql import DiscreteIQLLoss, IQLLoss
-from rlcore.objectives.mpo import MPOLoss
+from rlcore.objectives.imitation.act import ACTLoss
+from rlcore.objectives.imitation.bc import BCLoss
+from rlcore.objectives.imitation.decision_transformer import DTLoss, OnlineDTLoss
+from rlcore.objectives.imitation.diffusion_bc import DiffusionBCLoss
+from rlcore.objectives.imitation.fql import FQLLoss
+from rlcore.objectives.imitation.gail import GAILLoss
+from rlcore.objectives.imitation.rnd import RNDLoss
+from rlcore.objectives.imitation.transitive_q import TransitiveQLoss
 from rlcore.objectives.multiagent import (
     COMALoss,
     FACMACLoss,
@@ -45,19 +33,17 @@ from rlcore.objectives.multiagent import (
     QTRANLoss,
     WeightedQMixerLoss,
 )
-from rlcore.objectives.munchausen import MunchausenDQNLoss
+from rlcore.objectives.offline.awac import AWACLoss
+from rlcore.objectives.offline.cql import CQLLoss, DiscreteCQLLoss
+from rlcore.objectives.offline.iql import DiscreteIQLLoss, IQLLoss
+from rlcore.objectives.on_policy.a2c import A2CLoss
+from rlcore.objectives.on_policy.ppo import ClipPPOLoss, KLPENPPOLoss, PPOLoss
+from rlcore.objectives.on_policy.reinforce import ReinforceLoss
+from rlcore.objectives.on_policy.value_loss import ValueLoss
 from rlcore.objectives.parts.bellman import TransitionKeys
-from rlcore.objectives.pilco import ExponentialQuadraticCost
-from rlcore.objectives.ppo import ClipPPOLoss, KLPENPPOLoss, PPOLoss
-from rlcore.objectives.quantile_dqn import QuantileDQNLoss
-from rlcore.objectives.redq import REDQLoss
-from rlcore.objectives.reinforce import ReinforceLoss
-from rlcore.objectives.rnd import RNDLoss
-from rlcore.objectives.sac import DiscreteSACLoss, SACLoss
-from rlcore.objectives.td3 import TD3BCLoss, TD3Loss
-from rlcore.objectives.tdmpc2 import TdMpc2Loss
-from rlcore.objectives.tqc import TQCLoss
-from rlcore.objectives.transitive_q import TransitiveQLoss
+from rlcore.objectives.q_learning.dqn import DistributionalDQNLoss, DQNLoss
+from rlcore.objectives.q_learning.munchausen import MunchausenDQNLoss
+from rlcore.objectives.q_learning.quantile_dqn import QuantileDQNLoss
 from rlcore.objectives.utils import (
     HardUpdate,
     KLAdaptiveLR,
@@ -71,8 +57,23 @@ from rlcore.objectives.utils import (
     hold_out_params,
     next_state_value,
 )
-from rlcore.objectives.value_loss import ValueLoss
-from rlcore.objectives.world_model_loss import WorldModelLoss
+from rlcore.objectives.world_models.dreamer import DreamerActorLoss, DreamerModelLoss, DreamerValueLoss
+from rlcore.objectives.world_models.dreamer_v3 import (
+    DreamerV3ActorLoss,
+    DreamerV3Loss,
+    DreamerV3ModelLoss,
+    DreamerV3ValueLoss,
+    categorical_kl_balanced,
+    categorical_kl_terms,
+    symexp,
+    symlog,
+    two_hot_cross_entropy,
+    two_hot_decode,
+    two_hot_encode,
+)
+from rlcore.objectives.world_models.pilco import ExponentialQuadraticCost
+from rlcore.objectives.world_models.tdmpc2 import TdMpc2Loss
+from rlcore.objectives.world_models.world_model_loss import WorldModelLoss
 
 __all__ = [
     "AUTO_LOSS_MASK_KEYS",
@@ -154,6 +155,7 @@ __all__ = [
 ]
 
 
+add_module_names()
 explain_failed_imports()
 
 if not TYPE_CHECKING:  # A type checker should go on refusing the names that it does not know.

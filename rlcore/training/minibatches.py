@@ -20,7 +20,7 @@ from rlcore.functional.shapes import InputError
 from rlcore.networks.sequences.recurrent import refusing_memory
 from rlcore.networks.tensordicts import put_together, take_apart
 from rlcore.objectives.common import LossModule
-from rlcore.objectives.ppo import KLPENPPOLoss, PPOLoss
+from rlcore.objectives.on_policy.ppo import KLPENPPOLoss, PPOLoss
 
 _UNEVEN = (
     "Learner.fit: the ranks would make different numbers of updates: {}. Give each rank a "

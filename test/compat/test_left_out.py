@@ -9,6 +9,7 @@ import pytest
 import torchrl.objectives as peer
 from peers import needs
 
+import rlcore.objectives.value.functional  # noqa: F401
 from rlcore import objectives
 from rlcore.compat.left_out import LEFT_OUT
 
@@ -26,9 +27,8 @@ def public_names(module):
 def lacking(theirs=peer, ours=objectives, path=""):
     """Yield the path of each module and name of TorchRL's that rlcore lacks."""
     yield from (path + name for name in public_names(theirs) if not hasattr(ours, name))
-    own = {child.name for child in pkgutil.iter_modules(getattr(ours, "__path__", []))}
     for child in pkgutil.iter_modules(getattr(theirs, "__path__", [])):
-        if child.name in own:
+        if f"{ours.__name__}.{child.name}" in sys.modules:
             both = [importlib.import_module(f"{parent.__name__}.{child.name}") for parent in (theirs, ours)]
             yield from lacking(*both, f"{path}{child.name}.")
         elif not child.name.startswith("_"):

@@ -7,7 +7,12 @@ from formulas.harness import RepeatedNoise, assert_agree, gradients
 from tensordict import TensorDict
 
 from rlcore import toy
-from rlcore.objectives.dreamer_v3 import DreamerV3ActorLoss, DreamerV3Loss, DreamerV3ModelLoss, DreamerV3ValueLoss
+from rlcore.objectives.world_models.dreamer_v3 import (
+    DreamerV3ActorLoss,
+    DreamerV3Loss,
+    DreamerV3ModelLoss,
+    DreamerV3ValueLoss,
+)
 
 
 @pytest.fixture

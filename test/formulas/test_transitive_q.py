@@ -13,7 +13,7 @@ from tensordict import TensorDict
 from torchrl.modules import IndependentNormal, TanhNormal
 
 from rlcore.objectives import SoftUpdate
-from rlcore.objectives.transitive_q import TransitiveQLoss
+from rlcore.objectives.imitation.transitive_q import TransitiveQLoss
 
 
 def transitive(

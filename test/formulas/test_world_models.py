@@ -13,9 +13,9 @@ from support import FixedNoise, gradients
 from tensordict import TensorDict
 from torch.testing import assert_close
 
-from rlcore.objectives.pilco import ExponentialQuadraticCost
-from rlcore.objectives.tdmpc2 import TdMpc2Loss
-from rlcore.objectives.world_model_loss import WorldModelLoss
+from rlcore.objectives.world_models.pilco import ExponentialQuadraticCost
+from rlcore.objectives.world_models.tdmpc2 import TdMpc2Loss
+from rlcore.objectives.world_models.world_model_loss import WorldModelLoss
 
 EXACT = {"rtol": 1e-10, "atol": 1e-10}
 

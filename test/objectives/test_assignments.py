@@ -72,7 +72,7 @@ def test_the_kl_coefficient_goes_on_moving_under_a_replay():
 
 
 def test_td_mpc2s_scale_goes_on_moving_under_a_replay():
-    from rlcore.objectives.parts.running_scale import RunningScale
+    from rlcore.objectives.world_models.running_scale import RunningScale
 
     scale, values = RunningScale(ppo(), 0.5), torch.arange(101.0)
     with Replay() as replay:

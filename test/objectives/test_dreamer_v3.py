@@ -20,9 +20,15 @@ from torchrl.envs import DreamerEnv
 
 from rlcore import Learner, toy
 from rlcore.functional.reduction import Reducer
-from rlcore.objectives import DreamerModelLoss, DreamerValueLoss, SoftUpdate, dreamer_v3
-from rlcore.objectives.dreamer_v3 import DreamerV3ActorLoss, DreamerV3Loss, DreamerV3ModelLoss, DreamerV3ValueLoss
-from rlcore.objectives.parts.return_range import ReturnRange
+from rlcore.objectives import DreamerModelLoss, DreamerValueLoss, SoftUpdate
+from rlcore.objectives.world_models import dreamer_v3
+from rlcore.objectives.world_models.dreamer_v3 import (
+    DreamerV3ActorLoss,
+    DreamerV3Loss,
+    DreamerV3ModelLoss,
+    DreamerV3ValueLoss,
+)
+from rlcore.objectives.world_models.return_range import ReturnRange
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

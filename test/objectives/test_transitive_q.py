@@ -18,7 +18,7 @@ from torchrl import modules as rl
 
 from rlcore import Learner
 from rlcore.objectives import SoftUpdate
-from rlcore.objectives.transitive_q import TransitiveQLoss
+from rlcore.objectives.imitation.transitive_q import TransitiveQLoss
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*no updater", "ignore:No target network updater")
 sampled = needs("torchrl 0.15", "SubgoalTriplet")

@@ -15,9 +15,9 @@ from training.twins import Twins, traced  # noqa: F401
 
 from rlcore import CombinedLoss, Learner, toy
 from rlcore.objectives import HardUpdate, SoftUpdate
-from rlcore.objectives.pilco import ExponentialQuadraticCost
-from rlcore.objectives.tdmpc2 import TdMpc2Loss
-from rlcore.objectives.world_model_loss import WorldModelLoss
+from rlcore.objectives.world_models.pilco import ExponentialQuadraticCost
+from rlcore.objectives.world_models.tdmpc2 import TdMpc2Loss
+from rlcore.objectives.world_models.world_model_loss import WorldModelLoss
 
 MASK = ("collector", "mask")
 

@@ -24,10 +24,10 @@ from rlcore.networks.calling import reads
 from rlcore.networks.policies.distributions import Discrete
 from rlcore.networks.policies.policy import policy_keys
 from rlcore.objectives.common import LossModule
+from rlcore.objectives.multiagent.utilities import of_action
 from rlcore.objectives.parts.bellman import TransitionKeys, checked_distance, or_idle
 from rlcore.objectives.parts.entropy_bonus import entropy_terms
 from rlcore.objectives.parts.joint_actions import enter_group, stored_one_hot, team_inputs
-from rlcore.objectives.parts.utilities import of_action
 from rlcore.objectives.value.registry import ValueEstimators
 
 __all__ = ["COMALoss"]

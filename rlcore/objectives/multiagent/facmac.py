@@ -20,6 +20,14 @@ from rlcore.functional.reduction import Reduction
 from rlcore.functional.value import Distance, distance_loss
 from rlcore.networks.network import Network
 from rlcore.objectives.common import LossModule
+from rlcore.objectives.multiagent.mixing import (
+    Aggregation,
+    add_mixer,
+    checked_aggregation,
+    mix,
+    of_survivors,
+    team_reward,
+)
 from rlcore.objectives.parts.bellman import TransitionKeys, checked_distance
 from rlcore.objectives.parts.joint_actions import (
     act,
@@ -29,7 +37,6 @@ from rlcore.objectives.parts.joint_actions import (
     stored_one_hot,
     team_inputs,
 )
-from rlcore.objectives.parts.mixing import Aggregation, add_mixer, checked_aggregation, mix, of_survivors, team_reward
 from rlcore.objectives.value.registry import ValueEstimators
 
 __all__ = ["FACMACLoss"]

@@ -24,10 +24,10 @@ from rlcore.networks.normalizers import update_normalizer
 from rlcore.networks.policies.policy import Policy
 from rlcore.objectives.combined import CombinedLoss
 from rlcore.objectives.common import LossModule
-from rlcore.objectives.parts.advantages import AdvantageKeys, with_estimates
+from rlcore.objectives.on_policy.advantages import AdvantageKeys, with_estimates
+from rlcore.objectives.on_policy.ppo import ClipPPOLoss
 from rlcore.objectives.parts.joint_actions import enter_group
 from rlcore.objectives.parts.options import HAPPOOptions
-from rlcore.objectives.ppo import ClipPPOLoss
 
 __all__ = ["HAPPOLoss", "take_turns"]
 

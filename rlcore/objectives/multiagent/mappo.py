@@ -10,8 +10,8 @@ from tensordict.nn import TensorDictModuleBase
 
 from rlcore.batch.keys import Key
 from rlcore.core.arguments import with_all_arguments
+from rlcore.objectives.on_policy.ppo import ClipPPOLoss
 from rlcore.objectives.parts.options import TeamPPOOptions
-from rlcore.objectives.ppo import ClipPPOLoss
 from rlcore.objectives.value.registry import ValueEstimators
 
 __all__ = ["IPPOLoss", "MAPPOLoss"]

@@ -21,9 +21,16 @@ from rlcore.networks.calling import reads
 from rlcore.networks.network import Network
 from rlcore.networks.policies.actions import SpaceChoice
 from rlcore.objectives.common import LossModule
+from rlcore.objectives.multiagent.mixing import (
+    Aggregation,
+    add_mixer,
+    checked_aggregation,
+    mix,
+    of_survivors,
+    team_reward,
+)
 from rlcore.objectives.parts.bellman import TransitionKeys, checked_distance
 from rlcore.objectives.parts.greedy import GreedyQ
-from rlcore.objectives.parts.mixing import Aggregation, add_mixer, checked_aggregation, mix, of_survivors, team_reward
 from rlcore.objectives.value.registry import ValueEstimators
 
 __all__ = ["QMixerLoss"]

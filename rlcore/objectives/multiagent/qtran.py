@@ -18,10 +18,10 @@ from rlcore.functional.reduction import Reduction
 from rlcore.functional.shapes import InputError, sum_to
 from rlcore.functional.value import Distance, distance_loss
 from rlcore.objectives.common import LossModule
+from rlcore.objectives.multiagent.mixing import Aggregation, checked_aggregation, team_reward
+from rlcore.objectives.multiagent.utilities import Utilities, UtilityKeys, of_action
 from rlcore.objectives.parts.bellman import checked_distance
 from rlcore.objectives.parts.joint_actions import showing, team_inputs
-from rlcore.objectives.parts.mixing import Aggregation, checked_aggregation, team_reward
-from rlcore.objectives.parts.utilities import Utilities, UtilityKeys, of_action
 from rlcore.objectives.value.registry import ValueEstimators
 
 __all__ = ["QTRANLoss"]

@@ -28,8 +28,8 @@ from rlcore.networks.calling import reads, writes
 from rlcore.networks.network import Network
 from rlcore.networks.policies.actions import Spec
 from rlcore.networks.policies.policy import policy_keys
+from rlcore.objectives.actor_critic.discrete_sac import DiscreteSACLoss
 from rlcore.objectives.common import LossModule
-from rlcore.objectives.discrete_sac import DiscreteSACLoss
 from rlcore.objectives.parts.bellman import TransitionKeys, bellman_loss, checked_distance, stored_q, trained_q
 from rlcore.objectives.parts.draws import drawing, lowest_of, own_lowest_of, value_of_draw
 from rlcore.objectives.parts.temperature import TargetEntropy, Temperature, alpha_attribute, target_entropy_attribute

@@ -21,9 +21,9 @@ from rlcore.functional.shapes import (
 from rlcore.functional.value import Distance
 from rlcore.networks.policies.policy import policy_keys
 from rlcore.objectives.common import LossModule
-from rlcore.objectives.parts.advantages import AdvantageKeys, with_advantage
+from rlcore.objectives.on_policy.advantages import AdvantageKeys, with_advantage
+from rlcore.objectives.on_policy.critic_fit import after_actor, as_column, fit_critic, reduce_column
 from rlcore.objectives.parts.bellman import checked_distance
-from rlcore.objectives.parts.critic_fit import after_actor, as_column, fit_critic, reduce_column
 from rlcore.objectives.value.registry import ValueEstimators
 
 __all__ = ["ReinforceLoss"]

@@ -24,8 +24,14 @@ from rlcore.functional.shapes import InputError, pair, widen
 from rlcore.functional.value import distance_loss, ensemble_distance
 from rlcore.networks.calling import reads
 from rlcore.objectives.common import LossModule
+from rlcore.objectives.imitation.flow_policies import (
+    Rearranged,
+    check_policy,
+    model_of,
+    observations_of,
+    with_other_head,
+)
 from rlcore.objectives.parts.bellman import TransitionKeys, trained_q
-from rlcore.objectives.parts.flow_policies import Rearranged, check_policy, model_of, observations_of, with_other_head
 from rlcore.objectives.value.registry import ValueEstimators
 
 __all__ = ["FQLLoss"]

@@ -26,7 +26,9 @@ from rlcore.networks.calling import reads
 from rlcore.networks.weights.members import UnlistedModules
 from rlcore.objectives.common import LossModule
 from rlcore.objectives.parts.bellman import checked_distance
-from rlcore.objectives.parts.imagination import (
+from rlcore.objectives.parts.predictions import with_finite_end
+from rlcore.objectives.value.registry import ValueEstimators
+from rlcore.objectives.world_models.imagination import (
     check_one_value,
     discounts,
     imagine,
@@ -34,8 +36,6 @@ from rlcore.objectives.parts.imagination import (
     prediction,
     run_world_model,
 )
-from rlcore.objectives.parts.predictions import with_finite_end
-from rlcore.objectives.value.registry import ValueEstimators
 
 __all__ = ["DreamerActorLoss", "DreamerModelLoss", "DreamerValueLoss"]
 

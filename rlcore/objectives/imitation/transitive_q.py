@@ -26,8 +26,8 @@ from rlcore.networks.calling import reads
 from rlcore.networks.policies.distributions import Head
 from rlcore.networks.policies.policy import policy_keys
 from rlcore.objectives.common import LossModule
-from rlcore.objectives.parts import triplets
-from rlcore.objectives.parts.triplets import ANCHOR, GOAL, POLICY_GOAL, SUBGOAL
+from rlcore.objectives.imitation import triplets
+from rlcore.objectives.imitation.triplets import ANCHOR, GOAL, POLICY_GOAL, SUBGOAL
 
 __all__ = ["TransitiveQLoss"]
 

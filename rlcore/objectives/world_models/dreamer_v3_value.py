@@ -25,8 +25,8 @@ from rlcore.functional.shapes import InputError, check_unit_interval, either, ex
 from rlcore.functional.two_hot import symexp_bins, symlog, two_hot_cross_entropy, two_hot_decode
 from rlcore.networks.calling import reads
 from rlcore.objectives.common import LossModule
-from rlcore.objectives.parts.imagination import check_one_value, discounts
-from rlcore.objectives.parts.precision import sparing
+from rlcore.objectives.world_models.imagination import check_one_value, discounts
+from rlcore.objectives.world_models.precision import sparing
 
 __all__ = ["DreamerV3ValueLoss"]
 

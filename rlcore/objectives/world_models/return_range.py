@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from rlcore.functional.moments import percentiles
 from rlcore.functional.reduction import Reducer
 from rlcore.functional.shapes import InputError, check_unit_interval
-from rlcore.objectives.parts.precision import sparing
+from rlcore.objectives.world_models.precision import sparing
 
 
 class ReturnRange(nn.Module):

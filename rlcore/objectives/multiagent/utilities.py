@@ -12,10 +12,10 @@ from rlcore.batch.transitions import Transitions
 from rlcore.functional.policy import one_hot
 from rlcore.functional.shapes import InputError
 from rlcore.objectives.common import LossModule
+from rlcore.objectives.multiagent.mixing import of_survivors
 from rlcore.objectives.parts.bellman import TransitionKeys
 from rlcore.objectives.parts.greedy import GreedyQ
 from rlcore.objectives.parts.joint_actions import enter_group, stored_one_hot
-from rlcore.objectives.parts.mixing import of_survivors
 
 
 @dataclass

@@ -30,7 +30,7 @@ from rlcore.networks.policies.distributions import Gaussian
 from rlcore.networks.policies.policy import Policy, policy_keys
 from rlcore.networks.policies.specs import action_bounds, fit_bound
 from rlcore.objectives.common import LossModule
-from rlcore.objectives.discrete_cql import DiscreteCQLLoss
+from rlcore.objectives.offline.discrete_cql import DiscreteCQLLoss
 from rlcore.objectives.parts.bellman import TransitionKeys, bellman_loss, checked_distance, filled_in, or_idle, stored_q
 from rlcore.objectives.parts.draws import draw, drawing, lowest_of, per_value, value_of_draw
 from rlcore.objectives.parts.temperature import TargetEntropy, Temperature, alpha_attribute, target_entropy_attribute

@@ -20,9 +20,9 @@ from rlcore.functional.shapes import (
 from rlcore.functional.value import Distance
 from rlcore.networks.calling import writes
 from rlcore.objectives.common import LossModule
-from rlcore.objectives.parts.advantages import with_estimates
+from rlcore.objectives.on_policy.advantages import with_estimates
+from rlcore.objectives.on_policy.critic_fit import explained_variance, fit_critic
 from rlcore.objectives.parts.bellman import checked_distance
-from rlcore.objectives.parts.critic_fit import explained_variance, fit_critic
 from rlcore.objectives.value.registry import ValueEstimators
 
 __all__ = ["ValueLoss"]

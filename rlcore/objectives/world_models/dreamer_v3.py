@@ -21,11 +21,11 @@ from rlcore.functional.categorical import categorical_kl_balanced, categorical_k
 from rlcore.functional.shapes import InputError, both
 from rlcore.functional.two_hot import symexp, symlog, two_hot_cross_entropy, two_hot_decode, two_hot_encode
 from rlcore.objectives.common import LossModule
-from rlcore.objectives.dreamer_v3_actor import DreamerV3ActorLoss
-from rlcore.objectives.dreamer_v3_model import DreamerV3ModelLoss
-from rlcore.objectives.dreamer_v3_value import DreamerV3ValueLoss
-from rlcore.objectives.parts.imagination import LEFT_IN
 from rlcore.objectives.value.registry import EstimatorChoice
+from rlcore.objectives.world_models.dreamer_v3_actor import DreamerV3ActorLoss
+from rlcore.objectives.world_models.dreamer_v3_model import DreamerV3ModelLoss
+from rlcore.objectives.world_models.dreamer_v3_value import DreamerV3ValueLoss
+from rlcore.objectives.world_models.imagination import LEFT_IN
 
 __all__ = [
     "DreamerV3ActorLoss",

@@ -31,9 +31,9 @@ from rlcore.functional.value import Distance
 from rlcore.networks.calling import find_sampler, reads
 from rlcore.networks.policies.policy import Policy, policy_keys
 from rlcore.objectives.common import LossModule
-from rlcore.objectives.parts.advantages import AdvantageKeys, standardized_advantage, with_advantage
+from rlcore.objectives.on_policy.advantages import AdvantageKeys, standardized_advantage, with_advantage
+from rlcore.objectives.on_policy.critic_fit import after_actor, as_column, explained_variance, fit_critic, reduce_column
 from rlcore.objectives.parts.bellman import checked_distance
-from rlcore.objectives.parts.critic_fit import after_actor, as_column, explained_variance, fit_critic, reduce_column
 from rlcore.objectives.parts.entropy_bonus import add_entropy_coeff, entropy_terms, entropy_terms_by_head
 from rlcore.objectives.parts.options import PPOOptions
 from rlcore.objectives.value.registry import ValueEstimators

@@ -22,10 +22,10 @@ from rlcore.functional.shapes import InputError, expand, per_step, widen
 from rlcore.networks.policies.policy import policy_keys
 from rlcore.networks.weights.members import UnlistedModules
 from rlcore.objectives.common import LossModule
-from rlcore.objectives.parts.imagination import discounts, imagine, imagined_returns, prediction, read_dream
-from rlcore.objectives.parts.return_range import ReturnRange
-from rlcore.objectives.parts.rollouts import at_time
 from rlcore.objectives.value.registry import ValueEstimators
+from rlcore.objectives.world_models.imagination import discounts, imagine, imagined_returns, prediction, read_dream
+from rlcore.objectives.world_models.return_range import ReturnRange
+from rlcore.objectives.world_models.rollouts import at_time
 
 __all__ = ["DreamerV3ActorLoss"]
 

@@ -16,10 +16,10 @@ from rlcore.functional.distributional import quantile_huber
 from rlcore.functional.shapes import (
     InputError,
 )
+from rlcore.objectives.actor_critic.sac import SACLoss
 from rlcore.objectives.parts.bellman import filled_in, or_idle
 from rlcore.objectives.parts.draws import draw, drawing, per_value, value_of_draw
 from rlcore.objectives.parts.options import SACOptions
-from rlcore.objectives.sac import SACLoss
 
 __all__ = ["TQCLoss"]
 

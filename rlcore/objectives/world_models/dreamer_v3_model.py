@@ -22,9 +22,9 @@ from rlcore.functional.shapes import InputError, check_unit_interval, expand, pe
 from rlcore.functional.two_hot import symexp_bins, symlog, two_hot_cross_entropy
 from rlcore.functional.value import distance_loss
 from rlcore.objectives.common import LossModule
-from rlcore.objectives.parts.imagination import run_world_model
-from rlcore.objectives.parts.precision import sparing
 from rlcore.objectives.parts.predictions import do_without_flags, leading_dims, with_finite_end
+from rlcore.objectives.world_models.imagination import run_world_model
+from rlcore.objectives.world_models.precision import sparing
 
 __all__ = ["DreamerV3ModelLoss"]
 

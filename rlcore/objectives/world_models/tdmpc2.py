@@ -26,8 +26,8 @@ from rlcore.networks.exploration import interaction
 from rlcore.networks.tensordicts import of_scalars
 from rlcore.objectives.common import LossModule
 from rlcore.objectives.parts.predictions import predict, with_known_next
-from rlcore.objectives.parts.rollouts import Rollouts, at_time
-from rlcore.objectives.parts.running_scale import RunningScale
+from rlcore.objectives.world_models.rollouts import Rollouts, at_time
+from rlcore.objectives.world_models.running_scale import RunningScale
 
 if TYPE_CHECKING:
     from torchrl.modules import TdMpc2QEnsemble, WorldModel

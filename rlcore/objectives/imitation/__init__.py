@@ -1,0 +1,1 @@
+"""Learning from demonstrations and from goals, and an exploration bonus."""

@@ -1,0 +1,1 @@
+"""Losses for a fixed dataset with rewards."""

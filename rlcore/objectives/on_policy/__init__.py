@@ -1,0 +1,1 @@
+"""Policy gradients on fresh data: PPO, A2C and REINFORCE."""

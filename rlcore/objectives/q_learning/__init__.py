@@ -1,0 +1,1 @@
+"""Losses for a network that has a value for each action."""

@@ -1,0 +1,1 @@
+"""Losses that learn a model of the environment, or learn inside one."""
