@@ -41,7 +41,7 @@ reference_handed = [
     "rlcore.batch.transitions.Frame",
     "rlcore.functional.reduction.Reducer",
     "rlcore.networks.network.Network",
-    "rlcore.networks.policies.policy.Policy",
+    "rlcore.networks.policy.Policy",
 ]
 reference_handed_pages = ["extending.md", "networks.md"]
 

@@ -16,7 +16,7 @@ from rlcore.batch.entries import replace_entry
 from rlcore.batch.transitions import Transitions
 from rlcore.compat.own_code import is_named_in_code
 from rlcore.compat.types import private_methods_of_twin
-from rlcore.networks.policies.policy import Policy
+from rlcore.networks.policy import Policy
 
 T = TypeVar("T")
 Method = TypeVar("Method", bound=Callable[..., object])

@@ -27,7 +27,7 @@ from rlcore.networks.failures import FAILURES
 from rlcore.networks.job import Job
 from rlcore.networks.kept_graphs import trained_by
 from rlcore.networks.policies import heads
-from rlcore.networks.policies.policy import Policy
+from rlcore.networks.policy import Policy
 from rlcore.networks.scope import Scope
 from rlcore.networks.sequences.batch_stats import evaluating
 from rlcore.networks.sequences.memory import INDEPENDENT, Behaviour

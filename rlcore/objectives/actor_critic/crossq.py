@@ -20,7 +20,7 @@ from rlcore.core.terms import Batch, Outputs, Term, steps_of, term
 from rlcore.functional.reduction import Reduction
 from rlcore.functional.value import Distance
 from rlcore.networks.policies.actions import Spec
-from rlcore.networks.policies.policy import policy_keys
+from rlcore.networks.policy import policy_keys
 from rlcore.networks.sharing import sharing_of
 from rlcore.objectives.common import LossModule
 from rlcore.objectives.parts.bellman import TransitionKeys, bellman_loss, checked_distance, filled_in

@@ -25,7 +25,7 @@ from rlcore.functional.shapes import (
 from rlcore.functional.value import Distance
 from rlcore.networks.network import Network
 from rlcore.networks.policies.actions import ActionSpace, SpaceChoice
-from rlcore.networks.policies.policy import policy_keys
+from rlcore.networks.policy import policy_keys
 from rlcore.objectives.common import LossModule
 from rlcore.objectives.parts.bellman import TransitionKeys, bellman_loss, checked_distance, or_expected
 from rlcore.objectives.parts.temperature import TargetEntropy, Temperature, alpha_attribute, target_entropy_attribute

@@ -26,7 +26,7 @@ from rlcore.functional.shapes import (
 from rlcore.functional.value import Distance, distance_loss
 from rlcore.networks.network import Network
 from rlcore.networks.policies.distributions import Discrete, Gaussian
-from rlcore.networks.policies.policy import policy_keys
+from rlcore.networks.policy import policy_keys
 from rlcore.objectives.common import LossModule
 from rlcore.objectives.parts.bellman import TransitionKeys, checked_distance, or_idle, trained_q
 from rlcore.objectives.parts.draws import drawing

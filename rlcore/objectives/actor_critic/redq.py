@@ -24,7 +24,7 @@ from rlcore.functional.shapes import (
 )
 from rlcore.functional.value import Distance, ensemble_distance
 from rlcore.networks.policies.actions import Spec
-from rlcore.networks.policies.policy import policy_keys
+from rlcore.networks.policy import policy_keys
 from rlcore.objectives.common import LossModule
 from rlcore.objectives.parts.bellman import TransitionKeys, checked_distance, stored_q, trained_q
 from rlcore.objectives.parts.draws import draw, drawing, per_value, value_of_draw

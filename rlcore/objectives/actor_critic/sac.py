@@ -27,7 +27,7 @@ from rlcore.functional.value import Distance, distance_loss
 from rlcore.networks.calling import reads, writes
 from rlcore.networks.network import Network
 from rlcore.networks.policies.actions import Spec
-from rlcore.networks.policies.policy import policy_keys
+from rlcore.networks.policy import policy_keys
 from rlcore.objectives.actor_critic.discrete_sac import DiscreteSACLoss
 from rlcore.objectives.common import LossModule
 from rlcore.objectives.parts.bellman import TransitionKeys, bellman_loss, checked_distance, stored_q, trained_q

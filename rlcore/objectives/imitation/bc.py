@@ -23,7 +23,7 @@ from rlcore.functional.shapes import (
 )
 from rlcore.functional.value import DISTANCES, Distance, distance_loss
 from rlcore.networks.policies.distributions import Discrete
-from rlcore.networks.policies.policy import policy_keys
+from rlcore.networks.policy import policy_keys
 from rlcore.objectives.common import LossModule
 
 __all__ = ["BCLoss"]

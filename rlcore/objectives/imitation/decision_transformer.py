@@ -24,7 +24,7 @@ from rlcore.functional.value import Distance, distance_loss
 from rlcore.networks.calling import reads, writes
 from rlcore.networks.policies.actions import Spec
 from rlcore.networks.policies.distributions import Discrete, wrap
-from rlcore.networks.policies.policy import Policy
+from rlcore.networks.policy import Policy
 from rlcore.objectives.common import LossModule
 from rlcore.objectives.parts.bellman import checked_distance
 from rlcore.objectives.parts.temperature import TargetEntropy, Temperature, alpha_attribute, target_entropy_attribute

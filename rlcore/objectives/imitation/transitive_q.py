@@ -24,7 +24,7 @@ from rlcore.functional.reduction import Reduction
 from rlcore.functional.shapes import InputError, expand, pair, widen
 from rlcore.networks.calling import reads
 from rlcore.networks.policies.distributions import Head
-from rlcore.networks.policies.policy import policy_keys
+from rlcore.networks.policy import policy_keys
 from rlcore.objectives.common import LossModule
 from rlcore.objectives.imitation import triplets
 from rlcore.objectives.imitation.triplets import ANCHOR, GOAL, POLICY_GOAL, SUBGOAL

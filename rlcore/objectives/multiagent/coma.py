@@ -22,7 +22,7 @@ from rlcore.functional.shapes import InputError, expand
 from rlcore.functional.value import Distance, distance_loss
 from rlcore.networks.calling import reads
 from rlcore.networks.policies.distributions import Discrete
-from rlcore.networks.policies.policy import policy_keys
+from rlcore.networks.policy import policy_keys
 from rlcore.objectives.common import LossModule
 from rlcore.objectives.multiagent.utilities import of_action
 from rlcore.objectives.parts.bellman import TransitionKeys, checked_distance, or_idle

@@ -21,7 +21,7 @@ from rlcore.functional.policy import ratio_of
 from rlcore.functional.shapes import InputError, align, any_to, sum_to
 from rlcore.networks.network import Network
 from rlcore.networks.normalizers import update_normalizer
-from rlcore.networks.policies.policy import Policy
+from rlcore.networks.policy import Policy
 from rlcore.objectives.combined import CombinedLoss
 from rlcore.objectives.common import LossModule
 from rlcore.objectives.on_policy.advantages import AdvantageKeys, with_estimates

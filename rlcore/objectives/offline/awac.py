@@ -22,7 +22,7 @@ from rlcore.functional.shapes import InputError, pair
 from rlcore.functional.value import Distance
 from rlcore.networks.network import Network
 from rlcore.networks.policies.actions import ActionSpace
-from rlcore.networks.policies.policy import policy_keys
+from rlcore.networks.policy import policy_keys
 from rlcore.objectives.common import LossModule
 from rlcore.objectives.parts.bellman import TransitionKeys, bellman_loss, checked_distance, or_expected, trained_q
 from rlcore.objectives.parts.draws import draw, drawing, per_value

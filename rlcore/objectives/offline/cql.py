@@ -27,8 +27,8 @@ from rlcore.functional.shapes import (
 from rlcore.functional.value import Distance
 from rlcore.networks.policies.actions import Spec
 from rlcore.networks.policies.distributions import Gaussian
-from rlcore.networks.policies.policy import Policy, policy_keys
 from rlcore.networks.policies.specs import action_bounds, fit_bound
+from rlcore.networks.policy import Policy, policy_keys
 from rlcore.objectives.common import LossModule
 from rlcore.objectives.offline.discrete_cql import DiscreteCQLLoss
 from rlcore.objectives.parts.bellman import TransitionKeys, bellman_loss, checked_distance, filled_in, or_idle, stored_q

@@ -26,7 +26,7 @@ from rlcore.functional.shapes import (
 from rlcore.functional.value import Distance, expectile_loss
 from rlcore.networks.network import Network
 from rlcore.networks.policies.actions import ActionSpace, SpaceChoice
-from rlcore.networks.policies.policy import policy_keys
+from rlcore.networks.policy import policy_keys
 from rlcore.objectives.common import LossModule
 from rlcore.objectives.parts.bellman import TransitionKeys, bellman_loss, checked_distance, or_idle
 from rlcore.objectives.parts.options import IQLOptions

@@ -29,7 +29,7 @@ from rlcore.functional.shapes import (
 )
 from rlcore.functional.value import Distance
 from rlcore.networks.calling import find_sampler, reads
-from rlcore.networks.policies.policy import Policy, policy_keys
+from rlcore.networks.policy import Policy, policy_keys
 from rlcore.objectives.common import LossModule
 from rlcore.objectives.on_policy.advantages import AdvantageKeys, standardized_advantage, with_advantage
 from rlcore.objectives.on_policy.critic_fit import after_actor, as_column, explained_variance, fit_critic, reduce_column

@@ -19,7 +19,7 @@ from rlcore.functional.shapes import (
     pair,
 )
 from rlcore.functional.value import Distance
-from rlcore.networks.policies.policy import policy_keys
+from rlcore.networks.policy import policy_keys
 from rlcore.objectives.common import LossModule
 from rlcore.objectives.on_policy.advantages import AdvantageKeys, with_advantage
 from rlcore.objectives.on_policy.critic_fit import after_actor, as_column, fit_critic, reduce_column

@@ -11,7 +11,7 @@ from rlcore.batch.keys import each
 from rlcore.batch.transitions import Frame
 from rlcore.functional.shapes import InputError, sum_to
 from rlcore.networks.network import Network
-from rlcore.networks.policies.policy import Policy
+from rlcore.networks.policy import Policy
 from rlcore.objectives.parts.joint_actions import own_values
 from rlcore.objectives.parts.own_climb import own_climb
 

@@ -13,7 +13,7 @@ from rlcore.batch.errors import MissingEntryError, show
 from rlcore.batch.keys import Key, join, normalise, parts
 from rlcore.batch.transitions import Transitions
 from rlcore.core.terms import Outputs
-from rlcore.networks.policies.policy import Policy
+from rlcore.networks.policy import Policy
 from rlcore.objectives.common import LossModule
 
 

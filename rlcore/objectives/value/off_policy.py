@@ -17,7 +17,7 @@ from rlcore.core.coefficients import Coefficient, Factor, FactorCoefficient, Num
 from rlcore.functional import returns
 from rlcore.functional.shapes import InputError
 from rlcore.networks.calling import reads, writes
-from rlcore.networks.policies.policy import Policy, policy_keys
+from rlcore.networks.policy import Policy, policy_keys
 from rlcore.objectives.value.base import Estimate, EstimatorOptions, ValueEstimatorBase
 from rlcore.objectives.value.critic import Params
 from rlcore.objectives.value.standardize import standardized

@@ -19,7 +19,7 @@ from rlcore.core.coefficients import Coefficient
 from rlcore.core.terms import Batch, HandedOn
 from rlcore.functional.host import refuse_if
 from rlcore.functional.shapes import InputError, expand, per_step, widen
-from rlcore.networks.policies.policy import policy_keys
+from rlcore.networks.policy import policy_keys
 from rlcore.networks.weights.members import UnlistedModules
 from rlcore.objectives.common import LossModule
 from rlcore.objectives.value.registry import ValueEstimators
