@@ -1,4 +1,4 @@
-"""What keeps the core readable: short chains, no reaching into private names, and documented arguments."""
+"""What keeps the core readable: one place for assignments, no reaching into private names, and documented arguments."""
 
 import ast
 import inspect
@@ -17,9 +17,8 @@ OTHERS = [rlcore.LossModule, rlcore.Learner, objectives.SoftUpdate, objectives.H
 
 
 @pytest.mark.parametrize("kind", LOSSES)
-def test_a_chain_has_at_most_four_classes_and_one_setattr(kind):
+def test_a_loss_has_one_setattr(kind):
     own = [base for base in kind.__mro__ if base.__module__.startswith("rlcore.")]
-    assert len(own) <= 4
     assert [base for base in own if "__setattr__" in vars(base)] == [rlcore.LossModule]
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from abc import ABCMeta
 from collections.abc import Mapping, Sequence
 from typing import Unpack
 
@@ -18,7 +17,7 @@ __all__ = ["IPPOLoss", "MAPPOLoss"]
 
 
 @with_all_arguments
-class MAPPOLoss(ClipPPOLoss, metaclass=ABCMeta):
+class MAPPOLoss(ClipPPOLoss):
     """Clipped PPO for each agent, with a critic that sees the whole team (Yu et al., 2021).
 
     Has ``ClipPPOLoss``'s equation, keys and options. By default each agent's advantage is standardised on its
@@ -52,9 +51,8 @@ class MAPPOLoss(ClipPPOLoss, metaclass=ABCMeta):
         )
 
 
-@MAPPOLoss.register
 @with_all_arguments
-class IPPOLoss(ClipPPOLoss):
+class IPPOLoss(MAPPOLoss):
     """``MAPPOLoss`` for critics that each see one agent only (de Witt et al., 2020). The maths is the same.
 
     >>> from rlcore import toy
@@ -62,24 +60,3 @@ class IPPOLoss(ClipPPOLoss):
     >>> loss.set_group("agents")
     >>> loss.total(loss(toy.batch("agents"))).backward()
     """
-
-    default_value_estimator = ValueEstimators.MAGAE
-
-    def __init__(
-        self,
-        actor_network: TensorDictModuleBase | None = None,
-        critic_network: TensorDictModuleBase | None = None,
-        *,
-        entropy_coeff: float | Mapping[Key, float] | None = 0.01,
-        normalize_advantage: bool = True,
-        normalize_advantage_exclude_dims: Sequence[int] = (-2,),
-        **options: Unpack[TeamPPOOptions],
-    ) -> None:
-        super().__init__(
-            actor_network,
-            critic_network,
-            entropy_coeff=entropy_coeff,
-            normalize_advantage=normalize_advantage,
-            normalize_advantage_exclude_dims=normalize_advantage_exclude_dims,
-            **options,
-        )
