@@ -1,11 +1,9 @@
-"""What ``torchrl.objectives`` has and rlcore lacks, and the errors that say where to find it."""
+"""What ``torchrl.objectives`` has and rlcore lacks, and the error that says where to find it."""
 
 from __future__ import annotations
 
 import importlib.util
 import sys
-from collections.abc import Sequence
-from importlib.abc import MetaPathFinder
 
 _OURS, _THEIRS = "rlcore.objectives", "torchrl.objectives"
 _DEPRECATED, _INTERNAL = "TorchRL has deprecated it", "it serves TorchRL's internals"
@@ -43,17 +41,3 @@ def _advice(path: str) -> str | None:
 def missing_name(name: str) -> AttributeError:
     """Return the error for a name that ``rlcore.objectives`` lacks."""
     return AttributeError(_advice(name) or f"module {_OURS!r} has no attribute {name!r}")
-
-
-class _LastFinder(MetaPathFinder):
-    """It is asked for names too: ``from package import name`` looks for a module where there is no attribute."""
-
-    def find_spec(self, fullname: str, path: Sequence[str] | None, target: object = None) -> None:
-        advice = _advice(fullname.removeprefix(f"{_OURS}.")) if fullname.startswith(f"{_OURS}.") else None
-        if advice is not None:
-            raise ModuleNotFoundError(advice)  # With a `name`, that statement would replace the message.
-
-
-def explain_failed_imports() -> None:
-    """Make importing one of TorchRL's modules or names that rlcore lacks say where it is."""
-    sys.meta_path.append(_LastFinder())

@@ -156,7 +156,6 @@ __all__ = [
 
 
 add_module_names()
-explain_failed_imports()
 
 if not TYPE_CHECKING:  # A type checker should go on refusing the names that it does not know.
 

@@ -44,27 +44,8 @@ def test_each_name_at_the_top_is_exported():
     assert set(peer.__all__) <= set(objectives.__all__)
 
 
-@pytest.mark.parametrize(
-    ("statement", "message"),
-    [
-        ("import rlcore.objectives.llm", "language models. Import torchrl.objectives.llm:"),
-        ("from rlcore.objectives.llm.grpo import GRPOLoss", "language models. Import torchrl.objectives.llm:"),
-        ("from rlcore.objectives import deprecated", "deprecated it. Import torchrl.objectives.deprecated:"),
-        ("from rlcore.objectives.value.utils import roll_by_gather", "Import torchrl.objectives.value.utils:"),
-        ("from rlcore.objectives.value import TD0Estimate", "in favour of TD0Estimator"),
-        ("import rlcore.objectives.nonsense", "^No module named"),
-        ("from rlcore.objectives import nonsense", "^cannot import name"),
-    ],
-)
-def test_a_failed_import_says_where_it_is(statement, message):
-    with pytest.raises(ImportError, match=message):
-        exec(statement)
-
-
-def test_so_does_a_loss_that_a_later_torchrl_adds(monkeypatch):
+def test_a_loss_that_a_later_torchrl_adds_is_named(monkeypatch):
     monkeypatch.setattr(sys.modules["torchrl.objectives"], "__all__", ["NewLoss"])
-    with pytest.raises(ImportError, match="no NewLoss. Import torchrl.objectives.NewLoss"):
-        from rlcore.objectives import NewLoss  # noqa: F401
     with pytest.raises(AttributeError, match="no NewLoss.*side by side"):
         objectives.NewLoss  # noqa: B018
     assert not hasattr(objectives, "nonsense")
