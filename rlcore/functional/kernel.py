@@ -9,11 +9,8 @@ All compiled code stays in this file, because Numba's cache does not notice a ch
 
 from __future__ import annotations
 
-import getpass
 import math
-import os
 import pickletools
-import tempfile
 import threading
 import traceback
 from collections.abc import Callable, Sequence
@@ -43,30 +40,14 @@ COPIED_AT_ONCE = 1 << 16
 PIECES = 4
 
 
-def _private_cache() -> str:
-    path = os.path.join(tempfile.gettempdir(), f"rlcore-kernel-{getpass.getuser()}")
-    os.makedirs(path, mode=0o700, exist_ok=True)
-    if hasattr(os, "getuid") and os.lstat(path).st_uid != os.getuid():
-        raise PermissionError(path)  # The cache holds machine code: never load another user's.
-    return path
-
-
 def _compiled(function: Callable[P, T]) -> Callable[P, T]:
-    """Compile with a cache on disk: Numba's own folders, else a temporary one, else none."""
+    """Compile with a cache on disk, if Numba finds a folder that it can write."""
     njit: Any = numba.njit
-    config: Any = numba.config
     options = {"nogil": True, "fastmath": {"contract"}, "error_model": "numpy"}
-    configured = config.CACHE_DIR
     try:
-        try:
-            kernel = njit(cache=True, **options)(function)
-        except RuntimeError:
-            config.CACHE_DIR = _private_cache()
-            kernel = njit(cache=True, **options)(function)
-    except (RuntimeError, OSError, KeyError):
+        kernel = njit(cache=True, **options)(function)
+    except RuntimeError:
         kernel = njit(**options)(function)
-    finally:
-        config.CACHE_DIR = configured
     return kernel  # type: ignore[no-any-return]
 
 

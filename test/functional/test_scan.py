@@ -65,7 +65,7 @@ def test_two_threads_and_a_fork():
         assert pool.apply_async(large_gae).get(60) == [2.0]
 
 
-def test_import_is_silent_and_the_kernel_compiles_once_from_a_read_only_install(tmp_path):
+def test_import_is_silent_and_the_kernel_compiles_from_a_read_only_install(tmp_path):
     package = tmp_path / "site" / "rlcore"
     shutil.copytree(Path(rlcore.__file__).parent, package, ignore=shutil.ignore_patterns("__pycache__"))
     # A file in a folder's place stops even root from writing there.
@@ -78,17 +78,10 @@ def test_import_is_silent_and_the_kernel_compiles_once_from_a_read_only_install(
     )
     places = {"HOME": tmp_path / "home", "XDG_CACHE_HOME": tmp_path / "home", "TMPDIR": tmp_path / "tmp"}
     environment = {**os.environ, **{name: str(path) for name, path in places.items()}}
-    runs = [
-        subprocess.run(
-            [sys.executable, "-c", program],
-            cwd=package.parent,
-            env=environment,
-            capture_output=True,
-            text=True,
-        )
-        for _ in range(2)
-    ]
-    assert [(run.stdout, run.stderr) for run in runs] == [("0", ""), ("1", "")]
+    run = subprocess.run(
+        [sys.executable, "-c", program], cwd=package.parent, env=environment, capture_output=True, text=True
+    )
+    assert (run.stdout, run.stderr) == ("0", "")
 
 
 def test_a_damaged_cache_file_is_named(tmp_path):
