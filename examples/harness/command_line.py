@@ -105,8 +105,7 @@ def _prepare(schema: type, script: Path) -> Path | None:
     store("_base", {**OmegaConf.to_container(layered(schema, *base)), "hydra": output})
     store("_own", own)
     store("_example", {"defaults": ["_base", "_own", {"override hydra/job_logging": "disabled"}]})
-    for name in ("schema", script.stem):  # A file may list these among its defaults. They are in the base.
-        store(name, {})
+    store(script.stem, {})  # A file may list it among its defaults. It is in the base.
     # Hydra takes its overrides as one run of arguments.
     sys.argv[1:] = [text for text, _ in overrides] + [one for one in rest if one not in typed]
     return folder

@@ -8,7 +8,6 @@ import math
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from omegaconf import MISSING, DictConfig, OmegaConf
@@ -90,10 +89,7 @@ def layered(schema: type, *layers: Mapping[str, object]) -> DictConfig:
 
 
 def check_fits(name: str, value: object, size: float) -> None:
-    """Refuse the option that would take ``size`` bytes, if the machine or the container has fewer."""
+    """Refuse the option that would take ``size`` bytes, if the machine has fewer."""
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else math.inf
-    limit = Path("/sys/fs/cgroup/memory.max")
-    if limit.is_file() and limit.read_text().strip().isdigit():
-        memory = min(memory, int(limit.read_text()))
     if size > memory:
         raise UsageError(f"{name} is {value}, which takes about {size / 1e9:,.0f} GB of {memory / 1e9:.0f}. Lower it.")

@@ -11,7 +11,7 @@ def options(script, arguments, folder):
 
 def test_a_config_means_the_same_however_it_is_typed(tmp_path):
     original = (EXAMPLES / f"{MAPPO}.yaml").read_text()
-    retyped = f"defaults: [schema, _self_]\n{original}".replace("1e-3", "0.001").replace("true", "True")
+    retyped = f"defaults: [_self_]\n{original}".replace("1e-3", "0.001").replace("true", "True")
     (tmp_path / "mine.yaml").write_bytes(retyped.replace("\n", "\r\n").encode("utf-8-sig"))
     assert options(MAPPO, f"--config-path {tmp_path} --config-name mine", tmp_path) == options(MAPPO, "", tmp_path)
 
