@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from rlcore.compat.left_out import explain_failed_imports, missing_name
+from rlcore.compat.left_out import missing_name
 from rlcore.compat.module_names import add_module_names
 from rlcore.objectives.actor_critic.crossq import CrossQLoss
 from rlcore.objectives.actor_critic.ddpg import DDPGLoss

@@ -33,7 +33,7 @@ _HOOKS = frozenset(("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "
 _MACHINERY = frozenset(vars(nn.Module())) | {"_compiled_call_impl", "_param_td", "_flat_weight_refs"}
 _PLAIN = frozenset((type(None), bool, int, float, str, bytes, torch.Size, torch.dtype, torch.device, type))
 _BARE = (nn.Linear(1, 1, device="meta"), nn.ReLU(), nn.Tanh(), nn.ELU())
-_BARE_SIZES = {type(one): len(vars(one)) for one in _BARE}
+_BARE_SIZES: dict[type, int] = {type(one): len(vars(one)) for one in _BARE}
 _hooks_in = operator.itemgetter(*_HOOKS)
 _SWAPPING = threading.RLock()
 
