@@ -11,6 +11,8 @@ def project(atoms: Tensor, probs: Tensor, support: Tensor) -> Tensor:
     """Move the mass at ``atoms`` onto the two nearest points of ``support`` (Bellemare et al., 2017).
 
     The support is increasing and may be uneven. Mass beyond either end lands on that end.
+
+    ``atoms``, ``probs`` and the result are ``[..., Z]``, and ``support`` is ``[Z]``.
     """
     if support.numel() == 1:
         return probs
@@ -28,6 +30,8 @@ def quantile_huber(
 
     ``u`` is a target less a quantile; each tensor lists its own along the last dimension. ``tau`` is the
     ``fractions``, by default evenly spread.
+
+    ``quantiles`` and ``fractions`` are ``[..., Q]``, ``targets`` is ``[..., P]``, and both results are ``[...]``.
     """
     count = quantiles.shape[-1]
     tau = (torch.arange(count, dtype=quantiles.dtype, device=quantiles.device) + 0.5) / count

@@ -20,6 +20,8 @@ def clipped_surrogate(log_ratio: Tensor, advantage: Tensor, low: Tensor, high: T
     """``-min(r A, clip(r, 1 - low, 1 + high) A)``, and where ``r`` is clipped (Schulman et al., 2017).
 
     Where the minimum is the clipped term, the ratio is replaced by that constant.
+
+    ``log_ratio``, ``advantage`` and both results are ``[...]``. ``low`` and ``high`` are single numbers.
     """
     ratio = ratio_of(log_ratio)
     fixed = ratio.detach()
@@ -30,13 +32,19 @@ def clipped_surrogate(log_ratio: Tensor, advantage: Tensor, low: Tensor, high: T
 
 
 def normal_kl(mean_p: Tensor, std_p: Tensor, mean_q: Tensor, std_q: Tensor) -> Tensor:
-    """``KL(p || q)`` of two normal distributions, for each dimension."""
+    """``KL(p || q)`` of two normal distributions, for each dimension.
+
+    All four and the result are ``[..., D]``.
+    """
     spread = std_p / std_q
     return 0.5 * (spread.square() + ((mean_p - mean_q) / std_q).square() - 1) - spread.log()
 
 
 def normal_log_prob(x: Tensor, mean: Tensor, std: Tensor) -> Tensor:
-    """The log-density of a normal distribution, for each dimension."""
+    """The log-density of a normal distribution, for each dimension.
+
+    All three and the result are ``[..., D]``.
+    """
     z = (x - mean) / std
     return torch.addcmul(-0.5 * math.log(2 * math.pi) - std.log(), z, z, value=-0.5)
 
@@ -46,6 +54,8 @@ def mpo_weights(q: Tensor, log_prior: Tensor, temperature: Tensor, epsilon: Tens
 
     Returns the detached weights ``prior * exp(Q / eta)``, normalised, and the temperature's dual
     ``eta (epsilon + log E_prior exp(Q / eta))``.
+
+    ``q``, ``log_prior`` and the weights are ``[K, ...]`` for K candidate actions, and the dual is ``[...]``.
     """
     scores = q / temperature + log_prior
     return scores.detach().softmax(0), temperature * (scores.logsumexp(0) + epsilon)
@@ -68,7 +78,10 @@ def with_gumbel_noise(log_probs: Tensor) -> Tensor:
 
 
 def hard_gumbel(log_probs: Tensor, temperature: Tensor) -> Tensor:
-    """A one-hot sample with the gradient of ``softmax((log p + g) / temperature)`` (Jang et al., 2016)."""
+    """A one-hot sample with the gradient of ``softmax((log p + g) / temperature)`` (Jang et al., 2016).
+
+    ``log_probs`` and the result are ``[..., A]`` for A actions.
+    """
     scores = with_gumbel_noise(log_probs)
     soft = (scores / temperature).softmax(-1)
     return one_hot(scores.argmax(-1, keepdim=True), soft) + (soft - soft.detach())

@@ -1,6 +1,8 @@
 """Returns and advantages, on tensors that already share one shape and a dtype of float32 or wider.
 
-``terminated`` drops the bootstrap, ``done`` cuts the trace, and ``dim`` is time counted from the left.
+``terminated`` drops the bootstrap, ``done`` cuts the trace, and ``dim`` is time counted from the left. With ``dim=1``
+a team's tensors are ``[B, T, N, 1]``: values, rewards, flags, log-ratios and results alike. A factor is one number, or
+has that shape too.
 """
 
 from __future__ import annotations

@@ -40,14 +40,20 @@ def distance_loss(v1: Tensor, v2: Tensor, loss_function: str, strict_shape: bool
 
 
 def ensemble_distance(values: Tensor, target: Tensor, loss_function: str) -> Tensor:
-    """Return each critic's distance to the one target. The critics are the first dimension."""
+    """Return each critic's distance to the one target. The critics are the first dimension.
+
+    ``values`` and the result are ``[E, ...]`` for E critics, and ``target`` is ``[...]``.
+    """
     return distance_loss(values, target.expand(values.shape[0], *target.shape), loss_function)
 
 
 def clipped_value_loss(
     value: Tensor, old_value: Tensor, target: Tensor, clip: Tensor, loss_function: str
 ) -> tuple[Tensor, Tensor]:
-    """``max(d(V, G), d(V_old + clip(V - V_old), G))``, and where the clip was hit (PPO2 in Baselines)."""
+    """``max(d(V, G), d(V_old + clip(V - V_old), G))``, and where the clip was hit (PPO2 in Baselines).
+
+    The values, the target and both results are ``[...]``. ``clip`` is one number.
+    """
     change = value - old_value
     allowed = change.clamp(-clip, clip)
     free = distance_loss(value, target, loss_function)

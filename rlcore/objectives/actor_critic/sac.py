@@ -60,8 +60,8 @@ class SACLoss(LossModule):
         value_network: V(s), for the first version.
         loss_function: the distance ``d``: "l1", "l2" (the paper's) or "smooth_l1".
         delay_actor: in the first version, V learns the soft value of a target of the actor.
-        climb_own_value: in a team, each agent's action gets the gradient of its own Q only, as rivals need. By default
-            it gets that of all agents' values, as in TorchRL.
+        climb_own_value: in a team, each agent's action gets the gradient of its own Q only, even with the
+            team's reward. Agents with rewards of their own do so in any case.
     """
 
     @dataclass
