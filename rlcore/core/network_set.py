@@ -26,6 +26,7 @@ from rlcore.networks.weights.slots import children
 Role: TypeAlias = Literal["actor", "critic", "model"]
 Trainers: TypeAlias = Literal["actor", "critics", "both"]
 Ensemble: TypeAlias = TensorDictModuleBase | Sequence[TensorDictModuleBase] | nn.ModuleList
+MOST_MEMBERS = 10_000  # of an ensemble
 
 
 class NetworkSet:
@@ -66,6 +67,8 @@ class NetworkSet:
         if (given[:1] != [module] and len(given) != (copies or 1)) or (copies is not None and copies < 1):
             raise InputError(f"{name} has {len(given)} module(s) and num_qvalue_nets is {copies}. Make them agree.")
         earlier = [network.members for other, network in self.by_name.items() if other != name]
+        if (copies or 1) > MOST_MEMBERS:
+            raise InputError(f"{name} would have {copies} members. Pass a num_qvalue_nets of at most {MOST_MEMBERS}.")
         members = Members(Network.checked_modules(name, given), copies or 1, target, earlier)
         self.by_name[name] = Network(name, members, output, ensemble=copies is not None)
         self.roles[name], self._separate_from[name] = role, list(separate_from)

@@ -127,3 +127,8 @@ def test_a_stored_td3_keeps_its_one_noise(tmp_path):
     learner = Learner(td3(bounds=bounds))
     learner.load(tmp_path / "run.pt")
     assert learner.loss.policy_noise.tolist() == 0.25
+
+
+def test_an_absurd_ensemble_is_refused_before_it_is_built():
+    with pytest.raises(ValueError, match="num_qvalue_nets of at most 10000"):
+        O.SACLoss(toy.gaussian_actor(), toy.action_critic(), num_qvalue_nets=10**9)
