@@ -1,17 +1,25 @@
 """The compiled step checks itself, and whatever fails in it leaves the eager update."""
 
+import abc
 import contextvars
 import copy
+import functools
 import multiprocessing
 import os
+import re
 import subprocess
 import sys
 import warnings
+from dataclasses import dataclass
 from types import SimpleNamespace
+from typing import NamedTuple
 
+import gymnasium
+import numpy as np
 import pytest
 import torch
 from networks import zoo
+from omegaconf import OmegaConf
 from tensordict.nn import TensorDictModule as Module
 from tensordict.nn import TensorDictSequential
 from torch import nn
@@ -242,3 +250,23 @@ def test_an_accelerators_dropout_draws_as_it_does_eagerly():
 
     twins = Twins(lambda: cloning(noisy), tolerance=1e-5)
     assert twins.run(toy.batch, steps=8) == [] and twins.counts["compiled"] >= 4
+
+
+class Sizes(NamedTuple):
+    hidden: int | None
+
+
+@dataclass(frozen=True)
+class Settings(abc.ABC):  # noqa: B024
+    sizes: tuple[int, ...] = (1, 2)
+
+    @functools.cached_property
+    def depth(self):
+        return len(self.sizes)
+
+
+@with_traces
+def test_ordinary_settings_do_not_keep_the_update_eager():
+    held = [Settings(), Sizes, np.dtype("float32"), re.compile("a"), list[int] | None, gymnasium.spaces.Box(0, 1, (2,))]
+    twins = Twins(lambda: cloning(lambda m, x: m.layer(x), held=[*held, OmegaConf.create({"a": 1})]), tolerance=1e-5)
+    assert twins.run(toy.batch) == [] and twins.counts["compiled"] >= 3

@@ -8,6 +8,7 @@ import dis
 import enum
 import functools
 import gc
+import io
 import itertools
 import logging
 import operator
@@ -67,11 +68,26 @@ def _is_library(module_name: object) -> bool:
 
 
 def _has_hidden_state(kind: type) -> bool:
-    """Say whether an instance has more than its attributes: memory that only compiled code knows about."""
+    """Say whether an instance may change in memory that only compiled code knows about.
+
+    What is hashed and compared by its value, as a dtype or a pattern is, does not change.
+    """
+    compiled = [base for base in kind.__mro__ if _IN_C & set(map(type, vars(base).values()))]
     return not issubclass(kind, _CODE) and not all(
-        base in (object, types.SimpleNamespace) or not (_IN_C & set(map(type, vars(base).values())))
-        for base in kind.__mro__
+        base in (object, types.SimpleNamespace) or (base.__eq__ is not object.__eq__ and base.__hash__ is not None)
+        for base in compiled
     )
+
+
+def _machinery_of(kind: type) -> list[str]:
+    """Name what Python itself has put into a class: its annotations, its fields' descriptors and the like."""
+    return [
+        name
+        for name, member in vars(kind).items()
+        if not isinstance(member, types.FunctionType | property | staticmethod | classmethod)
+        and _is_library(type(member).__module__)
+        and (name.startswith(("__", "_abc_")) or hasattr(type(member), "__get__"))
+    ]
 
 
 class _Names(NamedTuple):
@@ -255,7 +271,7 @@ class Snapshot:
             self._visit_dict(held, path, _DERIVED.union(*caches) if isinstance(value, nn.Module) else ())
         else:
             self._note(path, id(value))
-        if _has_hidden_state(type(value)):
+        if _has_hidden_state(type(value)) and not isinstance(value, io.IOBase):  # Files are logs.
             self.problem = self.problem or f"{path} is a {type(value).__name__}, whose contents cannot be watched"
         slots = [] if _is_library(type(value).__module__) else getattr(type(value), "__slots__", ())
         for name in [slots] if isinstance(slots, str) else slots:
@@ -266,7 +282,11 @@ class Snapshot:
         if isinstance(value, type):
             self._note(path, id(value))
             for kind in [kind for kind in value.__mro__ if not _is_library(kind.__module__)]:
-                self._visit(gc.get_referents(vars(kind))[0], kind.__name__)
+                members = gc.get_referents(vars(kind))[0]
+                if id(members) not in self._numbered:
+                    self._numbered[id(members)] = (len(self._numbered), members)
+                    self._shaped.append(members)
+                    self._visit_dict(members, kind.__name__, _machinery_of(kind))
         elif isinstance(value, types.FunctionType):
             self._visit_function(value, path)
         elif isinstance(value, types.MethodType):
