@@ -40,6 +40,14 @@ def _recur(module: Any, scope: Scope) -> None:
         scope.write(key, value)
 
 
+def _squash(module: Any, scope: Scope) -> None:
+    """The action of torchrl's ``TanhDelta``, which refuses to be traced."""
+    x, given = scope.values[module.in_keys[0]], module.distribution_kwargs
+    low, high = (fit_bound(torch.as_tensor(given.get(*one)), x, 1) for one in (("low", -1.0), ("high", 1.0)))
+    middle = (high + low) / 2
+    scope.write(module.out_keys[0], (x + middle).tanh() * (high - low) / 2 + middle)
+
+
 def _keep_in_bounds(module: Any, scope: Scope) -> None:
     """What ``safe=True`` does, with no branch on a value."""
     for key, spec in module.spec.items(True, True):
@@ -68,6 +76,8 @@ def _act(module: Any, scope: Scope) -> None:
         return run_module(module, None, scope, Call(False))
     if isinstance(module, rl.LSTMModule | rl.GRUModule):
         _recur(module, scope)
+    elif isinstance(module, ProbabilisticTensorDictModule) and module.distribution_class is rl.TanhDelta:
+        _squash(module, scope)
     elif isinstance(module, ProbabilisticTensorDictModule):
         heads = build_heads(module, scope, Call(True))
         for key, head in (heads if isinstance(heads, dict) else {module.dist_sample_keys[0]: heads}).items():

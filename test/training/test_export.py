@@ -68,6 +68,12 @@ def team(shared):
 POLICIES = {
     "mlp": toy.gaussian_actor,
     "greedy": toy.q_network,
+    "delta": lambda: rl.ProbabilisticActor(
+        TensorDictModule(nn.Linear(3, 2), ["observation"], ["param"]),
+        ["param"],
+        distribution_class=rl.TanhDelta,
+        distribution_kwargs={"low": torch.tensor([-2.0, 0.0]), "high": torch.tensor([2.0, 1.0])},
+    ),
     "lstm": lambda: recurrent(rl.LSTMModule, num_layers=2),
     "gru": lambda: recurrent(rl.GRUModule),
     "shared team": lambda: team(True),
