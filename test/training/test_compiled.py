@@ -67,8 +67,12 @@ def zoo_loss(name, kind):
     return objectives.SACLoss(policy, kind.network(["observation", "action"], 1, ["state_action_value"]))
 
 
-# The first has a graph that was made before the step. The second keeps state in compiled code.
-EAGER_KINDS = {"weight as a view": "a gradient leaves", "scripted": "cannot be watched"}
+# The first has a graph that was made before the step. The others keep state in compiled code.
+EAGER_KINDS = {
+    "weight as a view": "a gradient leaves",
+    "scripted": "cannot be watched",
+    "finaliser": "cannot be watched",
+}
 
 
 @with_traces

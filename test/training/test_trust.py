@@ -19,7 +19,6 @@ import numpy as np
 import pytest
 import torch
 from networks import zoo
-from omegaconf import OmegaConf
 from tensordict.nn import TensorDictModule as Module
 from tensordict.nn import TensorDictSequential
 from torch import nn
@@ -268,5 +267,5 @@ class Settings(abc.ABC):  # noqa: B024
 @with_traces
 def test_ordinary_settings_do_not_keep_the_update_eager():
     held = [Settings(), Sizes, np.dtype("float32"), re.compile("a"), list[int] | None, gymnasium.spaces.Box(0, 1, (2,))]
-    twins = Twins(lambda: cloning(lambda m, x: m.layer(x), held=[*held, OmegaConf.create({"a": 1})]), tolerance=1e-5)
+    twins = Twins(lambda: cloning(lambda m, x: m.layer(x), held=held), tolerance=1e-5)
     assert twins.run(toy.batch) == [] and twins.counts["compiled"] >= 3

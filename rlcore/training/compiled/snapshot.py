@@ -8,7 +8,6 @@ import dis
 import enum
 import functools
 import gc
-import io
 import itertools
 import logging
 import operator
@@ -271,7 +270,7 @@ class Snapshot:
             self._visit_dict(held, path, _DERIVED.union(*caches) if isinstance(value, nn.Module) else ())
         else:
             self._note(path, id(value))
-        if _has_hidden_state(type(value)) and not isinstance(value, io.IOBase):  # Files are logs.
+        if _has_hidden_state(type(value)):
             self.problem = self.problem or f"{path} is a {type(value).__name__}, whose contents cannot be watched"
         slots = [] if _is_library(type(value).__module__) else getattr(type(value), "__slots__", ())
         for name in [slots] if isinstance(slots, str) else slots:
