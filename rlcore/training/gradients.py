@@ -8,6 +8,7 @@ from typing import TypeAlias
 
 import torch
 from torch import Tensor
+from torch.nn.utils import get_total_norm
 
 from rlcore.core.terms import Outputs
 from rlcore.training.selection import REST
@@ -63,13 +64,13 @@ def measure(trained: TrainedParameters, limits: Limits, clip: bool, rescue: bool
     """
     groups = clipping_groups(trained, limits)
     grads = {name: _dense_gradients(trained, held) for name, (held, _) in groups.items()}
-    norms = {name: torch.linalg.vector_norm(torch.stack(torch._foreach_norm(held))) for name, held in grads.items()}
+    norms = {name: get_total_norm(held) for name, held in grads.items()}
     sizes = [float(norms[REST])] if [*norms] == [REST] else torch.stack([*norms.values()]).tolist()
     scales = {}
     for (name, (_, limit)), size in zip(groups.items(), sizes, strict=True):
         if rescue and not math.isfinite(size):
             largest = torch.stack([grad.abs().max() for grad in grads[name]]).max()
-            relative = torch.stack([(grad / largest).norm() for grad in grads[name]]).norm()
+            relative = get_total_norm([grad / largest for grad in grads[name]])
             norms[name], size = relative * largest, float(relative) * float(largest)
         scales[name] = limit / (size + CLIP_EPSILON) if size > limit else 1.0
         if not math.isfinite(size) or _squares_overflow(grads[name], size, scales[name]):
