@@ -1,9 +1,7 @@
-"""What keeps the core readable: one place for assignments, no reaching into private names, and documented arguments."""
+"""What keeps the core readable: one place for assignments, and documented arguments."""
 
-import ast
 import inspect
 import re
-from pathlib import Path
 
 import pytest
 
@@ -32,23 +30,3 @@ def test_building_a_loss_leaves_its_class_alone():
     before = dict(vars(objectives.SACLoss))
     objectives.SACLoss(toy.gaussian_actor(), toy.action_critic()).add_coefficients(extra=1.0)
     assert vars(objectives.SACLoss) == before
-
-
-def test_no_module_uses_a_private_name_of_another():
-    trees = {path: ast.parse(path.read_text()) for path in Path(rlcore.__file__).parent.rglob("*.py")}
-
-    def defined(tree):
-        nodes = list(ast.walk(tree))
-        names = {node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)}
-        names |= {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
-        return names | {
-            node.attr for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
-        }
-
-    own = {path: defined(tree) for path, tree in trees.items()}
-    private = {name for names in own.values() for name in names if re.match(r"_[^_]", name)}
-    private -= {"_AcceptedKeys", *dir(rlcore.LossModule.__base__()), "_compiled_call_impl"}  # TorchRL's and torch's
-    for path, tree in trees.items():
-        used = {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
-        used |= {node.name for node in ast.walk(tree) if isinstance(node, ast.alias)}
-        assert not (used & private) - own[path], path

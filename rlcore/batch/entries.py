@@ -14,6 +14,7 @@ from torch import Tensor
 from rlcore.batch.episodes import check_rectangular, is_ragged, ragged_error
 from rlcore.batch.errors import MissingEntryError, missing_entry, show
 from rlcore.batch.keys import Key, KeyMap, join, parts
+from rlcore.internals import entries_of
 
 Read = tuple[str, Key | None, Any, str]  # role, key, value, the fallback that was used
 
@@ -76,8 +77,6 @@ def _is_uneven(node: Any) -> bool:
 
 
 IRREGULAR = object()  # Stands for an entry that is no dense tensor.
-# Reading a TensorDict's own dict is several times faster than its get, for as long as it has one.
-_PLAIN = TensorDict if isinstance(getattr(TensorDict(), "_tensordict", None), dict) else None
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -116,8 +115,8 @@ class Entries:
     def _walk(self, key: Key, ahead: bool) -> Any:
         node: Any = self._ahead if ahead else self.batch
         for name in (key,) if type(key) is str else key:
-            if type(node) is _PLAIN:
-                node = node._tensordict.get(name)
+            if type(node) is TensorDict:
+                node = entries_of(node).get(name)
             elif node is None or not is_tensor_collection(node):
                 return None
             elif is_ragged(node, name):

@@ -9,13 +9,14 @@ import torch
 from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase
 
 from rlcore.functional.shapes import InputError, resolve_dim
+from rlcore.internals import has_names
 
 PADDING_MASK = ("collector", "mask")
 
 
 def names_time(batch: TensorDictBase) -> bool:
     """Say whether a batch dimension is named "time"."""
-    return bool(batch._has_names()) and "time" in batch.names
+    return has_names(batch) and "time" in batch.names
 
 
 def time_dim_of(batch: TensorDictBase, chosen: int | None) -> int:

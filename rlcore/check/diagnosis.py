@@ -20,6 +20,7 @@ from rlcore.core.network_set import target_networks
 from rlcore.core.plain_state import remember_attributes
 from rlcore.core.protocol import Loss, as_module
 from rlcore.functional.host import waiting_for_devices
+from rlcore.internals import BUFFERS
 from rlcore.networks.side_effects import same_noise
 from rlcore.networks.weights.slots import is_unbuilt, put, slots, tensor_at
 
@@ -38,7 +39,7 @@ def _without_a_trace(loss: Loss) -> Iterator[Loss]:
     held = [vars(owner).get(name) for owner in owners for name in ("batch_reader", "key_lists", "network_set")]
     own = [p for owner in owners for p in owner.parameters(recurse=False)]
     states = [(vars(one), dict(vars(one))) for one in (*module.modules(), *filter(None, held))]
-    slots_before = [(slot, tensor_at(slot)) for slot in slots(module) if slot[1] == "_buffers"]
+    slots_before = [(slot, tensor_at(slot)) for slot in slots(module) if slot[1] == BUFFERS]
     values = [(x, x.detach().clone()) for x in (*own, *[x for _, x in slots_before])]
     restore_attributes = remember_attributes(module.modules())
     try:

@@ -12,7 +12,7 @@ from rlcore.batch.entries import Read
 from rlcore.batch.transitions import Transitions
 from rlcore.check.findings import Finding
 from rlcore.core.protocol import Loss
-from rlcore.networks.direct import wrappers
+from rlcore.networks import stock
 from rlcore.networks.sequences.memory import Behaviour, declarations
 from rlcore.networks.sequences.probe import UnknownMemoryError
 
@@ -48,10 +48,10 @@ def hidden_encoders(loss: Loss, _: Transitions, __: list[Read]) -> Iterator[Find
     """Find the layers that several networks have inside their own code, where each must run them itself."""
     inside: dict[str, list[nn.Module]] = {}
     for name, network in loss.network_set.by_name.items():
-        stages = [stage for stage, _ in wrappers.stages(network.module, None)]
+        stages = [stage for stage, _ in stock.stages(network.module, None)]
         inside[name] = [layer for stage in stages for layer in stage.modules() if list(layer.parameters(recurse=False))]
         shared = max(
-            [len(one) for one in network.facts.shared if one == tuple(map(wrappers.essence, stages[: len(one)]))],
+            [len(one) for one in network.facts.shared if one == tuple(map(stock.essence, stages[: len(one)]))],
             default=0,
         )
         inside[name] = [

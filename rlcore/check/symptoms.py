@@ -15,6 +15,7 @@ from rlcore.batch.transitions import Transitions
 from rlcore.check.findings import Finding
 from rlcore.core.protocol import Loss, as_module
 from rlcore.functional.shapes import action_index, all_to, any_to, shift_back
+from rlcore.internals import listed_legal_actions
 from rlcore.networks import calling
 from rlcore.networks.calling import find_sampler, state_keys
 from rlcore.networks.network import Network
@@ -106,7 +107,7 @@ def illegal_actions(loss: Loss, step: Transitions, reads: list[Read]) -> Iterato
                 (index != inside) | (head.log_probs.gather(-1, inside) < -1e7),
                 "outside their spec or action mask",
             )
-        elif isinstance(own, torch.distributions.Categorical) and not getattr(own, "_sparse_mask", False):
+        elif isinstance(own, torch.distributions.Categorical) and listed_legal_actions(own) is None:
             # A subclass that scores in its own way says only by its support what is legal.
             bad = ~own.support.check(action)
         else:

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from rlcore.batch.errors import check_choice
 from rlcore.batch.keys import Key, Setting
+from rlcore.internals import buffers_of, children, parameters_of
 from rlcore.networks.calling import reads, writes
-from rlcore.networks.weights.slots import buffers_of, children, parameters_of
 
 T = TypeVar("T")
 OLDER_SPELLINGS = {

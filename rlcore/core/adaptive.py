@@ -12,8 +12,9 @@ from torch.nn.parameter import is_lazy
 
 from rlcore.core.network_set import network_sets
 from rlcore.core.plain_state import remember_attributes
+from rlcore.internals import buffers_of, children, parameters_of
 from rlcore.networks.network import Network
-from rlcore.networks.weights.slots import buffers_of, children, paired, parameters_of
+from rlcore.networks.weights.slots import paired
 
 _MACHINERY = frozenset(vars(nn.Module()))
 _FIXED = frozenset((bool, int, float, str, tuple, type(None)))

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from rlcore.batch.errors import UnknownNameError, nearest
 from rlcore.functional.host import address_of, is_traced
 from rlcore.functional.shapes import InputError, check_unit_interval
-from rlcore.networks.weights.slots import buffers_of, parameters_of
+from rlcore.internals import buffers_of, parameters_of
 
 Read = TypeVar("Read", covariant=True)
 Written = TypeVar("Written", contravariant=True)
@@ -63,6 +63,7 @@ class CoefficientSet:
         self.names: list[str] = []
         self.for_each_stream: list[str] = []
         self.learnt: dict[str, nn.Parameter] = {}
+        self.switches: dict[str, str] = {}  # For a coefficient, the flag that its next assignment turns on.
         self.shaped: list[str] = []
         self.copied: list[str] = []
         self._shown: dict[str, tuple[Tensor, Tensor]] = {}  # Each buffer that was read, and what was returned for it.

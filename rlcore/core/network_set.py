@@ -15,13 +15,13 @@ from rlcore.batch.transitions import Frame
 from rlcore.core.placement import Placement
 from rlcore.functional.host import note_one_off
 from rlcore.functional.shapes import InputError
+from rlcore.internals import children
 from rlcore.networks.calling import reads
 from rlcore.networks.network import Network
 from rlcore.networks.sequences.memory import POINTWISE
 from rlcore.networks.stages import common_beginnings
 from rlcore.networks.supply import computed_keys, note_writers
 from rlcore.networks.weights.members import Members
-from rlcore.networks.weights.slots import children
 
 Role: TypeAlias = Literal["actor", "critic", "model"]
 Trainers: TypeAlias = Literal["actor", "critics", "both"]

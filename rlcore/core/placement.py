@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from rlcore.batch.transitions import Transitions
 from rlcore.core.coefficients import CoefficientSet
-from rlcore.networks.weights.slots import buffers_of, convert_tensors
+from rlcore.internals import buffers_of, convert_tensors
 
 
 class Placement:

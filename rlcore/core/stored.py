@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from rlcore.compat import state_dict as torchrl_state
 from rlcore.core.protocol import Loss, as_module
-from rlcore.networks.weights.slots import children
+from rlcore.internals import children
 from rlcore.versions import PLAIN_STATE_DICT
 
 VERSION = 1

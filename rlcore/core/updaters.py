@@ -13,6 +13,7 @@ from rlcore.compat.originals import restore_original
 from rlcore.compat.types import UpdaterType, is_peer_loss, peer_target_slots
 from rlcore.core.network_set import network_sets, target_networks
 from rlcore.functional.shapes import check_unit_interval
+from rlcore.internals import BUFFERS, UNCOMPILED, copy_all, lerp_all
 from rlcore.networks.weights.members import Member, Members
 from rlcore.networks.weights.slots import Slot, tensor_at
 
@@ -32,7 +33,7 @@ class TargetNetUpdater(UpdaterType):
         super().__init__()
         name = type(self).__name__
         loss = loss_module.module if isinstance(loss_module, DistributedDataParallel) else loss_module
-        loss = getattr(loss, "_orig_mod", loss)
+        loss = getattr(loss, UNCOMPILED, loss)
         is_peer = is_peer_loss(loss)
         if not (is_peer or hasattr(loss, "network_set")):
             raise TypeError(f"{name}: {type(loss).__name__} is not a loss. Pass one of rlcore's or of TorchRL's.")
@@ -68,7 +69,7 @@ class TargetNetUpdater(UpdaterType):
         fitted = [network.members.followed for network in self._networks]
         if len(fitted) != len(self._fitted) or not all(map(operator.is_, fitted, self._fitted)):
             pairs = [pair for network in self._networks for pair in network.members.target_slots()]
-            self._fitted, self._slots = fitted, sorted(pairs, key=lambda pair: pair[1][1] == "_buffers")
+            self._fitted, self._slots = fitted, sorted(pairs, key=lambda pair: pair[1][1] == BUFFERS)
         return [tensor_at(source) for source, _ in self._slots], [tensor_at(target) for _, target in self._slots]
 
     @torch.no_grad()
@@ -76,7 +77,7 @@ class TargetNetUpdater(UpdaterType):
         """Make the targets equal to the networks."""
         sources, targets = self._tensors()
         if targets:
-            torch._foreach_copy_(targets, sources)
+            copy_all(targets, sources)
 
     @torch.no_grad()
     def step(self) -> None:
@@ -144,28 +145,28 @@ class SoftUpdate(TargetNetUpdater):
         sources, targets = self._tensors()
         tau, plain = 1 - self.eps, []
         for index, target in enumerate(targets):
-            if target.layout is not torch.strided and self._slots[index][1][1] == "_buffers":
+            if target.layout is not torch.strided and self._slots[index][1][1] == BUFFERS:
                 target.copy_(sources[index])
             elif target.dtype in _HALF:
                 self._precise[index] = _averaged(self._before_rounding(index, target), sources[index].float(), tau)
                 target.copy_(self._precise[index])
             elif not (target.is_floating_point() or target.is_complex()):
                 target.copy_(sources[index])
-            elif self._slots[index][1][1] == "_buffers":
+            elif self._slots[index][1][1] == BUFFERS:
                 target.copy_(_averaged(target, sources[index], tau))
             else:
                 plain.append(index)
         if len(plain) < len(targets):
             sources, targets = [sources[index] for index in plain], [targets[index] for index in plain]
         if targets:
-            torch._foreach_lerp_(targets, sources, tau)
+            lerp_all(targets, sources, tau)
 
     def pairs(self) -> list[tuple[Tensor, Tensor, bool]] | None:
         """Return each source, its target and whether they are buffers; ``None`` if ``average`` cannot move them all."""
         sources, targets = self._tensors()
         if any(target.dtype in _HALF or target.layout is not torch.strided for target in targets):
             return None
-        return list(zip(sources, targets, [slot[1] == "_buffers" for _, slot in self._slots], strict=True))
+        return list(zip(sources, targets, [slot[1] == BUFFERS for _, slot in self._slots], strict=True))
 
     @staticmethod
     def average(source: Tensor, target: Tensor, is_buffer: bool, tau: Tensor) -> Tensor:

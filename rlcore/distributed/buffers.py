@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from rlcore.distributed import collectives
-from rlcore.networks.weights.slots import buffers_of
+from rlcore.internals import buffers_of
 
 
 def _is_averaged(layer: nn.Module) -> bool:

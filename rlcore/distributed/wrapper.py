@@ -12,9 +12,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils import _pytree as pytree
 
 from rlcore.distributed.buffers import SharedBuffers
+from rlcore.internals import CHILDREN, after_this_backward, pytree
 from rlcore.networks.weights.slots import is_unbuilt
 from rlcore.objectives.common import LossModule
 
@@ -24,12 +24,11 @@ _BUFFER_OPTION = "forward_sync_buffers" if "forward_sync_buffers" in _DDP_OPTION
 
 def _after_backward(outputs: list[Tensor], work: Callable[[], None]) -> None:
     """Call ``work`` when a backward pass through any of the outputs has ended."""
-    queue = torch.autograd.Variable._execution_engine.queue_callback
     waiting = [work]
 
     def on_gradient(_: Tensor) -> None:
         while waiting:
-            queue(waiting.pop())
+            after_this_backward(waiting.pop())
 
     for output in outputs:
         output.register_hook(on_gradient)
@@ -110,7 +109,7 @@ class DistributedLoss(DistributedDataParallel):
             return functools.partial(self._through_ddp, found) if is_term else found
 
     def __setattr__(self, name: str, value: Any) -> None:
-        loss = self.__dict__.get("_modules", {}).get("module")
+        loss = self.__dict__.get(CHILDREN, {}).get("module")
         is_setting = loss is not None and not name.startswith("_") and name not in self.__dict__ and hasattr(loss, name)
         if is_setting and name != "training":  # Else an annealed coefficient would land on the wrapper.
             setattr(loss, name, value)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from rlcore.functional.shapes import InputError
+from rlcore.internals import assert_on_device, count_dispatch_modes, is_under_functorch
 
 _MAY_WAIT = contextvars.ContextVar("rlcore_may_wait", default=False)
 _RECORDING = contextvars.ContextVar[Callable[[], None] | None]("rlcore_recording", default=None)
@@ -55,14 +56,14 @@ def is_readable(x: Tensor) -> bool:
         not torch.compiler.is_compiling()
         and type(x) is Tensor
         and x.is_cpu
-        and not torch._C._len_torch_dispatch_stack()
-        and not torch._C._are_functorch_transforms_active()
+        and not count_dispatch_modes()
+        and not is_under_functorch()
     )
 
 
 def address_of(x: object) -> int | None:
     """Return where an ordinary tensor's memory begins."""
-    is_plain = type(x) is Tensor and x.layout is torch.strided and not torch._C._are_functorch_transforms_active()
+    is_plain = type(x) is Tensor and x.layout is torch.strided and not is_under_functorch()
     return cast(Tensor, x).data_ptr() if is_plain else None
 
 
@@ -77,6 +78,6 @@ def is_known_finite(x: Tensor) -> bool:
 def refuse_if(condition: Tensor, message: str) -> None:
     """Raise if a one-element flag is set. On a device and in compiled code it is an assertion there."""
     if torch.compiler.is_compiling() or not (condition.is_cpu or _MAY_WAIT.get()):
-        torch._assert_async(~condition, message)
+        assert_on_device(~condition, message)
     elif condition.tolist():
         raise InputError(message)

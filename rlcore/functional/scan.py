@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from rlcore.functional.host import is_readable
 from rlcore.functional.shapes import shift_back
+from rlcore.internals import has_tangents, is_under_functorch
 
 
 def scan(x: Tensor, a: Tensor, cut: Tensor, dim: int) -> Tensor:
@@ -46,7 +46,7 @@ def scan_by_doubling(x: Tensor, a: Tensor, cut: Tensor, dim: int) -> Tensor:
 
 def _is_transformed() -> bool:
     """Say whether a tensor may carry a tangent or a hidden dimension, which the kernel would drop."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return is_under_functorch() or has_tangents()
 
 
 def is_plain(*tensors: Tensor) -> bool:

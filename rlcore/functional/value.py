@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from rlcore.functional.shapes import InputError
+from rlcore.internals import mse_kernel, smooth_l1_kernel
 
-# The wrappers in torch.nn.functional cost twice these operations at a minibatch's size.
-_UNREDUCED: dict[str, Callable[..., Tensor]] = {"l2": torch._C._nn.mse_loss, "smooth_l1": torch._C._nn.smooth_l1_loss}
+_UNREDUCED: dict[str, Callable[..., Tensor]] = {"l2": mse_kernel, "smooth_l1": smooth_l1_kernel}
 Distance: TypeAlias = Literal["l1", "l2", "smooth_l1"]
 DISTANCES = get_args(Distance)
 

@@ -11,10 +11,11 @@ from tensordict.nn import InteractionType
 from torch import Tensor, nn
 
 from rlcore.batch.keys import Key
+from rlcore.internals import buffers_of, caches_weights, parameters_of
 from rlcore.networks.exploration import interaction
 from rlcore.networks.weights import strays
 from rlcore.networks.weights.replicas import Changes, Forward, Replica
-from rlcore.networks.weights.slots import Choice, buffers_of, caches_weights, parameters_of, swapped_while_tracing
+from rlcore.networks.weights.slots import Choice, swapped_while_tracing
 
 T = TypeVar("T")
 

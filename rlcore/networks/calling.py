@@ -10,6 +10,7 @@ from tensordict.nn import ProbabilisticTensorDictModule
 from torch import Tensor, nn
 
 from rlcore.batch.keys import Key, is_under, join, parts
+from rlcore.networks import stock
 from rlcore.networks.call import Call
 from rlcore.networks.direct import wrappers
 from rlcore.networks.scope import Scope
@@ -18,7 +19,7 @@ from rlcore.networks.scope import Scope
 def run_module(module: Any, store: nn.Module | None, scope: Scope, call: Call, wanted: Key | None = None) -> None:
     """Run a module with the tensors of ``store``. ``wanted`` is the only output that will be read, if there is one."""
     # Noise is turned on member by member, so that it leaves exploration modules alone.
-    members = wrappers.members(module, store) if call.direct or call.noisy else None
+    members = stock.members(module, store) if call.direct or call.noisy else None
     if members is not None:
         for member, part in members:
             run_module(member, part, scope, call, wanted if member is members[-1][0] else None)

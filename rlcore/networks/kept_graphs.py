@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from rlcore.batch.keys import Key
+from rlcore.internals import has_gradient_hooks
 
 _ONE_BACKWARD = contextvars.ContextVar("rlcore_one_backward", default=False)
 
@@ -65,7 +66,7 @@ def with_kept_graph(entries: dict[Key, Tensor]) -> dict[Key, Tensor] | None:
     if not outputs or _ONE_BACKWARD.get():
         return entries
     leaves = trained_by(list(outputs.values()))
-    if leaves is None or any(leaf._backward_hooks for leaf in leaves):  # A weight's hook would be called twice.
+    if leaves is None or any(map(has_gradient_hooks, leaves)):  # A weight's hook would be called twice.
         return None
     kept = _Kept.apply((list(outputs.values()), leaves), *leaves)  # type: ignore[no-untyped-call]
     return {**entries, **dict(zip(outputs, kept, strict=True))}

@@ -8,7 +8,6 @@ from typing import Any
 from tensordict import nn as td
 from tensordict.nn.utils import biased_softplus
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
 from torchrl import modules as rl
 from torchrl.modules.models.utils import SquashDims, Squeeze2dLayer
 from torchrl.modules.tensordict_module.probabilistic import (
@@ -17,6 +16,7 @@ from torchrl.modules.tensordict_module.probabilistic import (
 )
 
 from rlcore import modules
+from rlcore.internals import PROJECTING_HOOK, BatchNorm, forward_hooks
 from rlcore.networks.weights.slots import is_library
 
 WRAPPERS = (td.TensorDictModule, rl.SafeModule, rl.ValueOperator, rl.Actor)
@@ -25,7 +25,7 @@ POLICIES = (td.ProbabilisticTensorDictSequential, SafeProbabilisticTensorDictSeq
 SAMPLERS = (td.ProbabilisticTensorDictModule, SafeProbabilisticModule)
 Q_HEADS = (rl.QValueModule, rl.DistributionalQValueModule)
 MEMORIES = (rl.LSTMModule, rl.GRUModule)
-BATCH_NORMS = (_BatchNorm, rl.BatchRenorm1d)
+BATCH_NORMS = (BatchNorm, rl.BatchRenorm1d)
 _SINCE_0_15 = ("FlowMatchingModel", "FlowMatchingPolicy", "OneStepModel", "OneStepPolicy")
 # In eval mode each of these computes a step from that step alone.
 STEP_BY_STEP = frozenset(
@@ -58,8 +58,7 @@ def has_batch_norm(module: nn.Module) -> bool:
 
 def projects_only(module: nn.Module) -> bool:
     """Say whether a module has no forward hook but the one of ``safe=True``."""
-    hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
-    return all(getattr(hook, "__name__", "") == "_forward_hook_safe_action" for hook in hooks)
+    return all(getattr(hook, "__name__", "") == PROJECTING_HOOK for hook in forward_hooks(module))
 
 
 def is_known(layer: Any, kinds: Collection[type]) -> bool:

@@ -18,9 +18,9 @@ from torch import Tensor, nn
 from rlcore.batch.keys import Key, is_under, join
 from rlcore.batch.transitions import Frame, Transitions
 from rlcore.functional.host import note_one_off
-from rlcore.networks import purity
+from rlcore.internals import has_backward_hooks
+from rlcore.networks import purity, stock
 from rlcore.networks.calling import state_keys
-from rlcore.networks.direct import layers, wrappers
 from rlcore.networks.job import Job
 from rlcore.networks.kept_graphs import with_kept_graph
 from rlcore.networks.sequences.memory import POINTWISE, Behaviour
@@ -98,11 +98,11 @@ class Sharing:
 
     def concerns(self, module: nn.Module) -> bool:
         """Say whether a network begins with a shared stage."""
-        return names_of(wrappers.stages(module, None)[:1]) in self.beginnings
+        return names_of(stock.stages(module, None)[:1]) in self.beginnings
 
     def remainder(self, job: Job, layouts: Layouts) -> Job:
         """Run the shared stages of a job, or take their results. Return the job that is left."""
-        stages = wrappers.stages(*job.member)
+        stages = stock.stages(*job.member)
         names = names_of(stages)
         if names[:1] not in self.beginnings or not all((choices := layouts.choices()).values()):
             return job
@@ -220,7 +220,7 @@ def _can_cut(job: Job, before: Span, after: Span) -> bool:
 def _can_share(job: Job, span: Span, is_reused: bool, whole: Frame) -> bool:
     """Say whether a span's result on the job's frame can stand for its call on ``whole``, which may hold more."""
     modes = _modes(job, span)
-    if any(map(layers.has_backward_hooks, span.layers)) or (
+    if any(map(has_backward_hooks, span.layers)) or (
         whole.parts and _overlap(list(whole.written), span.module.in_keys)
     ):
         return False

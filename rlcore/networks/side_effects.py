@@ -9,9 +9,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import _disable_current_modes
 
-from rlcore.networks.weights.slots import buffers_of, version_of
+from rlcore.internals import buffers_of, unobserved, version_of
 
 
 def _accelerators(devices: Iterable[torch.device]) -> list[torch.device]:
@@ -59,7 +58,7 @@ def _noise(devices: Sequence[torch.device]) -> list[object]:
     """Return the state of each global generator. Reading a device's does not wait for the device."""
     # A CUDA graph replays the draws of a call that was checked before, and its generator cannot be read.
     readable = [one for one in devices if one.type != "cuda" or not torch.cuda.is_current_stream_capturing()]
-    with _disable_current_modes(), torch._C.DisableTorchFunction():  # This is no part of a recorded update.
+    with unobserved():  # This is no part of a recorded update.
         states = [torch.get_rng_state(), *[torch.get_device_module(one).get_rng_state(one) for one in readable]]
         torch_states = [state.numpy().tobytes() for state in states]
     _, key, *position = np.random.get_state()

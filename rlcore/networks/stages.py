@@ -10,8 +10,8 @@ from typing import Any, TypeAlias, cast
 from tensordict.nn import TensorDictSequential
 from torch import nn
 
+from rlcore.networks import stock
 from rlcore.networks.calling import samplers, state_keys
-from rlcore.networks.direct import wrappers
 from rlcore.networks.sequences.memory import known_behaviour
 from rlcore.networks.weights.members import Member
 
@@ -20,14 +20,14 @@ Beginning: TypeAlias = tuple[Hashable, ...]  # the names of a network's first st
 
 def names_of(stages: Iterable[Member]) -> Beginning:
     """Name each stage by what it does. Two plain wrappers of one module with the same keys do the same."""
-    return tuple([wrappers.essence(module) for module, _ in stages])
+    return tuple([stock.essence(module) for module, _ in stages])
 
 
 def common_beginnings(networks: Iterable[nn.Module]) -> frozenset[Beginning]:
     """Return each run of first stages that several of the networks have. A stage that samples ends it."""
     counts: Counter[Beginning] = Counter()
     for network in networks:
-        names = names_of(itertools.takewhile(lambda stage: not samplers(stage[0]), wrappers.stages(network, None)))
+        names = names_of(itertools.takewhile(lambda stage: not samplers(stage[0]), stock.stages(network, None)))
         counts.update(names[: stop + 1] for stop in range(len(names)))
     return frozenset(beginning for beginning, count in counts.items() if count > 1)
 

@@ -10,8 +10,8 @@ from torch import nn
 
 from rlcore.batch.keys import Key, is_under, parts
 from rlcore.batch.transitions import Frame
+from rlcore.networks import stock
 from rlcore.networks.calling import samplers, state_keys
-from rlcore.networks.direct import wrappers
 from rlcore.networks.weights.members import NOT_ITS_OWN, Member, Members
 from rlcore.networks.weights.slots import paired
 
@@ -23,14 +23,14 @@ def computed_keys(module: Any) -> list[Key]:
     """Return what a network makes of a state alone: no action, nothing made from one, and none of its inputs."""
     acted = [key for one in samplers(module) for key in (*one.dist_sample_keys, *(one.log_prob_keys or ()))]
     acted += [key for key in (*module.in_keys, *module.out_keys) if "action" in parts(key)]
-    for stage, _ in wrappers.stages(module, None, opens_declared=True):
+    for stage, _ in stock.stages(module, None, opens_declared=True):
         acted += stage.out_keys if any(key in acted for key in stage.in_keys) else ()
     return [key for key in module.out_keys if key not in (*acted, *module.in_keys) and not is_under(key, "next")]
 
 
 def features_of(module: nn.Module) -> list[Key]:
     """Return what one stage of a network reads and another writes, unless that is named an action."""
-    stages = [stage for stage, _ in wrappers.stages(module, None, opens_declared=True)]
+    stages = [stage for stage, _ in stock.stages(module, None, opens_declared=True)]
     return [
         key for stage in stages for key in stage.in_keys if key not in stage.out_keys and "action" not in parts(key)
     ]

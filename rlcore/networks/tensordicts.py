@@ -11,29 +11,28 @@ from torch import Tensor
 
 from rlcore.batch.entries import replace_entry
 from rlcore.batch.keys import Key
+from rlcore.internals import dimension_names, entries_of, unchecked_tensordict
 
 # All of a TensorDict but its tensors: size, dimension names, device, and for each entry its name and what it holds.
 Layout: TypeAlias = tuple[torch.Size, tuple[str | None, ...] | None, torch.device | None, tuple["_Entry", ...]]
 _Entry: TypeAlias = str | tuple[str, Layout] | tuple[str, None, str | int | float | None]
 _NO_BATCH = torch.Size([])
-_IS_KNOWN = hasattr(TensorDict, "_new_unsafe") and {"_tensordict", "_td_dim_names"} <= set(dir(TensorDict()))
 
 
 def of_scalars(entries: dict[str, Tensor]) -> TensorDict:
     """Return a TensorDict with no batch dimension, which takes entries of any shape."""
-    is_plain = not torch.compiler.is_compiling() and _IS_KNOWN
+    is_plain = not torch.compiler.is_compiling()
     if is_plain and all(type(name) is str and isinstance(value, Tensor) for name, value in entries.items()):
-        packed: TensorDict = TensorDict._new_unsafe(entries, batch_size=_NO_BATCH)  # type: ignore[arg-type]
-        return packed
+        return unchecked_tensordict(dict(entries), _NO_BATCH)
     return TensorDict(entries, batch_size=[])
 
 
 def take_apart(data: TensorDictBase, leaves: list[Tensor]) -> Layout | None:
     """Append the tensors to ``leaves`` and return the rest; ``None`` unless it holds only dense tensors and labels."""
-    if type(data) is not TensorDict or not _IS_KNOWN:
+    if type(data) is not TensorDict:
         return None
     entries: list[_Entry] = []
-    for name, value in data._tensordict.items():
+    for name, value in entries_of(data).items():
         if isinstance(value, Tensor):
             if value.is_nested or value.layout is not torch.strided:
                 return None
@@ -46,8 +45,7 @@ def take_apart(data: TensorDictBase, leaves: list[Tensor]) -> Layout | None:
             if inner is None:
                 return None
             entries.append((name, inner))
-    names = data._td_dim_names
-    return data.batch_size, tuple(names) if names else None, data.device, tuple(entries)
+    return data.batch_size, dimension_names(data), data.device, tuple(entries)
 
 
 def put_together(layout: Layout, leaves: Iterator[Tensor], rows: int | None = None) -> TensorDict:
@@ -62,13 +60,12 @@ def put_together(layout: Layout, leaves: Iterator[Tensor], rows: int | None = No
             held[entry[0]] = put_together(entry[1], leaves, rows)
         else:
             held[entry[0]] = NonTensorData(entry[2], batch_size=size, device=device)
-    made: TensorDict = TensorDict._new_unsafe(held, size, device, names and list(names), nested=False)  # type: ignore[arg-type]
-    return made
+    return unchecked_tensordict(held, size, device, list(names) if names else None)
 
 
 def put(data: TensorDictBase, key: Key, value: Tensor) -> None:
     """``replace_entry``, for a value that is known to fit."""
-    if type(key) is str and type(data) is TensorDict and _IS_KNOWN and not data.is_locked:
-        data._tensordict[key] = value
+    if type(key) is str and type(data) is TensorDict and not data.is_locked:
+        entries_of(data)[key] = value
     else:
         replace_entry(data, key, value)

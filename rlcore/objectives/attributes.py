@@ -14,6 +14,7 @@ from rlcore.compat.own_code import is_named_in_code, own_classes
 from rlcore.compat.types import is_in_peer_style
 from rlcore.core.coefficients import FACTORS
 from rlcore.core.protocol import Loss, as_module
+from rlcore.internals import CHILDREN
 from rlcore.objectives.value.base import ValueEstimatorBase
 from rlcore.objectives.value.link import EstimatorLink
 from rlcore.objectives.value.registry import EstimatorChoice
@@ -27,14 +28,12 @@ class Attributes:
     Attributes:
         fixed: the attributes that must keep their value, each with the advice for who tries another.
         unused: the same for arguments that are no attributes. A subclass whose own code has one may store it.
-        switches: for a coefficient, the flag that its next assignment turns on.
     """
 
     def __init__(self, loss: Loss, link: EstimatorLink) -> None:
         self._loss, self._link = loss, link
         self.fixed: dict[str, str] = {}
         self.unused: dict[str, str] = {}
-        self.switches: dict[str, str] = {}
         self._is_choosing = False
 
     def get(self, name: str) -> object:
@@ -87,8 +86,8 @@ class Attributes:
                 self._refuse_misspelling(name, value)
                 nn.Module.__setattr__(as_module(loss), name, value)  # type: ignore[arg-type]
                 loss.tensor_placement.welcome(value)
-            if name in self.switches:
-                setattr(loss, self.switches.pop(name), True)
+            if name in loss.coefficient_set.switches:
+                setattr(loss, loss.coefficient_set.switches.pop(name), True)
             link.is_provisional = link.is_provisional or (name == "default_value_estimator" and link.is_default)
 
     def _refuse_misspelling(self, name: str, value: object) -> None:
@@ -134,5 +133,5 @@ class ClassGamma:
         self._default = default
 
     def __get__(self, owner: nn.Module | None, kind: type | None = None) -> object:
-        estimator = None if owner is None else vars(owner).get("_modules", {}).get("_value_estimator")
+        estimator = None if owner is None else vars(owner).get(CHILDREN, {}).get("_value_estimator")
         return getattr(estimator, "gamma", self._default)

@@ -36,12 +36,12 @@ from rlcore.core.reader import BatchReader, Prioritized
 from rlcore.core.terms import HandedOn, Outputs, term
 from rlcore.functional.reduction import Reduction
 from rlcore.functional.shapes import InputError
+from rlcore.internals import buffers_of, children
 from rlcore.networks.calling import reads, writes
 from rlcore.networks.declared import NetworkDeclarations
 from rlcore.networks.network import Network
 from rlcore.networks.supply import features_of
 from rlcore.networks.tensordicts import of_scalars
-from rlcore.networks.weights.slots import buffers_of, children
 from rlcore.objectives.attributes import Attributes, ClassGamma
 from rlcore.objectives.value.base import ValueEstimatorBase
 from rlcore.objectives.value.link import EstimatorLink

@@ -17,9 +17,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parameter import is_lazy
-from torch.utils import _pytree as pytree
 
 from rlcore.core.stored import has_free_shape, is_optional
+from rlcore.internals import pytree
 from rlcore.objectives.common import LossModule
 from rlcore.training import turn_states
 from rlcore.training.files import StrPath, replace_file

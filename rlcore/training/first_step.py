@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from rlcore.core.network_set import target_networks
-from rlcore.networks.weights.slots import Slot, tensor_at, version_of
+from rlcore.internals import version_of
+from rlcore.networks.weights.slots import Slot, tensor_at
 
 
 class UnstartedTargets:

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.utils import get_total_norm
 
 from rlcore.core.terms import Outputs
+from rlcore.internals import base_of, multiply_all
 from rlcore.training.selection import REST
 from rlcore.training.trained import TrainedParameters
 
@@ -76,7 +77,7 @@ def measure(trained: TrainedParameters, limits: Limits, clip: bool, rescue: bool
         if not math.isfinite(size) or _squares_overflow(grads[name], size, scales[name]):
             return norm_metrics(norms), False
     for name in [name for name, scale in scales.items() if clip and scale != 1.0]:
-        torch._foreach_mul_(grads[name], scales[name])
+        multiply_all(grads[name], scales[name])
     return norm_metrics(norms), True
 
 
@@ -113,7 +114,7 @@ class Accumulator:
         self.count += 1
         grads = {p: p.grad for p in parameters if p.grad is not None}
         # A view of one of DDP's buckets is overwritten by the next backward pass.
-        self._means = {p: grad.clone() if grad._is_view() else grad for p, grad in grads.items()}
+        self._means = {p: grad if base_of(grad) is None else grad.clone() for p, grad in grads.items()}
         for parameter in parameters:  # A user's zero_grad could otherwise reach them.
             parameter.grad = None
 

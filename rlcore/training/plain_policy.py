@@ -12,6 +12,7 @@ from torchrl.data import Bounded
 
 from rlcore.batch.keys import Key, join, normalise, parts
 from rlcore.compat.own_code import own_classes
+from rlcore.internals import children
 from rlcore.networks.call import Call
 from rlcore.networks.calling import run_module
 from rlcore.networks.known import WRAPPERS, projects_only
@@ -92,7 +93,7 @@ def _act(module: Any, scope: Scope) -> None:
         best = q.argmax(-1) if module.action_space == "categorical" else (q == q.amax(-1, keepdim=True)).long()
         scope.write(module.out_keys[0], best)
     elif isinstance(module, TensorDictSequential):
-        for member in module.module._modules.values():
+        for member in children(module.module).values():
             _act(member, scope)
     elif is_safe and type(module) in WRAPPERS:
         scope.record(module.module(*[scope.values[key] for key in module.in_keys]), module.out_keys)

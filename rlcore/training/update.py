@@ -17,6 +17,7 @@ from rlcore.core.adaptive import AdaptiveState
 from rlcore.core.terms import Outputs, without_data
 from rlcore.core.updaters import SoftUpdate, TargetNetUpdater
 from rlcore.distributed.wrapper import DistributedLoss
+from rlcore.internals import is_autocasting
 from rlcore.networks.direct.adam import step_optimizer
 from rlcore.networks.kept_graphs import one_backward_pass
 from rlcore.networks.side_effects import torch_noise_now
@@ -149,7 +150,7 @@ class Update:
         self.steps += 1
         for scheduler in self.schedulers:
             scheduler.step()
-        if torch._C._is_any_autocast_enabled():  # Its copies of the weights are out of date.
+        if is_autocasting():  # Its copies of the weights are out of date.
             torch.clear_autocast_cache()
 
     def _refuse(self, batch: TensorDictBase, restore: Restore) -> None:

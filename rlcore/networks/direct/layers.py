@@ -15,6 +15,7 @@ from tensordict.nn.utils import biased_softplus
 from torch import Tensor, nn
 from torchrl.modules import MLP, MultiAgentMLP
 
+from rlcore.internals import is_untouched
 from rlcore.networks.call import Call
 from rlcore.networks.weights.slots import child_of
 
@@ -23,24 +24,6 @@ _BATCHED_FROM = 3
 # What may follow a linear layer. Each overwrites that layer's fresh output.
 _IN_PLACE: dict[type, Any] = {nn.ReLU: torch.relu_, nn.Tanh: torch.tanh_}
 Stack = tuple[list[Any], list[Tensor]]  # what follows each linear layer, or None; their weights and biases in turn
-
-
-def is_untouched(module: nn.Module) -> bool:
-    """Say whether calling the module does nothing but run its class's ``forward``."""
-    state = module.__dict__
-    return not (
-        state["_forward_hooks"]
-        or state["_forward_pre_hooks"]
-        or state["_backward_hooks"]
-        or state["_backward_pre_hooks"]
-        or "forward" in state
-        or "_compiled_call_impl" in state
-    )
-
-
-def has_backward_hooks(module: nn.Module) -> bool:
-    """Say whether each call of the module sets up a hook for its own backward pass."""
-    return bool(module._backward_hooks or module._backward_pre_hooks)
 
 
 def _stack(module: Any, store: Any, call: Call, weights: Any = None) -> Stack | None:

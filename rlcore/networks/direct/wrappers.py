@@ -5,70 +5,21 @@ Only exactly known types are run here. A subclass, a hook, a safe spec or an opt
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torchrl import modules as rl
 
 from rlcore.batch.keys import Key
+from rlcore.internals import is_untouched
 from rlcore.networks.call import Call
 from rlcore.networks.direct import layers
-from rlcore.networks.known import MEMORIES, POLICIES, Q_HEADS, SEQUENCES, WRAPPERS
+from rlcore.networks.known import MEMORIES, Q_HEADS, SEQUENCES, WRAPPERS
 from rlcore.networks.scope import Scope
+from rlcore.networks.stock import is_simple_wrapper, members
 from rlcore.networks.weights.members import Member
 from rlcore.networks.weights.slots import child_of
-from rlcore.networks.weights.structure import DECLARATION
-
-
-def _is_simple_wrapper(module: Any) -> bool:
-    state = module.__dict__  # An option that has gone from there reads as one that is set.
-    return (
-        type(module) in WRAPPERS
-        and layers.is_untouched(module)
-        and state.get("inplace") is True
-        and state.get("_kwargs", True) is None
-        and state.get("method", True) is None
-        and not state.get("method_kwargs", True)
-        and not state.get("_get_kwargs", True)
-    )
-
-
-def listed(module: Any, store: nn.Module | None) -> list[Member] | None:
-    """Return the members of a sequence whose options leave it to run them in turn."""
-    state = module.__dict__
-    if state.get("partial_tolerant", True) or getattr(module, "_select_before_return", True):
-        return None
-    if state.get("inplace", False) not in (None, True):
-        return None
-    holder = module._modules["module"]
-    part = child_of(store, "module", holder)
-    return [(member, child_of(part, name, member)) for name, member in holder._modules.items()]
-
-
-def members(module: Any, store: nn.Module | None) -> list[Member] | None:
-    """Return the members of a module that does no more than run them in turn, or ``None``."""
-    return listed(module, store) if type(module) in SEQUENCES and layers.is_untouched(module) else None
-
-
-def stages(module: Any, store: nn.Module | None, opens_declared: bool = False) -> list[Member]:
-    """Return the modules that a network runs in turn, with nested sequences opened."""
-    found = (
-        listed(module, store)
-        if acts_as_its_members(module) and (opens_declared or DECLARATION not in vars(module))
-        else None
-    )
-    return (
-        [(module, store)] if found is None else [stage for member in found for stage in stages(*member, opens_declared)]
-    )
-
-
-def essence(module: Any) -> Hashable:
-    """Return all that decides what a stage does: the stage, or for a plain wrapper its keys and what it wraps."""
-    if _is_simple_wrapper(module) and "module" in module._modules and module.out_keys == module.out_keys_source:
-        return module._modules["module"], tuple(module.in_keys), tuple(module.out_keys)
-    return cast(Hashable, module)
 
 
 def inner(module: Any, store: nn.Module | None) -> Member:
@@ -82,15 +33,15 @@ def run(module: Any, store: nn.Module | None, scope: Scope, call: Call, wanted: 
     kind, values = type(module), scope.values
     if kind in WRAPPERS:
         inputs = [values.get(key) for key in module.in_keys]
-        if not _is_simple_wrapper(module) or not all(isinstance(value, Tensor) for value in inputs):
+        if not is_simple_wrapper(module) or not all(isinstance(value, Tensor) for value in inputs):
             return False
         if module.out_keys != module.out_keys_source:
             return False
         scope.record(layers.run(*inner(module, store), inputs, call), module.out_keys)
         return True
-    if kind in Q_HEADS and wanted == module.in_keys[0] and layers.is_untouched(module):
+    if kind in Q_HEADS and wanted == module.in_keys[0] and is_untouched(module):
         return _mask_values(module, scope)
-    return kind in MEMORIES and call.in_runs and layers.is_untouched(module) and _remember(module, scope, call)
+    return kind in MEMORIES and call.in_runs and is_untouched(module) and _remember(module, scope, call)
 
 
 def _mask_values(module: Any, scope: Scope) -> bool:
@@ -131,30 +82,8 @@ def sole_wrapper(module: Any, store: nn.Module | None, wanted: Key) -> Member | 
         found = members(module, store)
         if found is None or len(found) != 2 or type(found[1][0]) is not rl.QValueModule:
             return None
-        if found[1][0].in_keys != [wanted] or not layers.is_untouched(found[1][0]):
+        if found[1][0].in_keys != [wanted] or not is_untouched(found[1][0]):
             return None
         module, store = found[0]
-    is_sole = _is_simple_wrapper(module) and module.out_keys == [wanted] == module.out_keys_source
+    is_sole = is_simple_wrapper(module) and module.out_keys == [wanted] == module.out_keys_source
     return (module, store) if is_sole else None
-
-
-def acts_as_its_members(module: Any) -> bool:
-    """Say whether a policy, of any subclass, keeps the ways of the sequences that this file knows."""
-    kind = type(module)
-    if not isinstance(module, SEQUENCES):
-        return False
-    if kind in SEQUENCES or kind in POLICIES:
-        return layers.is_untouched(module) and "get_dist" not in module.__dict__
-    methods = ("forward", "get_dist", "get_dist_params", "build_dist_from_params")
-    kept = any(
-        all(getattr(kind, m, None) is getattr(known, m, None) for m in methods) for known in SEQUENCES + POLICIES
-    )
-    return kept and layers.is_untouched(module) and "get_dist" not in module.__dict__
-
-
-def has_ways_of_its_own(policy: Any) -> bool:
-    """Say whether a policy acts through hooks or a ``forward`` that the ``get_dist`` which it inherits would miss."""
-    ask = getattr(type(policy), "get_dist", None)
-    if "get_dist" in policy.__dict__ or ask not in (None, *[kind.get_dist for kind in POLICIES]):
-        return False
-    return not layers.is_untouched(policy) or not any(type(policy).forward is kind.forward for kind in POLICIES)

@@ -15,6 +15,7 @@ from torchrl.modules.distributions.discrete import LLMMaskedCategorical, Reparam
 from rlcore.functional.host import is_readable
 from rlcore.functional.policy import noise_like, normal_kl, normal_log_prob, with_gumbel_noise
 from rlcore.functional.shapes import InputError, action_index, fit_flag, sum_to, widen
+from rlcore.internals import listed_legal_actions
 
 _HALF_LOG_TAU = 0.5 * math.log(2 * math.pi)
 # A stand-in for a logit of -inf: its probability is exactly zero, and products with it cannot overflow.
@@ -140,10 +141,11 @@ class Choice(Head):
 def _dense_logits(distribution: Any) -> Tensor:
     """Return a logit for every action, also where the mask is a list of the legal ones."""
     logits: Tensor = distribution.logits
-    if not getattr(distribution, "_sparse_mask", False):
+    legal = listed_legal_actions(distribution)
+    if legal is None:
         return logits
     count = distribution.num_samples
-    index = distribution._mask.clamp(0, count - 1)  # Padding in the list has no probability.
+    index = legal.clamp(0, count - 1)  # Padding in the list has no probability.
     listed = widen(logits).exp()
     probs = listed.new_zeros(*listed.shape[:-1], count).scatter_add(-1, index, listed)
     return probs.masked_fill(probs == 0, 1).log().masked_fill(probs == 0, -torch.inf)
@@ -323,6 +325,6 @@ def wrap(distribution: Any) -> Head:
     if normal is not None:
         return Gaussian(normal.loc, normal.scale, len(distribution.event_shape), (-1, 1))
     is_relaxed = getattr(distribution, "grad_method", None) is ReparamGradientStrategy.RelaxedOneHot
-    if type(distribution) in CATEGORICAL + ONE_HOT and not (is_relaxed or getattr(distribution, "_sparse_mask", False)):
+    if type(distribution) in CATEGORICAL + ONE_HOT and not is_relaxed and listed_legal_actions(distribution) is None:
         return Head(distribution).closed_form()
     return Choice(distribution) if isinstance(distribution, D.Categorical) else Head(distribution)

@@ -12,9 +12,10 @@ from torch import Tensor, nn
 from rlcore.batch.errors import show
 from rlcore.batch.keys import Key, is_under, join, normalise, parts
 from rlcore.functional.shapes import InputError
+from rlcore.networks import stock
 from rlcore.networks.call import Call
 from rlcore.networks.calling import run_module, samplers
-from rlcore.networks.direct import closed_forms, wrappers
+from rlcore.networks.direct import closed_forms
 from rlcore.networks.policies import distributions
 from rlcore.networks.policies.distributions import Head
 from rlcore.networks.scope import Scope
@@ -66,7 +67,7 @@ class Walk:
     """
 
     def __init__(self, module: Any, store: nn.Module | None, draws: bool) -> None:
-        self.draws, self.steps = draws, wrappers.stages(module, store, opens_declared=True)
+        self.draws, self.steps = draws, stock.stages(module, store, opens_declared=True)
         while self.steps and not isinstance(self.steps[-1][0], ProbabilisticTensorDictModule):
             if samplers(self.steps.pop()[0]):
                 self.steps = []
@@ -126,7 +127,7 @@ class Whole:
     def __init__(self, name: str, module: Any) -> None:
         self.name, self.module, self.samplers = name, module, samplers(module)
         self.read_samples: list[Key] = []
-        self.is_called = bool(self.samplers) and wrappers.has_ways_of_its_own(module)
+        self.is_called = bool(self.samplers) and stock.has_ways_of_its_own(module)
         self.has_parameters = self.is_called or hasattr(module, "get_dist_params")
         if not (self.is_called or hasattr(module, "get_dist")):
             raise TypeError(f"{name} has no get_dist. Build it with ProbabilisticActor.")

@@ -15,8 +15,8 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map
 
+from rlcore.internals import pytree
 from rlcore.networks.call import Call
 from rlcore.networks.sequences.trials import Trial, changed
 
@@ -40,12 +40,12 @@ class _Sequence:
 
     def branch(self, layer: Any, x: Tensor, hx: Any = None) -> Any:
         time = _time_dim(layer, x)
-        first = tree_map(torch.zeros_like, self.states[0]) if hx is None else hx
+        first = pytree.tree_map(torch.zeros_like, self.states[0]) if hx is None else hx
         # Each step is a sequence of its own, and all are one batch.
-        states = tree_map(lambda *parts: torch.stack(parts, 1).flatten(1, -2), first, *self.states[:-1])
+        states = pytree.tree_map(lambda *parts: torch.stack(parts, 1).flatten(1, -2), first, *self.states[:-1])
         steps = x.movedim(time, 0)
         output, last = type(layer).forward(layer, steps.flatten(0, -2).unsqueeze(int(layer.batch_first)), states)
-        last = tree_map(lambda one: one.unflatten(1, steps.shape[:-1])[:, -1], last)
+        last = pytree.tree_map(lambda one: one.unflatten(1, steps.shape[:-1])[:, -1], last)
         return output.reshape(*steps.shape[:-1], -1).movedim(0, time).contiguous(), last
 
 
@@ -61,7 +61,9 @@ class _Loop:
         return type(layer).forward(layer, x, hx)
 
     def branch(self, layer: Any, x: Tensor, hx: Any = None) -> Any:
-        if self.returned and list(map(id, tree_leaves(hx))) != list(map(id, tree_leaves(self.returned[-1]))):
+        if self.returned and list(map(id, pytree.tree_leaves(hx))) != list(
+            map(id, pytree.tree_leaves(self.returned[-1]))
+        ):
             raise ValueError("the network changes its recurrent layer's state between two steps")
         result = type(layer).forward(layer, x, self.states[len(self.returned)] if self.returned else hx)
         self.returned.append(result[1] if isinstance(layer, nn.RNNBase) else result)

@@ -11,9 +11,8 @@ from torch import nn
 from rlcore.batch.errors import check_choice
 from rlcore.batch.keys import Key, is_under
 from rlcore.functional.shapes import InputError
-from rlcore.networks import known
+from rlcore.networks import known, stock
 from rlcore.networks.calling import state_keys
-from rlcore.networks.direct import wrappers
 from rlcore.networks.sequences.sequence_call import ACTING, RUNS_AND_STEPS, Arrangement
 from rlcore.networks.weights.structure import DECLARATION, note_declaration
 
@@ -121,7 +120,7 @@ def known_behaviour(module: Any) -> Behaviour | None:
     memories = _memories(module)
     if memories is None:
         return None
-    states, stages = state_keys(module), [stage for stage, _ in wrappers.stages(module, None)]
+    states, stages = state_keys(module), [stage for stage, _ in stock.stages(module, None)]
     owned = [key for stage in stages if _memories(stage) for key in state_keys(stage)]
     if sorted(map(str, owned)) != sorted(map(str, states)) and states:  # No one stage carries each state along.
         memories.append("step")

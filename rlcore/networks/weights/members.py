@@ -18,8 +18,9 @@ from torchrl.modules import MultiAgentNetBase
 
 from rlcore.batch.keys import Key
 from rlcore.functional.shapes import InputError
+from rlcore.internals import children
 from rlcore.networks.weights.mirrors import Mirroring, is_mirror, mend_copy, singular_vectors
-from rlcore.networks.weights.slots import KINDS, Slot, children, is_unbuilt, paired, slots, tensor_at
+from rlcore.networks.weights.slots import KINDS, Slot, is_unbuilt, paired, slots, tensor_at
 from rlcore.networks.weights.structure import Structure
 
 # A module to call, and the mirror whose tensors it computes with; ``None`` stands for its own.

@@ -18,13 +18,22 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torchrl.modules import MultiAgentNetBase
 
 from rlcore.batch.entries import tensors_of
+from rlcore.internals import (
+    CALL_HOOKS,
+    CHILDREN,
+    COMPILED_CALL,
+    TEAM_TEMPLATE,
+    children,
+    forward_hooks,
+    own_lazy_loading,
+    spectral_vectors,
+)
 from rlcore.networks.weights import strays
 from rlcore.networks.weights.replicas import Changes, Replica
-from rlcore.networks.weights.slots import KINDS, children, swapped_while_tracing
+from rlcore.networks.weights.slots import KINDS, swapped_while_tracing
 
 # Given a tensor to mirror and what an earlier mirror held in its place, returns the new mirror's tensor.
 Make = Callable[[Tensor, Tensor | None], Tensor]
-_CALL_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
 class _Redirect:
@@ -51,7 +60,7 @@ def is_mirror(module: nn.Module) -> bool:
 def mend_copy(module: nn.Module) -> None:
     """A copied team network with ``use_td_params=False`` computes with clones of its parameters: undo that."""
     for layer in module.modules():
-        used, holder = layer.__dict__.get("params"), layer._modules.get("_empty_net")
+        used, holder = layer.__dict__.get("params"), children(layer).get(TEAM_TEMPLATE)
         if isinstance(layer, MultiAgentNetBase) and isinstance(used, TensorDict) and holder is not None:
             own = TensorDict.from_module(holder)
             own.batch_size = used.batch_size
@@ -61,13 +70,13 @@ def mend_copy(module: nn.Module) -> None:
 def singular_vectors(mirror: Any, weight: Tensor) -> list[tuple[int, Tensor, Tensor]]:
     """Return the dimension of outputs and the two vectors of each spectral norm of a mirror's weight."""
     hooks = (
-        [one for one in vars(mirror)["forward"].module._forward_pre_hooks.values() if isinstance(one, SpectralNorm)]
+        [one for one in forward_hooks(vars(mirror)["forward"].module) if isinstance(one, SpectralNorm)]
         if "forward" in vars(mirror)
         else []
     )
     by_hook = [one for one in hooks if getattr(mirror, f"{one.name}_orig") is weight]
     found = [(one.dim, getattr(mirror, f"{one.name}_u"), getattr(mirror, f"{one.name}_v")) for one in by_hook]
-    return found + [(one.dim, one._u, one._v) for one in mirror.children() if "_u" in one._buffers]
+    return found + [(one.dim, *vectors) for one in mirror.children() if (vectors := spectral_vectors(one))]
 
 
 class Mirroring:
@@ -118,8 +127,8 @@ class Mirroring:
         state = mirror.__dict__
         if not scripted:
             state.update({name: _own(value) for name, value in module.__dict__.items()})
-        state.update({name: type(state[name])() for name in _CALL_HOOKS}, forward=_Redirect(module, mirror))
-        state.pop("_compiled_call_impl", None)
+        state.update({name: type(state[name])() for name in CALL_HOOKS}, forward=_Redirect(module, mirror))
+        state.pop(COMPILED_CALL, None)
         is_replaced = (
             self._forgets_replaced
             and old is not None
@@ -128,10 +137,10 @@ class Mirroring:
         for kind in KINDS:
             kept = {} if old is None or is_replaced else dict(getattr(old, kind).items())
             state[kind] = {name: self._tensor(x, kept.get(name)) for name, x in getattr(weights, kind).items()}
-        before = {} if old is None else old._modules
-        state["_modules"] = {
+        before = {} if old is None else children(old)
+        state[CHILDREN] = {
             name: None if child is None else self(child, children(weights)[name], before.get(name))
-            for name, child in module._modules.items()
+            for name, child in children(module).items()
         }
         if old is not None:
             state["training"] = old.training
@@ -139,8 +148,7 @@ class Mirroring:
             if isinstance(value, nn.Module) and not scripted:
                 state[name] = self._view(value, dict(zip(_tree(module), _tree(mirror), strict=True)))
         if isinstance(module, LazyModuleMixin):
-            state["_load_state_dict_pre_hooks"].clear()
-            mirror._register_load_state_dict_pre_hook(mirror._lazy_load_hook)
+            own_lazy_loading(mirror)
 
     def _view(self, module: nn.Module, mirrors: dict[nn.Module, nn.Module]) -> nn.Module:
         """Return a module that is not registered, with the mirrors in place of the registered ones in it."""
@@ -148,14 +156,14 @@ class Mirroring:
             return mirrors.get(module, module)
         view = object.__new__(type(module))
         view.__dict__.update(module.__dict__)
-        view.__dict__["_modules"] = {
-            name: None if part is None else self._view(part, mirrors) for name, part in module._modules.items()
+        view.__dict__[CHILDREN] = {
+            name: None if part is None else self._view(part, mirrors) for name, part in children(module).items()
         }
         return view
 
 
 def _tree(module: nn.Module) -> list[nn.Module]:
-    below = [part for child in module._modules.values() if child is not None for part in _tree(child)]
+    below = [part for child in children(module).values() if child is not None for part in _tree(child)]
     return below if isinstance(module, TensorDictParams) else [module, *below]
 
 

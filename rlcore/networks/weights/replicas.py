@@ -25,16 +25,33 @@ from torch import Tensor, nn
 from torchrl.modules import MultiAgentNetBase
 
 from rlcore.functional.host import is_traced
-from rlcore.networks.weights.slots import Choice, caches_weights, is_library
+from rlcore.internals import (
+    BUFFERS,
+    CALL_HOOKS,
+    CHILDREN,
+    COMPILED_CALL,
+    PARAMETERS,
+    PARAMS_ENTRIES,
+    RNN_REFERENCES,
+    TEAM_TEMPLATE,
+    UNCOMPILED,
+    buffers_of,
+    caches_weights,
+    children,
+    memory_of,
+    parameters_of,
+    relist_rnn_weights,
+    shallow_script_copy,
+)
+from rlcore.networks.weights.slots import Choice, is_library
 
 T = TypeVar("T")
 Forward: TypeAlias = Callable[..., Any]  # Takes the place of a layer's ``forward``, and gets the layer first.
-_HOOKS = frozenset(("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"))
-_MACHINERY = frozenset(vars(nn.Module())) | {"_compiled_call_impl", "_param_td", "_flat_weight_refs"}
+_MACHINERY = frozenset(vars(nn.Module())) | {COMPILED_CALL, PARAMS_ENTRIES, RNN_REFERENCES}
 _PLAIN = frozenset((type(None), bool, int, float, str, bytes, torch.Size, torch.dtype, torch.device, type))
 _BARE = (nn.Linear(1, 1, device="meta"), nn.ReLU(), nn.Tanh(), nn.ELU())
 _BARE_SIZES: dict[type, int] = {type(one): len(vars(one)) for one in _BARE}
-_hooks_in = operator.itemgetter(*_HOOKS)
+_hooks_in = operator.itemgetter(*CALL_HOOKS)
 _SWAPPING = threading.RLock()
 
 
@@ -142,30 +159,30 @@ class Replica:
         changes, traits = self.changes, _traits(module.__class__)
         if traits.is_script:
             return self._script(module, holder, is_registered)
-        layer: Any = object.__new__(_uncached(module) if "parametrizations" in module._modules else traits.copied_as)
+        layer: Any = object.__new__(_uncached(module) if "parametrizations" in children(module) else traits.copied_as)
         self._made[id(module)] = layer
         state = layer.__dict__
         state.update(module.__dict__)
-        state.pop("_compiled_call_impl", None)  # It is bound to the original.
+        state.pop(COMPILED_CALL, None)  # It is bound to the original.
         weight, buffer = (changes.weight, changes.buffer) if is_registered else (self._known, self._known)
-        own = state["_parameters"]
-        state["_parameters"] = self._tensors(own, holder._parameters, weight) if own else {}
-        if state["_buffers"] or changes.is_apart:
-            buffers = self._tensors(module._buffers, holder._buffers, buffer)
+        own = state[PARAMETERS]
+        state[PARAMETERS] = self._tensors(own, parameters_of(holder), weight) if own else {}
+        if state[BUFFERS] or changes.is_apart:
+            buffers = self._tensors(buffers_of(module), buffers_of(holder), buffer)
             # A call may assign a buffer anew, and its holder must then have it.
-            state["_buffers"] = holder._buffers if buffer is None and not changes.is_apart else buffers
+            state[BUFFERS] = buffers_of(holder) if buffer is None and not changes.is_apart else buffers
         if changes.evaluates and id(module) in changes.evaluates:
             state["training"] = False
         if changes.forwards and module in changes.forwards:
             state["forward"] = functools.partial(_with_layer, changes.forwards[module], weakref.ref(layer))
         self._layers.append((module, layer))
-        has_template = traits.is_team and "params" in module._modules
-        children = state["_modules"] = {}
-        for name, child in module._modules.items():
-            if has_template and name == "_empty_net":
-                children[name] = self._template(child)
+        has_template = traits.is_team and "params" in children(module)
+        parts = state[CHILDREN] = {}
+        for name, child in children(module).items():
+            if has_template and name == TEAM_TEMPLATE:
+                parts[name] = self._template(child)
             else:
-                children[name] = None if child is None else self._layer(child, holder._modules[name], is_registered)
+                parts[name] = None if child is None else self._layer(child, children(holder)[name], is_registered)
         return layer
 
     def _template(self, module: Any) -> Any:
@@ -173,9 +190,9 @@ class Replica:
         layer = self._made[id(module)] = object.__new__(type(module))
         state = layer.__dict__
         state.update(module.__dict__)
-        for kind in ("_parameters", "_buffers"):
+        for kind in (PARAMETERS, BUFFERS):
             state[kind] = {name: None for name, x in list(state[kind].items()) if x is None}
-        state["_modules"] = {name: self._template(child) for name, child in module._modules.items()}
+        state[CHILDREN] = {name: self._template(child) for name, child in children(module).items()}
         state["training"] = state["training"] and id(module) not in self.changes.evaluates
         if module in self.changes.forwards:
             state["forward"] = functools.partial(_with_layer, self.changes.forwards[module], weakref.ref(layer))
@@ -184,11 +201,11 @@ class Replica:
 
     def _script(self, module: Any, holder: Any, is_registered: bool) -> Any:
         changes = self.changes
-        layer = self._made[id(module)] = module._replicate_for_data_parallel()
+        layer = self._made[id(module)] = shallow_script_copy(module)
         self._scripted.append((module, layer))
-        for name, child in module._modules.items():
-            setattr(layer, name, self._layer(child, holder._modules[name], is_registered))
-        for kind, choice in (("_parameters", changes.weight), ("_buffers", changes.buffer)):
+        for name, child in children(module).items():
+            setattr(layer, name, self._layer(child, children(holder)[name], is_registered))
+        for kind, choice in ((PARAMETERS, changes.weight), (BUFFERS, changes.buffer)):
             own, held = (dict(getattr(one, kind).items()) for one in (module, holder))
             for name, tensor in self._tensors(own, held, choice if is_registered else self._known).items():
                 setattr(layer, name, tensor)
@@ -222,21 +239,20 @@ class Replica:
         for name in state.keys() - _MACHINERY:
             if type(state[name]) not in _PLAIN and not (name == "forward" and module in self.changes.forwards):
                 state[name] = self._mapped(state[name], is_foreign)
-        if "_flat_weight_refs" in state and is_traced():  # On CUDA it would move its weights into a new buffer.
-            state["_flat_weight_refs"] = [None] * len(state["_flat_weight_refs"])
-            state["_flat_weights"] = [getattr(layer, name, None) for name in state["_flat_weights_names"]]
-        for name in _HOOKS:
+        if RNN_REFERENCES in state and is_traced():
+            relist_rnn_weights(layer)
+        for name in CALL_HOOKS:
             if state[name]:
                 state[name] = OrderedDict((key, self._mapped(hook)) for key, hook in state[name].items())
-        for name, child in module._modules.items():
+        for name, child in children(module).items():
             if _traits(child.__class__).is_tensordict:  # An attribute hides a child of its name.
                 state[name] = self._entries(child)
-            elif name == "_orig_mod":  # What torch.compile made of it calls the original.
-                state["forward"] = state["_modules"][name]
-        if is_team and "params" in module._modules:
+            elif name == UNCOMPILED:  # What torch.compile made of it calls the original.
+                state["forward"] = state[CHILDREN][name]
+        if is_team and "params" in children(module):
             for path, tensor in state["params"].items(True, True):
                 *inner, name = (path,) if isinstance(path, str) else path
-                vars(layer._empty_net.get_submodule(".".join(inner)))[name] = tensor
+                vars(children(layer)[TEAM_TEMPLATE].get_submodule(".".join(inner)))[name] = tensor
 
     def _entries(self, entries: TensorDictBase) -> TensorDictBase:
         before = dict(entries.items(True, True))
@@ -311,11 +327,6 @@ def _copied(value: T, memo: dict[int, Any]) -> T:
         return value
     vars(made).update({name: _copied(one, memo) for name, one in vars(value).items()})
     return made
-
-
-def memory_of(tensor: Tensor) -> int:
-    """Return a number that the tensors which use one block of memory have in common."""
-    return tensor.untyped_storage()._cdata if tensor.layout is torch.strided else id(tensor)
 
 
 def shares_memory(first: Tensor, second: Tensor) -> bool:

@@ -5,38 +5,18 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Collection, Iterator
-from typing import Any, Literal, cast
+from typing import Any
 
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
-from torch.nn.utils import parametrize
 
-Kind = Literal["_parameters", "_buffers"]
-KINDS: tuple[Kind, Kind] = ("_parameters", "_buffers")
+from rlcore.internals import BUFFERS, PARAMETERS, PARAMS_ENTRIES, Kind, children
+
+KINDS: tuple[Kind, Kind] = (PARAMETERS, BUFFERS)
 Slot = tuple[nn.Module, Kind, str]  # unlike the tensor in it, a slot survives .to()
 Choice = Callable[[Tensor], Tensor]
 _LIBRARIES = ("torch", "tensordict", "torchrl", "rlcore")
-
-
-def children(module: nn.Module) -> dict[str, Any]:
-    """Return a module's children by name. Unlike ``named_children``, it lists a repeated one each time."""
-    return module._modules
-
-
-def buffers_of(module: nn.Module) -> dict[str, Tensor | None]:
-    """Return the dict in which a module keeps its own buffers."""
-    return module._buffers
-
-
-def parameters_of(module: nn.Module) -> dict[str, Tensor | None]:
-    """Return the dict in which a module keeps its own parameters."""
-    return cast("dict[str, Tensor | None]", module._parameters)
-
-
-def convert_tensors(module: nn.Module, function: Choice, recurse: bool = True, as_overridden: bool = False) -> None:
-    """Do to a module's tensors what ``.to()`` does: by torch's own code, or ``as_overridden`` by its class's."""
-    (type(module) if as_overridden else nn.Module)._apply(module, function, recurse)
 
 
 def slots(module: nn.Module) -> list[Slot]:
@@ -56,11 +36,6 @@ def tensor_at(slot: Slot) -> Tensor:
     return tensor
 
 
-def version_of(tensor: Tensor) -> int:
-    """Return how often a tensor was changed in place, as far as torch counts that."""
-    return 0 if tensor.is_inference() else tensor._version
-
-
 def put(slot: Slot, tensor: Tensor) -> None:
     """Fill a slot."""
     getattr(slot[0], slot[1])[slot[2]] = tensor
@@ -75,14 +50,14 @@ def child_of(store: nn.Module | None, name: str, child: nn.Module) -> nn.Module 
     """Return the part of a store that holds a child's tensors; ``None`` if they are the child's own."""
     if store is None:
         return None
-    found = store._modules[name]
+    found = children(store)[name]
     return None if found is child else found
 
 
 def paired(module: nn.Module, store: nn.Module | None) -> list[tuple[nn.Module, nn.Module | None]]:
     """Return each submodule with the part of the store that belongs to it."""
     pairs = [(module, store)]
-    for name, child in module._modules.items():
+    for name, child in children(module).items():
         if child is not None:
             pairs += paired(child, child_of(store, name, child))
     return pairs
@@ -92,11 +67,6 @@ def paired(module: nn.Module, store: nn.Module | None) -> list[tuple[nn.Module, 
 def is_library(module_name: str) -> bool:
     """Say whether a Python module belongs to torch, tensordict, torchrl or rlcore."""
     return module_name.partition(".")[0] in _LIBRARIES
-
-
-def caches_weights() -> bool:
-    """Say whether ``parametrize.cached()`` is in force."""
-    return bool(parametrize._cache_enabled)
 
 
 @contextlib.contextmanager
@@ -132,11 +102,11 @@ def swapped_while_tracing(
                         chosen.append((own, holder[name]))
     for layer in done:
         state = layer.__dict__
-        for name, value in [*state.items(), *layer._modules.items()]:
+        for name, value in [*state.items(), *children(layer).items()]:
             if isinstance(value, Tensor):  # A hook may derive it from the other tensors, so it is restored either way.
                 undo.append((state, name, value))
                 state[name] = other(value)
-            elif isinstance(value, TensorDictBase) and name != "_param_td":
+            elif isinstance(value, TensorDictBase) and name != PARAMS_ENTRIES:
                 undo += [(state, name, value)] if name in state else []
                 shadows += [] if name in state else [(state, name)]
                 state[name] = TensorDict({key: other(x) for key, x in value.items(True, True)}, value.batch_size)

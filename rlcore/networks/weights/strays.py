@@ -12,15 +12,14 @@ from typing import Any, TypeAlias, TypeVar
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 from torch.utils import checkpoint
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from rlcore.functional.host import note_one_off
 from rlcore.functional.shapes import InputError
+from rlcore.internals import DispatchMode, base_of, memory_of, pytree
 from rlcore.networks.kept_graphs import trained_by
 from rlcore.networks.side_effects import same_noise
-from rlcore.networks.weights.replicas import Replica, memory_of
+from rlcore.networks.weights.replicas import Replica
 
 T = TypeVar("T")
 Use: TypeAlias = Callable[..., T]  # Takes a replica and some arguments, and calls a part of it.
@@ -36,7 +35,7 @@ def _checkpoints() -> int:
     return sum(frame.f_globals is vars(checkpoint) for frame, _ in traceback.walk_stack(None))
 
 
-class _Watch(TorchDispatchMode):
+class _Watch(DispatchMode):
     """Notes the operators that get one of some tensors, or a view of one, and gives them a copy instead."""
 
     supports_higher_order_operators = True
@@ -55,7 +54,7 @@ class _Watch(TorchDispatchMode):
         self.in_checkpoint = False
 
     def _checked(self, x: Tensor) -> Tensor:
-        source = self._tensors.get(id(x), self._tensors.get(id(x._base)) if x.requires_grad else None)
+        source = self._tensors.get(id(x), self._tensors.get(id(base_of(x))) if x.requires_grad else None)
         source = self._memory.get(memory_of(x)) if source is None else source
         if source is None:
             return x

@@ -11,6 +11,8 @@ from torch.nn.parameter import is_lazy
 from torch.utils.hooks import RemovableHandle
 from torchrl.modules import MultiAgentNetBase
 
+from rlcore.internals import TEAM_TEMPLATE, buffers_of, children, forward_hooks, parameters_of
+
 DECLARATION = "declared_memory"  # the attribute in which a module keeps it
 
 
@@ -32,8 +34,8 @@ class Structure:
         self._handles, self._everything = RemovableHandle.next_id, self._layers
         self._additions = self._look_at_additions()
         # A team's network puts its weights into a template while it runs, as it may in another thread now.
-        teams = [one for one in self._layers if isinstance(one, MultiAgentNetBase) and "params" in one._modules]
-        templates = {id(layer) for team in teams for layer in team._empty_net.modules()}
+        teams = [one for one in self._layers if isinstance(one, MultiAgentNetBase) and "params" in children(one)]
+        templates = {id(layer) for team in teams for layer in children(team)[TEAM_TEMPLATE].modules()}
         self._layers = [layer for layer in self._layers if id(layer) not in templates]
         self._parts = self._look()
         parameters = [part for part in self._parts if isinstance(part, Tensor)]
@@ -43,15 +45,15 @@ class Structure:
     def _look(self) -> list[Any]:
         parts: list[Any] = []
         for layer in self._layers:
-            parts += layer._modules.values()
-            parts += layer._parameters.values()
+            parts += children(layer).values()
+            parts += parameters_of(layer).values()
         return parts
 
     def _look_at_additions(self) -> list[object]:
-        return [(*one._forward_hooks, *one._forward_pre_hooks, vars(one).get(DECLARATION)) for one in self._everything]
+        return [(*forward_hooks(one), vars(one).get(DECLARATION)) for one in self._everything]
 
     def _look_at_forms(self) -> list[Any]:
-        buffers = [buffer for layer in self._layers if layer._buffers for buffer in layer._buffers.values()]
+        buffers = [buffer for layer in self._layers for buffer in buffers_of(layer).values()]
         return [_form(tensor) for tensor in self._watched + buffers]
 
     def is_current(self, modules: Sequence[nn.Module]) -> bool:

@@ -98,7 +98,7 @@ class A2CLoss(LossModule):
         self.entropy_bonus, self.samples_mc_entropy = entropy_bonus and entropy_coeff != 0, samples_mc_entropy
         self.entropy_coeff_by_head = add_entropy_coeff(self, entropy_coeff)
         if entropy_bonus and entropy_coeff == 0:  # As in TorchRL, 0 leaves the entropy out.
-            self._attribute_router.switches["entropy_coeff"] = "entropy_bonus"
+            self.coefficient_set.switches["entropy_coeff"] = "entropy_bonus"
         self.add_coefficients(critic_coeff=None if critic is None else critic_coeff, clip_value=clip_value or None)
 
     def compute(self, step: Transitions) -> Outputs:

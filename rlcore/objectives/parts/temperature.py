@@ -17,9 +17,9 @@ from rlcore.core.terms import Batch, step_of
 from rlcore.functional.host import is_traced
 from rlcore.functional.reduction import Reducer
 from rlcore.functional.shapes import InputError
+from rlcore.internals import buffers_of
 from rlcore.networks.policies.actions import Spec
 from rlcore.networks.policies.specs import action_size
-from rlcore.networks.weights.slots import buffers_of
 from rlcore.objectives.common import LossModule
 
 TargetEntropy: TypeAlias = Literal["auto"] | float

@@ -26,11 +26,11 @@ from rlcore.core.placement import Placement
 from rlcore.core.protocol import Learns
 from rlcore.core.reader import BatchReader, default_log_prob_key
 from rlcore.functional.shapes import InputError, expand, widen
+from rlcore.internals import convert_tensors
 from rlcore.networks.calling import reads
 from rlcore.networks.declared import NetworkDeclarations
 from rlcore.networks.network import Network
 from rlcore.networks.weights.members import Members
-from rlcore.networks.weights.slots import convert_tensors
 from rlcore.objectives.value.critic import Params, in_chunks, next_values, same_tensors
 from rlcore.objectives.value.trace import Supplier, Trace
 

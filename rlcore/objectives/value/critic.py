@@ -7,13 +7,14 @@ from typing import Any, TypeAlias
 
 import torch
 from tensordict import TensorDictBase
-from torch import Tensor, nn
+from torch import Tensor
 
 from rlcore.batch.entries import tensors_of
 from rlcore.batch.keys import Key
 from rlcore.batch.transitions import Frame, Transitions
 from rlcore.functional.host import is_traced
 from rlcore.functional.shapes import any_to, resolve_dim
+from rlcore.internals import Dropout
 from rlcore.networks.calling import reads
 from rlcore.networks.network import Network
 
@@ -76,7 +77,7 @@ def next_values(network: Network, evaluate: Evaluate, step: Transitions, value: 
 def _differs_from_following(network: Network, step: Transitions) -> Tensor | None:
     """Flag the steps whose next inputs are not the following step's inputs; ``None`` if none can be reused."""
     module = network.module
-    noisy = any(isinstance(layer, nn.modules.dropout._DropoutNd) and layer.training for layer in module.modules())
+    noisy = any(isinstance(layer, Dropout) and layer.training for layer in module.modules())
     if is_traced() or noisy or network.facts.suppliers or not network.behaviour(step.now).is_pointwise:
         return None
     dim, fresh = step.time_dim, None

@@ -11,8 +11,8 @@ from rlcore.compat.types import is_in_peer_style
 from rlcore.core.coefficients import FACTORS
 from rlcore.core.protocol import Loss, as_module
 from rlcore.functional.shapes import InputError
+from rlcore.internals import buffers_of, children, parameters_of
 from rlcore.networks.policy import policy_keys
-from rlcore.networks.weights.slots import buffers_of, children, parameters_of
 from rlcore.objectives.value import registry
 from rlcore.objectives.value.base import ValueEstimatorBase
 
