@@ -7,6 +7,7 @@ from rlcore.batch.episodes import pad_episodes
 from rlcore.batch.spans import join_turns, n_step
 from rlcore.batch.transitions import Transitions
 from rlcore.check.findings import Finding
+from rlcore.compat.patch import patch_torchrl
 from rlcore.core.coefficients import Coefficient
 from rlcore.core.terms import term
 from rlcore.distributed.wrapper import distribute
@@ -14,7 +15,6 @@ from rlcore.networks.direct.trust import set_direct_calls
 from rlcore.networks.sequences.memory import declare_memory
 from rlcore.objectives import CombinedLoss, LossModule
 from rlcore.objectives.multiagent.happo import take_turns
-from rlcore.patch import patch_torchrl
 from rlcore.training.checkpoint import CheckpointError
 from rlcore.training.export import export_policy, load_policy
 from rlcore.training.learner import Learner, NonFiniteGradientError
