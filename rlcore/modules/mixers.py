@@ -1,0 +1,65 @@
+"""Mixers, which make a team's value of its agents'."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from rlcore.modules.layers import Device, flattened, mlp
+
+
+class QPLEXMixer(nn.Module):
+    """The duplex duelling mixer (Wang et al., 2021)::
+
+        Q = sum_i (w_i(s) Q_i + b_i(s)) + sum_i (lambda_i(s, a) - 1) w_i(s) A_i
+        lambda_i(s, a) = scale sum_k sigmoid(f_ik(s, a)) sigmoid(g_ik(s)) |h_k(s)|
+
+    ``w`` and ``lambda`` are positive, so the agents' best actions are the best joint action. No gradient passes
+    through ``A_i``.
+
+    >>> mixer, numbers = QPLEXMixer((3, 5), n_agents=3, num_actions=4), torch.zeros(7, 3, 1)
+    >>> mixer(numbers, numbers, torch.zeros(7, 3, 4), torch.zeros(7, 3, 5)).shape
+    torch.Size([7, 1])
+
+    Args:
+        state_shape: the shape of one state, such as ``(agents, features)`` for all agents' observations.
+        n_agents: how many agents there are.
+        num_actions: how many actions each has.
+        num_heads: how many terms ``lambda`` has.
+        scale: the paper's is 1. A large ``lambda`` keeps an agent's values close together, so that the agents can
+            change their best actions at once. With 1 they often settle on a poor joint action.
+        num_cells: the widths of the hidden layers of the two MLPs: of the state, and of state and actions.
+        device: where the weights start.
+    """
+
+    def __init__(
+        self,
+        state_shape: Sequence[int],
+        n_agents: int,
+        num_actions: int,
+        num_heads: int = 10,
+        scale: float = 150.0,
+        num_cells: Sequence[int] = (64, 64),
+        device: Device = None,
+    ) -> None:
+        super().__init__()
+        self.state_shape, self.action_shape = tuple(state_shape), (n_agents, num_actions)
+        if not 0 < scale < math.inf:
+            raise ValueError(f"QPLEXMixer: scale is {scale}. Pass a positive number.")
+        self.scale = scale
+        self.sizes, features = [n_agents, n_agents, num_heads * n_agents, num_heads], math.prod(state_shape)
+        self.of_state = mlp(features, sum(self.sizes), num_cells, device)
+        self.of_actions = mlp(features + n_agents * num_actions, num_heads * n_agents, num_cells, device)
+
+    def forward(self, value: Tensor, advantage: Tensor, action: Tensor, state: Tensor) -> Tensor:
+        """Return ``[..., 1]`` from ``Q_i`` and ``A_i``, each ``[..., n_agents, 1]``, one-hot actions and a state."""
+        state = flattened(self, "the state", state, self.state_shape)
+        w, b, g, h = self.of_state(state).split(self.sizes, -1)
+        f = self.of_actions(torch.cat([state, flattened(self, "the action", action, self.action_shape)], -1))
+        heads = (f.sigmoid() * g.sigmoid()).unflatten(-1, (-1, self.action_shape[0]))
+        w, lmbda = w.abs() + 1e-10, self.scale * (heads * (h.abs() + 1e-10).unsqueeze(-1)).sum(-2)
+        each: Tensor = w * (value.squeeze(-1) + (lmbda - 1) * advantage.squeeze(-1).detach()) + b
+        return each.sum(-1, keepdim=True)
