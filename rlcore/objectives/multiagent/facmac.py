@@ -19,16 +19,14 @@ from rlcore.core.terms import Outputs
 from rlcore.functional.reduction import Reduction
 from rlcore.functional.value import Distance, distance_loss
 from rlcore.networks.network import Network
-from rlcore.objectives.common import LossModule
 from rlcore.objectives.multiagent.mixing import (
     Aggregation,
+    TeamValueLoss,
     add_mixer,
-    checked_aggregation,
     mix,
     of_survivors,
-    team_reward,
 )
-from rlcore.objectives.parts.bellman import TransitionKeys, checked_distance
+from rlcore.objectives.parts.bellman import TransitionKeys
 from rlcore.objectives.parts.joint_actions import (
     act,
     add_temperature,
@@ -37,13 +35,12 @@ from rlcore.objectives.parts.joint_actions import (
     stored_one_hot,
     team_inputs,
 )
-from rlcore.objectives.value.registry import ValueEstimators
 
 __all__ = ["FACMACLoss"]
 
 
 @with_all_arguments
-class FACMACLoss(LossModule):
+class FACMACLoss(TeamValueLoss):
     """All agents' present policies climb one mixed Q together (Peng et al., 2021)::
 
         Q(s, a)    = mix(Q_1(s, a_1), ..., Q_n(s, a_n))
@@ -75,7 +72,6 @@ class FACMACLoss(LossModule):
         local_value: Key = ("agents", "state_action_value")
         global_value: Key = "state_action_value"
 
-    default_value_estimator = ValueEstimators.TD0
     value_role = "global_value"
     actor_network: TensorDictModuleBase
     value_network: TensorDictModuleBase
@@ -97,9 +93,7 @@ class FACMACLoss(LossModule):
         reduction: Reduction | None = None,
         use_prioritized_weights: Prioritized = "auto",
     ) -> None:
-        super().__init__(reduction=reduction, use_prioritized_weights=use_prioritized_weights)
-        self.loss_function = checked_distance("loss_function", loss_function)
-        self.reward_aggregation = checked_aggregation(reward_aggregation)
+        super().__init__(loss_function, reward_aggregation, reduction, use_prioritized_weights)
         self.actor = self.add_network("actor_network", actor_network, "action", target=delay_actor)
         self.critic = self.add_network("value_network", value_network, "local_value", target=delay_value)
         enter_group(self, actor_network, "action")
@@ -122,8 +116,7 @@ class FACMACLoss(LossModule):
             next_value = mix(self.mixer.target, step.next, local_value=utilities)
         value = taken(self.critic, self.mixer)
         current = partial(taken, self.critic.target, self.mixer.target)
-        reward = team_reward(step, value, self.reward_aggregation)
-        target = self.value_estimator.target(step, next_value, current, reward=reward)
+        target = self.team_target(step, value, next_value, current)
         self.write_priority(step, (value - target).abs().unsqueeze(-1))
 
         utilities = step.acted.keep(self.critic.frozen.value(showing(acted, action)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Literal, TypeAlias, cast
 
 from tensordict.nn import TensorDictModule, TensorDictModuleBase
@@ -10,18 +11,42 @@ from torch import Tensor, nn
 from rlcore.batch.errors import check_choice, show
 from rlcore.batch.keys import join, parts
 from rlcore.batch.transitions import Frame, Transitions
+from rlcore.core.reader import Prioritized
+from rlcore.functional.reduction import Reduction
 from rlcore.functional.shapes import InputError, align, as_flag, sum_to
+from rlcore.functional.value import Distance
 from rlcore.networks.calling import reads
 from rlcore.networks.network import Network
 from rlcore.objectives.common import LossModule
+from rlcore.objectives.parts.bellman import checked_distance
+from rlcore.objectives.value.registry import ValueEstimators
 
 Aggregation: TypeAlias = Literal["sum", "mean"] | None
 
 
-def checked_aggregation(aggregation: Aggregation) -> Aggregation:
-    """Return ``reward_aggregation`` if it is valid."""
-    check_choice("reward_aggregation", aggregation, (None, "sum", "mean"))
-    return aggregation
+class TeamValueLoss(LossModule):
+    """The base of the losses that fit one value for the whole team to the team's reward."""
+
+    default_value_estimator = ValueEstimators.TD0
+
+    def __init__(
+        self,
+        loss_function: Distance,
+        reward_aggregation: Aggregation,
+        reduction: Reduction | None,
+        use_prioritized_weights: Prioritized,
+    ) -> None:
+        super().__init__(reduction=reduction, use_prioritized_weights=use_prioritized_weights)
+        check_choice("reward_aggregation", reward_aggregation, (None, "sum", "mean"))
+        self.loss_function = checked_distance("loss_function", loss_function)
+        self.reward_aggregation = reward_aggregation
+
+    def team_target(
+        self, step: Transitions, value: Tensor, next_value: Tensor, target_value: Callable[[], Tensor]
+    ) -> Tensor:
+        """Return the target for the team's ``value``. Multi-step estimators also call ``target_value``."""
+        reward = team_reward(step, value, self.reward_aggregation)
+        return self.value_estimator.target(step, next_value, target_value, reward=reward)
 
 
 def add_mixer(loss: LossModule, module: nn.Module, target: bool) -> Network:

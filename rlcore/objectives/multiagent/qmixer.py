@@ -20,24 +20,21 @@ from rlcore.functional.value import Distance, distance_loss
 from rlcore.networks.calling import reads
 from rlcore.networks.network import Network
 from rlcore.networks.policies.actions import SpaceChoice
-from rlcore.objectives.common import LossModule
 from rlcore.objectives.multiagent.mixing import (
     Aggregation,
+    TeamValueLoss,
     add_mixer,
-    checked_aggregation,
     mix,
     of_survivors,
-    team_reward,
 )
-from rlcore.objectives.parts.bellman import TransitionKeys, checked_distance
+from rlcore.objectives.parts.bellman import TransitionKeys
 from rlcore.objectives.parts.greedy import GreedyQ
-from rlcore.objectives.value.registry import ValueEstimators
 
 __all__ = ["QMixerLoss"]
 
 
 @with_all_arguments
-class QMixerLoss(LossModule):
+class QMixerLoss(TeamValueLoss):
     """QMIX (Rashid et al., 2018) and VDN (Sunehag et al., 2017)::
 
         loss = d(mix(Q_1(s, a_1), ..., Q_n(s, a_n)), r + gamma mix'(max Q'_1(s'), ..., max Q'_n(s')))
@@ -68,7 +65,6 @@ class QMixerLoss(LossModule):
         action_value: Key = ("agents", "action_value")
         action: Key = ("agents", "action")
 
-    default_value_estimator = ValueEstimators.TD0
     value_role = "global_value"
     local_value_network: TensorDictModuleBase
     mixer_network: TensorDictModuleBase
@@ -87,9 +83,7 @@ class QMixerLoss(LossModule):
         reward_aggregation: Aggregation = None,
         reduction: Reduction | None = None,
     ) -> None:
-        super().__init__(reduction=reduction, use_prioritized_weights=use_prioritized_weights)
-        self.loss_function = checked_distance("loss_function", loss_function)
-        self.reward_aggregation = checked_aggregation(reward_aggregation)
+        super().__init__(loss_function, reward_aggregation, reduction, use_prioritized_weights)
         self.greedy_q = GreedyQ(
             self, "local_value_network", local_value_network, action_space, delay_value, double_dqn, "local_value"
         )
@@ -106,8 +100,7 @@ class QMixerLoss(LossModule):
             best = of_survivors(step, self.greedy_q.best_next(step))
             next_value = mix(self.mixer.target, step.next, local_value=best)
         current = partial(taken, self.critic.target, self.mixer.target)
-        reward = team_reward(step, value, self.reward_aggregation)
-        target = self.value_estimator.target(step, next_value, current, reward=reward)
+        target = self.team_target(step, value, next_value, current)
         self.write_priority(step, (value.detach() - target).abs().unsqueeze(-1))
         return {"loss": step.states.reduce(distance_loss(value, target, self.loss_function))}
 

@@ -18,18 +18,15 @@ from rlcore.core.terms import Outputs
 from rlcore.functional.reduction import Reduction
 from rlcore.functional.value import Distance, distance_loss
 from rlcore.networks.network import Network
-from rlcore.objectives.common import LossModule
-from rlcore.objectives.multiagent.mixing import Aggregation, add_mixer, checked_aggregation, mix, team_reward
+from rlcore.objectives.multiagent.mixing import Aggregation, TeamValueLoss, add_mixer, mix
 from rlcore.objectives.multiagent.utilities import Utilities, UtilityKeys, of_action
-from rlcore.objectives.parts.bellman import checked_distance
 from rlcore.objectives.parts.joint_actions import showing, team_inputs
-from rlcore.objectives.value.registry import ValueEstimators
 
 __all__ = ["QPLEXLoss"]
 
 
 @with_all_arguments
-class QPLEXLoss(LossModule):
+class QPLEXLoss(TeamValueLoss):
     """QPLEX, which can represent every joint Q whose best action is each agent's best (Wang et al., 2021)::
 
         A_i     = Q_i(s, a_i) - max_b Q_i(s, b),    with no gradient
@@ -61,7 +58,6 @@ class QPLEXLoss(LossModule):
         local_advantage: Key = ("agents", "advantage")
         global_value: Key = "chosen_action_value"
 
-    default_value_estimator = ValueEstimators.TD0
     value_role = "global_value"
     local_value_network: TensorDictModuleBase
     mixer_network: TensorDictModuleBase
@@ -79,9 +75,7 @@ class QPLEXLoss(LossModule):
         reduction: Reduction | None = None,
         use_prioritized_weights: Prioritized = "auto",
     ) -> None:
-        super().__init__(reduction=reduction, use_prioritized_weights=use_prioritized_weights)
-        self.loss_function = checked_distance("loss_function", loss_function)
-        self.reward_aggregation = checked_aggregation(reward_aggregation)
+        super().__init__(loss_function, reward_aggregation, reduction, use_prioritized_weights)
         self.utilities = Utilities(self, local_value_network, delay_value, double_dqn)
         self.critic, self.delay_value = self.utilities.network, delay_value
         self.refuse_changes("delay_value")
@@ -101,8 +95,7 @@ class QPLEXLoss(LossModule):
         with torch.no_grad():
             next_value = joint(self.mixer.target, step.next, *self.utilities.ahead(step))
         current = partial(taken, self.critic.target, self.mixer.target)
-        reward = team_reward(step, value, self.reward_aggregation)
-        target = self.value_estimator.target(step, next_value, current, reward=reward)
+        target = self.team_target(step, value, next_value, current)
         self.write_priority(step, (value - target).abs().unsqueeze(-1))
         return {"loss": step.states.reduce(distance_loss(value, target, self.loss_function))}
 

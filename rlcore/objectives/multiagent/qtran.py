@@ -17,18 +17,15 @@ from rlcore.core.terms import Outputs
 from rlcore.functional.reduction import Reduction
 from rlcore.functional.shapes import InputError, sum_to
 from rlcore.functional.value import Distance, distance_loss
-from rlcore.objectives.common import LossModule
-from rlcore.objectives.multiagent.mixing import Aggregation, checked_aggregation, team_reward
+from rlcore.objectives.multiagent.mixing import Aggregation, TeamValueLoss
 from rlcore.objectives.multiagent.utilities import Utilities, UtilityKeys, of_action
-from rlcore.objectives.parts.bellman import checked_distance
 from rlcore.objectives.parts.joint_actions import showing, team_inputs
-from rlcore.objectives.value.registry import ValueEstimators
 
 __all__ = ["QTRANLoss"]
 
 
 @with_all_arguments
-class QTRANLoss(LossModule):
+class QTRANLoss(TeamValueLoss):
     """QTRAN-base: an unrestricted joint Q, and utilities whose sum is held to have its best action (Son et al., 2019)::
 
         gap(a)    = sum_i Q_i(s, a_i) - Q(s, a) + V(s),    with no gradient into Q
@@ -62,7 +59,6 @@ class QTRANLoss(LossModule):
         joint_value: Key = team_key("joint_value")
         global_value: Key = "state_value"
 
-    default_value_estimator = ValueEstimators.TD0
     value_role = "joint_value"
     local_value_network: TensorDictModuleBase
     joint_value_network: TensorDictModuleBase
@@ -85,9 +81,7 @@ class QTRANLoss(LossModule):
         reduction: Reduction | None = None,
         use_prioritized_weights: Prioritized = "auto",
     ) -> None:
-        super().__init__(reduction=reduction, use_prioritized_weights=use_prioritized_weights)
-        self.loss_function = checked_distance("loss_function", loss_function)
-        self.reward_aggregation = checked_aggregation(reward_aggregation)
+        super().__init__(loss_function, reward_aggregation, reduction, use_prioritized_weights)
         self.utilities = Utilities(self, local_value_network, delay_local_value)
         self.critic, self.delay_value, self.delay_local_value = self.utilities.network, delay_value, delay_local_value
         self.refuse_changes("delay_value", "delay_local_value")
@@ -108,8 +102,7 @@ class QTRANLoss(LossModule):
         with torch.no_grad():
             next_value = self.joint.target.value(showing(step.next, self.utilities.ahead(step)[1]))
             joint_at_best = self.joint.value(showing(step.now, best))
-        reward = team_reward(step, joint, self.reward_aggregation)
-        target = self.value_estimator.target(step, next_value, lambda: self.joint.target.value(taken), reward=reward)
+        target = self.team_target(step, joint, next_value, lambda: self.joint.target.value(taken))
 
         gap_at_best = sum_to(of_action(values, best), step.ndim) - joint_at_best + offset
         gap = sum_to(of_action(values, action), step.ndim) - joint.detach() + offset

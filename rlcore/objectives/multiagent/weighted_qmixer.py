@@ -19,12 +19,9 @@ from rlcore.core.terms import Outputs
 from rlcore.functional.reduction import Reduction
 from rlcore.functional.shapes import InputError
 from rlcore.functional.value import Distance, distance_loss
-from rlcore.objectives.common import LossModule
-from rlcore.objectives.multiagent.mixing import Aggregation, add_mixer, checked_aggregation, mix, team_reward
+from rlcore.objectives.multiagent.mixing import Aggregation, TeamValueLoss, add_mixer, mix
 from rlcore.objectives.multiagent.utilities import Utilities, UtilityKeys, of_action
-from rlcore.objectives.parts.bellman import checked_distance
 from rlcore.objectives.parts.joint_actions import showing, team_inputs
-from rlcore.objectives.value.registry import ValueEstimators
 
 __all__ = ["WeightedQMixerLoss"]
 
@@ -32,7 +29,7 @@ Weighting = Literal["optimistic", "central"]
 
 
 @with_all_arguments
-class WeightedQMixerLoss(LossModule):
+class WeightedQMixerLoss(TeamValueLoss):
     """QMIX that cares less about the joint actions that are not the best (Rashid et al., 2020)::
 
         y          = r + gamma Q*'(s', each agent's best action)
@@ -68,7 +65,6 @@ class WeightedQMixerLoss(LossModule):
         global_value: Key = "chosen_action_value"
         joint_value: Key = team_key("joint_value")
 
-    default_value_estimator = ValueEstimators.TD0
     value_role = "joint_value"
     local_value_network: TensorDictModuleBase
     mixer_network: TensorDictModuleBase
@@ -90,9 +86,7 @@ class WeightedQMixerLoss(LossModule):
         reduction: Reduction | None = None,
         use_prioritized_weights: Prioritized = "auto",
     ) -> None:
-        super().__init__(reduction=reduction, use_prioritized_weights=use_prioritized_weights)
-        self.loss_function = checked_distance("loss_function", loss_function)
-        self.reward_aggregation = checked_aggregation(reward_aggregation)
+        super().__init__(loss_function, reward_aggregation, reduction, use_prioritized_weights)
         self.utilities = Utilities(self, local_value_network, delay_local_value)
         self.critic, self.delay_value, self.delay_local_value = self.utilities.network, delay_value, delay_local_value
         self.refuse_changes("delay_value", "delay_local_value")
@@ -111,8 +105,7 @@ class WeightedQMixerLoss(LossModule):
         mixed, joint = mix(self.mixer, step.now, local_value=of_action(values, action)), self.joint.value(taken)
         with torch.no_grad():
             next_value = self.joint.target.value(showing(step.next, self.utilities.ahead(step)[1]))
-        reward = team_reward(step, joint, self.reward_aggregation)
-        target = self.value_estimator.target(step, next_value, lambda: self.joint.target.value(taken), reward=reward)
+        target = self.team_target(step, joint, next_value, lambda: self.joint.target.value(taken))
 
         error = distance_loss(mixed, target, self.loss_function)
         check_choice("weighting", self.weighting, ("optimistic", "central"))
