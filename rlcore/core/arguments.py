@@ -1,25 +1,20 @@
-"""Constructor arguments: misspellings, inherited options, and the documentation of those that are shared."""
+"""Constructor arguments: misspellings, and the options that a class inherits."""
 
 from __future__ import annotations
 
 import functools
 import inspect
 import re
-import textwrap
 from collections.abc import Callable
 from inspect import Parameter
-from typing import TypeVar
 
 from rlcore.batch.errors import MissingEntryError, name_owner, nearest
 from rlcore.compat.members import OLDER_SPELLINGS
-from rlcore.core.shared_arguments import SHARED_ARGUMENTS
 from rlcore.functional.shapes import InputError
 
-Kind = TypeVar("Kind", bound=type)
 _KEYWORD = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
 # TorchRL refuses any value for these but None, which its own configs pass.
 _RETIRED = ("gamma", "lmbda", "priority_key", "advantage_key", "value_target_key", "value_key")
-_ENTRY = re.compile(r"^    (\w+(?:, \w+)*): (.*(?:\n        .*)*)", re.MULTILINE)
 
 
 def _full_signature(cls: type, init: Callable[..., None]) -> inspect.Signature | None:
@@ -66,26 +61,3 @@ def check_constructor(cls: type) -> None:
 
     vars(construct)["__signature__"] = signature
     type.__setattr__(cls, "__init__", construct)
-
-
-def _described(cls: type) -> tuple[str, dict[str, str]]:
-    """Return a class's docstring up to its last section, "Args", and what that says of each argument."""
-    text, _, entries = inspect.cleandoc(vars(cls).get("__doc__") or "").partition("\nArgs:\n")
-    found = {name: " ".join(said.split()) for names, said in _ENTRY.findall(entries) for name in names.split(", ")}
-    return text.rstrip(), found
-
-
-def with_all_arguments(cls: Kind) -> Kind:
-    """Complete a class's docstring with the arguments that its parents, or ``SHARED_ARGUMENTS``, describe."""
-    known = dict(SHARED_ARGUMENTS)
-    for base in reversed(cls.__mro__):
-        known.update(_described(base)[1] if hasattr(base, "default_keys") else {})
-    names = list(inspect.signature(inspect.getattr_static(cls, "__init__")).parameters)[1:]
-    lines = [
-        textwrap.fill(f"{name}: {known[name]}", 116, initial_indent="    ", subsequent_indent="        ")
-        for name in names
-        if name in known
-    ]
-    if cls.__doc__:  # Python's -OO leaves none.
-        cls.__doc__ = "\n".join([_described(cls)[0], "", "Args:", *lines, ""])
-    return cls

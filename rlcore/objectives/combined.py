@@ -16,7 +16,6 @@ from rlcore.batch.entries import replace_entry, without_stale_graph
 from rlcore.batch.errors import UnknownNameError, nearest
 from rlcore.batch.keys import Key, Setting, is_under, join, parts
 from rlcore.batch.transitions import Transitions
-from rlcore.core.arguments import with_all_arguments
 from rlcore.core.coefficients import Number
 from rlcore.core.key_lists import is_term_name
 from rlcore.core.protocol import Loss, Visit
@@ -128,7 +127,6 @@ def _result_keys(loss: LossModule) -> list[Key]:
     return [*loss.list_actions(), *rewards, *stored]
 
 
-@with_all_arguments
 class CombinedLoss(LossModule):
     """``sum_k weight_k loss_k``, of named losses that read the same batch.
 
@@ -146,10 +144,10 @@ class CombinedLoss(LossModule):
 
     Args:
         losses: the losses by name.
-        weights: a weight for some losses, and for some single terms under their output's name. The others have 1,
-            and a term's multiplies its loss's.
-        inputs: for a loss that reads what an earlier one hands on, that one's name. For Dreamer it is
-            ``{"actor": "model", "value": "actor"}``.
+        weights: a weight for some losses, and for some single terms under their output's name. The others have 1, and a
+            term's multiplies its loss's.
+        inputs: for a loss that reads what an earlier one hands on, that one's name. For Dreamer it is ``{"actor":
+            "model", "value": "actor"}``.
     """
 
     def __init__(

@@ -25,7 +25,7 @@ from rlcore.compat.members import add_random_module
 from rlcore.compat.originals import restore_original
 from rlcore.compat.types import register_loss
 from rlcore.core import stored
-from rlcore.core.arguments import check_constructor, with_all_arguments
+from rlcore.core.arguments import check_constructor
 from rlcore.core.coefficients import FACTORS, CoefficientSet, FactorCoefficient, Number
 from rlcore.core.forwarded import Forwarded
 from rlcore.core.key_lists import IN_KEYS, OUT_KEYS, KeyLists, Returned, is_term_name
@@ -52,7 +52,6 @@ __all__ = ["AUTO_LOSS_MASK_KEYS", "LossModule", "add_random_module", "term"]
 T = TypeVar("T")
 
 
-@with_all_arguments
 class LossModule(TensorDictModuleBase):
     """The base of every loss. A subclass declares ``_AcceptedKeys``, adds its networks, and writes ``compute``.
 
@@ -72,6 +71,10 @@ class LossModule(TensorDictModuleBase):
     ...         return {"loss": step.reduce((self.model.value(step.now) - step.reward).square())}
     >>> loss = RewardModelLoss(toy.state_critic())
     >>> loss.total(loss(toy.batch())).backward()
+
+    Args:
+        reduction: how a loss for each step becomes the output: "mean" (the default), "sum" or "none".
+        use_prioritized_weights: weigh steps by the batch's ``priority_weight``: "auto" if it has one, or a bool.
     """
 
     @dataclass

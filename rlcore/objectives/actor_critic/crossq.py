@@ -13,7 +13,6 @@ from rlcore.batch.keys import Key
 from rlcore.batch.transitions import Frame, Transitions
 from rlcore.compat.outputs import ScalarOutputMode, checked_output_mode, with_summaries
 from rlcore.compat.overrides import overridable
-from rlcore.core.arguments import with_all_arguments
 from rlcore.core.network_set import Ensemble, Trainers
 from rlcore.core.reader import Prioritized
 from rlcore.core.terms import Batch, Outputs, Term, steps_of, term
@@ -31,7 +30,6 @@ from rlcore.objectives.value.registry import ValueEstimators
 __all__ = ["CrossQLoss"]
 
 
-@with_all_arguments
 class CrossQLoss(LossModule):
     """SAC with no target network: one pass normalises current and next pairs together (Bhatt et al., 2024)::
 
@@ -44,6 +42,26 @@ class CrossQLoss(LossModule):
     >>> from rlcore import toy
     >>> loss = CrossQLoss(toy.gaussian_actor(), toy.action_critic())
     >>> loss.total(loss(toy.batch())).backward()
+
+    Args:
+        actor_network: the policy: a TensorDict module that writes the action.
+        qvalue_network: Q(s, a): one TensorDict module, which leads ``num_qvalue_nets - 1`` shuffled twins, or a list of
+            them all.
+        num_qvalue_nets: how many critics there are.
+        loss_function: the distance ``d``: "l1", "l2" or "smooth_l1".
+        alpha_init: the entropy's first weight, ``alpha``.
+        min_alpha: the lowest ``alpha``.
+        max_alpha: the highest ``alpha``.
+        action_spec: the spec of the action; by default the actor's.
+        fixed_alpha: do not learn ``alpha``.
+        target_entropy: the entropy that ``alpha`` steers to; "auto" is minus the size of one agent's action.
+        separate_losses: TorchRL's name for ``encoder_trained_by="actor"``.
+        encoder_trained_by: whose losses train a shared encoder: "actor", "critics" or "both" (the default).
+        reduction: how a loss for each step becomes the output: "mean" (the default), "sum" or "none".
+        deactivate_vmap: accepted for TorchRL's sake; it changes nothing.
+        scalar_output_mode: with ``reduction="none"``, leave out ``alpha`` and ``entropy`` ("exclude", the default), or
+            keep them as "non_tensor" data.
+        use_prioritized_weights: weigh steps by the batch's ``priority_weight``: "auto" if it has one, or a bool.
     """
 
     @dataclass

@@ -11,7 +11,6 @@ from torch import nn
 
 from rlcore.batch.keys import Key, join
 from rlcore.batch.transitions import Transitions
-from rlcore.core.arguments import with_all_arguments
 from rlcore.core.network_set import Trainers
 from rlcore.core.reader import Prioritized
 from rlcore.core.terms import Outputs, Term, term
@@ -26,7 +25,6 @@ from rlcore.objectives.value.registry import ValueEstimators
 __all__ = ["DDPGLoss"]
 
 
-@with_all_arguments
 class DDPGLoss(LossModule):
     """Deep deterministic policy gradient (Lillicrap et al., 2015)::
 
@@ -44,8 +42,15 @@ class DDPGLoss(LossModule):
     >>> loss.total(loss(toy.batch())).backward()
 
     Args:
+        actor_network: the policy: a TensorDict module that writes the action.
         value_network: Q(s, a): a TensorDict module that writes ``state_action_value``.
+        loss_function: the distance ``d``: "l1", "l2" or "smooth_l1".
         delay_actor: bootstrap with the action of a target of the actor.
+        delay_value: bootstrap from a target of the value network.
+        separate_losses: TorchRL's name for ``encoder_trained_by="actor"``.
+        encoder_trained_by: whose losses train a shared encoder: "actor", "critics" or "both" (the default).
+        reduction: how a loss for each step becomes the output: "mean" (the default), "sum" or "none".
+        use_prioritized_weights: weigh steps by the batch's ``priority_weight``: "auto" if it has one, or a bool.
     """
 
     @dataclass

@@ -14,7 +14,6 @@ from rlcore.batch.keys import Key
 from rlcore.batch.transitions import Frame, Transitions
 from rlcore.compat.outputs import ScalarOutputMode, checked_output_mode, with_summaries
 from rlcore.compat.overrides import overridable
-from rlcore.core.arguments import with_all_arguments
 from rlcore.core.network_set import Ensemble, Trainers
 from rlcore.core.reader import Prioritized
 from rlcore.core.terms import Outputs, Term, term
@@ -34,7 +33,6 @@ from rlcore.objectives.value.registry import ValueEstimators
 __all__ = ["DiscreteSACLoss"]
 
 
-@with_all_arguments
 class DiscreteSACLoss(LossModule):
     """``SACLoss`` with exact expectations over a categorical policy (Christodoulou, 2019)::
 
@@ -52,10 +50,27 @@ class DiscreteSACLoss(LossModule):
     >>> loss.total(loss(toy.batch(discrete=True))).backward()
 
     Args:
+        actor_network: the policy: a TensorDict module that writes the action.
         qvalue_network: a value for each action: one module, which leads its twins, or a list of them all.
+        action_space: "categorical", "one_hot", "mult_one_hot", "binary", or a spec; by default the network's.
         num_actions: how many actions there are, for the automatic target entropy.
+        num_qvalue_nets: how many critics there are.
+        loss_function: the distance ``d``: "l1", "l2" or "smooth_l1".
+        alpha_init: the entropy's first weight, ``alpha``.
+        min_alpha: the lowest ``alpha``.
+        max_alpha: the highest ``alpha``.
+        fixed_alpha: do not learn ``alpha``.
         target_entropy_weight: that target's share of the highest entropy.
         target_entropy: the entropy that ``alpha`` steers to, or "auto".
+        delay_qvalue: bootstrap from targets of the critics.
+        separate_losses: TorchRL's name for ``encoder_trained_by="actor"``.
+        encoder_trained_by: whose losses train a shared encoder: "actor", "critics" or "both" (the default).
+        reduction: how a loss for each step becomes the output: "mean" (the default), "sum" or "none".
+        skip_done_states: never show the networks a terminal state. A time limit still bootstraps.
+        deactivate_vmap: accepted for TorchRL's sake; it changes nothing.
+        use_prioritized_weights: weigh steps by the batch's ``priority_weight``: "auto" if it has one, or a bool.
+        scalar_output_mode: with ``reduction="none"``, leave out ``alpha`` and ``entropy`` ("exclude", the default), or
+            keep them as "non_tensor" data.
     """
 
     @dataclass

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from rlcore.batch.keys import Key
 from rlcore.batch.transitions import Frame, Transitions
-from rlcore.core.arguments import with_all_arguments
 from rlcore.core.coefficients import Coefficient
 from rlcore.core.network_set import Trainers
 from rlcore.core.reader import Prioritized, default_log_prob_key
@@ -38,7 +37,6 @@ _SMALLEST_DUAL = 1e-8
 _LOWEST_RAW_DUAL = -18.0
 
 
-@with_all_arguments
 class MPOLoss(LossModule):
     """MPO (Abdolmaleki et al., 2018), with the decoupled constraints of their follow-up, 2018b::
 
@@ -63,6 +61,7 @@ class MPOLoss(LossModule):
     >>> loss.total(loss(toy.batch())).backward()
 
     Args:
+        actor_network: the policy: a TensorDict module that writes the action.
         qvalue_network: Q(s, a): one TensorDict module.
         num_samples: how many actions are drawn for each state, from a Gaussian policy.
         epsilon: the bound on ``KL(q || pi')``.
@@ -71,6 +70,10 @@ class MPOLoss(LossModule):
         temperature_init: the first ``eta``.
         alpha_mean_init: the first ``alpha_mean``.
         alpha_std_init: the first ``alpha_std``.
+        loss_function: the distance ``d``: "l1", "l2" or "smooth_l1".
+        reduction: how a loss for each step becomes the output: "mean" (the default), "sum" or "none".
+        use_prioritized_weights: weigh steps by the batch's ``priority_weight``: "auto" if it has one, or a bool.
+        encoder_trained_by: whose losses train a shared encoder: "actor", "critics" or "both" (the default).
     """
 
     @dataclass

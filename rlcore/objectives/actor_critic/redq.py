@@ -13,7 +13,6 @@ from torch import Tensor
 from rlcore.batch.keys import Key
 from rlcore.batch.transitions import Transitions
 from rlcore.compat.outputs import ScalarOutputMode, checked_output_mode, with_summaries
-from rlcore.core.arguments import with_all_arguments
 from rlcore.core.network_set import Ensemble, Trainers
 from rlcore.core.reader import Prioritized, default_log_prob_key
 from rlcore.core.terms import Outputs
@@ -34,7 +33,6 @@ from rlcore.objectives.value.registry import ValueEstimators
 __all__ = ["REDQLoss"]
 
 
-@with_all_arguments
 class REDQLoss(LossModule):
     """SAC with many critics, of which a random few make each target (Chen et al., 2021)::
 
@@ -52,8 +50,27 @@ class REDQLoss(LossModule):
     >>> loss.total(loss(toy.batch())).backward()
 
     Args:
+        actor_network: the policy: a TensorDict module that writes the action.
+        qvalue_network: Q(s, a): one TensorDict module, which leads ``num_qvalue_nets - 1`` shuffled twins, or a list of
+            them all.
+        num_qvalue_nets: how many critics there are.
         sub_sample_len: the size of the subset. As in TorchRL, it is at most ``num_qvalue_nets - 1``.
+        loss_function: the distance ``d``: "l1", "l2" or "smooth_l1".
+        alpha_init: the entropy's first weight, ``alpha``.
+        min_alpha: the lowest ``alpha``.
+        max_alpha: the highest ``alpha``.
+        action_spec: the spec of the action; by default the actor's.
+        fixed_alpha: do not learn ``alpha``.
+        target_entropy: the entropy that ``alpha`` steers to; "auto" is minus the size of one agent's action.
+        delay_qvalue: bootstrap from targets of the critics.
         gSDE: the actor uses state-dependent exploration, whose stored noise is then drawn anew.
+        separate_losses: TorchRL's name for ``encoder_trained_by="actor"``.
+        encoder_trained_by: whose losses train a shared encoder: "actor", "critics" or "both" (the default).
+        reduction: how a loss for each step becomes the output: "mean" (the default), "sum" or "none".
+        deactivate_vmap: accepted for TorchRL's sake; it changes nothing.
+        scalar_output_mode: with ``reduction="none"``, leave out ``alpha`` and ``entropy`` ("exclude", the default), or
+            keep them as "non_tensor" data.
+        use_prioritized_weights: weigh steps by the batch's ``priority_weight``: "auto" if it has one, or a bool.
     """
 
     @dataclass

@@ -14,7 +14,6 @@ from rlcore.batch.keys import Key
 from rlcore.batch.transitions import Frame, Transitions
 from rlcore.compat.outputs import ScalarOutputMode, checked_output_mode, with_summaries
 from rlcore.compat.overrides import overridable
-from rlcore.core.arguments import with_all_arguments
 from rlcore.core.network_set import Ensemble, Trainers
 from rlcore.core.reader import Prioritized, default_log_prob_key
 from rlcore.core.terms import Batch, Outputs, Term, term
@@ -38,7 +37,6 @@ from rlcore.objectives.value.registry import ValueEstimators
 __all__ = ["DiscreteSACLoss", "SACLoss"]
 
 
-@with_all_arguments
 class SACLoss(LossModule):
     """Soft actor-critic (Haarnoja et al., 2018b)::
 
@@ -57,11 +55,31 @@ class SACLoss(LossModule):
     >>> loss.total(loss(toy.batch())).backward()
 
     Args:
+        actor_network: the policy: a TensorDict module that writes the action.
+        qvalue_network: Q(s, a): one TensorDict module, which leads ``num_qvalue_nets - 1`` shuffled twins, or a list of
+            them all.
         value_network: V(s), for the first version.
+        num_qvalue_nets: how many critics there are.
         loss_function: the distance ``d``: "l1", "l2" (the paper's) or "smooth_l1".
+        alpha_init: the entropy's first weight, ``alpha``.
+        min_alpha: the lowest ``alpha``.
+        max_alpha: the highest ``alpha``.
+        action_spec: the spec of the action; by default the actor's.
+        fixed_alpha: do not learn ``alpha``.
+        target_entropy: the entropy that ``alpha`` steers to; "auto" is minus the size of one agent's action.
         delay_actor: in the first version, V learns the soft value of a target of the actor.
-        climb_own_value: in a team, each agent's action gets the gradient of its own Q only, even with the
-            team's reward. Agents with rewards of their own do so in any case.
+        delay_qvalue: bootstrap from targets of the critics.
+        delay_value: bootstrap from a target of the value network.
+        separate_losses: TorchRL's name for ``encoder_trained_by="actor"``.
+        encoder_trained_by: whose losses train a shared encoder: "actor", "critics" or "both" (the default).
+        reduction: how a loss for each step becomes the output: "mean" (the default), "sum" or "none".
+        skip_done_states: never show the networks a terminal state. A time limit still bootstraps.
+        deactivate_vmap: accepted for TorchRL's sake; it changes nothing.
+        use_prioritized_weights: weigh steps by the batch's ``priority_weight``: "auto" if it has one, or a bool.
+        scalar_output_mode: with ``reduction="none"``, leave out ``alpha`` and ``entropy`` ("exclude", the default), or
+            keep them as "non_tensor" data.
+        climb_own_value: in a team, each agent's action gets the gradient of its own Q only, even with the team's
+            reward. Agents with rewards of their own do so in any case.
     """
 
     @dataclass

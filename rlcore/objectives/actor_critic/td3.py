@@ -12,7 +12,6 @@ from torch import Tensor
 
 from rlcore.batch.keys import Key
 from rlcore.batch.transitions import Transitions
-from rlcore.core.arguments import with_all_arguments
 from rlcore.core.coefficients import Coefficient, Number
 from rlcore.core.network_set import Ensemble, Trainers
 from rlcore.core.reader import Prioritized
@@ -50,7 +49,6 @@ def _in_action_units(noise: Number, low: Tensor, high: Tensor) -> Number:
     return scaled if len(scaled.unique()) > 1 else float(scaled.flatten()[0])
 
 
-@with_all_arguments
 class TD3Loss(LossModule):
     """Twin delayed DDPG (Fujimoto et al., 2018)::
 
@@ -69,12 +67,23 @@ class TD3Loss(LossModule):
     >>> loss.total(loss(toy.batch())).backward()
 
     Args:
+        actor_network: the policy: a TensorDict module that writes the action.
+        qvalue_network: Q(s, a): one TensorDict module, which leads ``num_qvalue_nets - 1`` shuffled twins, or a list of
+            them all.
         action_spec: a ``Bounded`` spec, which gives ``low`` and ``high``. Pass this or ``bounds``.
         bounds: ``(low, high)``.
-        policy_noise: the deviation of the noise on the next action, in the action's units: a number, or a tensor
-            with one for each dimension. By default it is 0.2 of half of each dimension's range.
+        num_qvalue_nets: how many critics there are.
+        policy_noise: the deviation of the noise on the next action, in the action's units: a number, or a tensor with
+            one for each dimension. By default it is 0.2 of half of each dimension's range.
         noise_clip: the largest size of that noise. By default it is 0.5 of half the range.
+        loss_function: the distance ``d``: "l1", "l2" or "smooth_l1".
         delay_actor: bootstrap with the action of a target of the actor.
+        delay_qvalue: bootstrap from targets of the critics.
+        separate_losses: TorchRL's name for ``encoder_trained_by="actor"``.
+        encoder_trained_by: whose losses train a shared encoder: "actor", "critics" or "both" (the default).
+        reduction: how a loss for each step becomes the output: "mean" (the default), "sum" or "none".
+        deactivate_vmap: accepted for TorchRL's sake; it changes nothing.
+        use_prioritized_weights: weigh steps by the batch's ``priority_weight``: "auto" if it has one, or a bool.
     """
 
     @dataclass
@@ -181,7 +190,6 @@ class TD3Loss(LossModule):
         ]
 
 
-@with_all_arguments
 class TD3BCLoss(TD3Loss):
     """TD3 for offline data, with the actor held near the stored actions (Fujimoto and Gu, 2021)::
 
@@ -196,7 +204,24 @@ class TD3BCLoss(TD3Loss):
     >>> loss.total(loss(toy.batch())).backward()
 
     Args:
+        actor_network: the policy: a TensorDict module that writes the action.
+        qvalue_network: Q(s, a): one TensorDict module, which leads ``num_qvalue_nets - 1`` shuffled twins, or a list of
+            them all.
         alpha: the weight of the critic against the cloning.
+        action_spec: a ``Bounded`` spec, which gives ``low`` and ``high``. Pass this or ``bounds``.
+        bounds: ``(low, high)``.
+        num_qvalue_nets: how many critics there are.
+        policy_noise: the deviation of the noise on the next action, in the action's units: a number, or a tensor with
+            one for each dimension. By default it is 0.2 of half of each dimension's range.
+        noise_clip: the largest size of that noise. By default it is 0.5 of half the range.
+        loss_function: the distance ``d``: "l1", "l2" or "smooth_l1".
+        delay_actor: bootstrap with the action of a target of the actor.
+        delay_qvalue: bootstrap from targets of the critics.
+        separate_losses: TorchRL's name for ``encoder_trained_by="actor"``.
+        encoder_trained_by: whose losses train a shared encoder: "actor", "critics" or "both" (the default).
+        reduction: how a loss for each step becomes the output: "mean" (the default), "sum" or "none".
+        deactivate_vmap: accepted for TorchRL's sake; it changes nothing.
+        use_prioritized_weights: weigh steps by the batch's ``priority_weight``: "auto" if it has one, or a bool.
     """
 
     alpha: Coefficient

@@ -9,7 +9,6 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 
 from rlcore.batch.transitions import Frame, Transitions
-from rlcore.core.arguments import with_all_arguments
 from rlcore.core.network_set import Ensemble
 from rlcore.core.terms import Term, term
 from rlcore.functional.distributional import quantile_huber
@@ -24,7 +23,6 @@ from rlcore.objectives.parts.options import SACOptions
 __all__ = ["TQCLoss"]
 
 
-@with_all_arguments
 class TQCLoss(SACLoss):
     """SAC with critics of quantiles, whose highest are left out of the target (Kuznetsov et al., 2020)::
 
@@ -42,7 +40,26 @@ class TQCLoss(SACLoss):
     >>> loss.total(loss(toy.batch())).backward()
 
     Args:
+        actor_network: the policy: a TensorDict module that writes the action.
+        qvalue_network: Q(s, a): one TensorDict module, which leads ``num_qvalue_nets - 1`` shuffled twins, or a list of
+            them all.
+        num_qvalue_nets: how many critics there are.
         top_quantiles_to_drop_per_net: how many of the highest pooled quantiles are left out, for each critic.
+        alpha_init: the entropy's first weight, ``alpha``.
+        min_alpha: the lowest ``alpha``.
+        max_alpha: the highest ``alpha``.
+        action_spec: the spec of the action; by default the actor's.
+        fixed_alpha: do not learn ``alpha``.
+        target_entropy: the entropy that ``alpha`` steers to; "auto" is minus the size of one agent's action.
+        delay_qvalue: bootstrap from targets of the critics.
+        separate_losses: TorchRL's name for ``encoder_trained_by="actor"``.
+        encoder_trained_by: whose losses train a shared encoder: "actor", "critics" or "both" (the default).
+        reduction: how a loss for each step becomes the output: "mean" (the default), "sum" or "none".
+        skip_done_states: never show the networks a terminal state. A time limit still bootstraps.
+        deactivate_vmap: accepted for TorchRL's sake; it changes nothing.
+        use_prioritized_weights: weigh steps by the batch's ``priority_weight``: "auto" if it has one, or a bool.
+        scalar_output_mode: with ``reduction="none"``, leave out ``alpha`` and ``entropy`` ("exclude", the default), or
+            keep them as "non_tensor" data.
     """
 
     def __init__(

@@ -11,7 +11,6 @@ from torch import Tensor
 from rlcore.batch.errors import show
 from rlcore.batch.keys import BatchKeys, Key, is_under, join, parts
 from rlcore.batch.transitions import Transitions
-from rlcore.core.arguments import with_all_arguments
 from rlcore.core.coefficients import Coefficient
 from rlcore.core.terms import Outputs
 from rlcore.functional.reduction import Reduction
@@ -23,7 +22,6 @@ from rlcore.objectives.common import LossModule
 __all__ = ["ACTLoss"]
 
 
-@with_all_arguments
 class ACTLoss(LossModule):
     """A variational autoencoder of action chunks, given the observation (Zhao et al., 2023)::
 
@@ -47,6 +45,7 @@ class ACTLoss(LossModule):
         actor_network: writes ``action_pred``, ``mu`` and ``log_var``, as torchrl's ``ACTModel`` does. What it reads as
             "observation" and "action_chunk" are the entries that those two keys name.
         kl_weight: the weight of the divergence, the paper's beta.
+        reduction: how a loss for each step becomes the output: "mean" (the default), "sum" or "none".
     """
 
     @dataclass

@@ -13,7 +13,6 @@ from torch import Tensor
 from rlcore.batch.errors import check_choice
 from rlcore.batch.keys import BatchKeys, Key
 from rlcore.batch.transitions import Transitions
-from rlcore.core.arguments import with_all_arguments
 from rlcore.core.terms import Outputs
 from rlcore.functional.reduction import Reduction
 from rlcore.functional.shapes import (
@@ -31,7 +30,6 @@ __all__ = ["BCLoss"]
 ErrorName: TypeAlias = Literal[Distance, "mse", "cross_entropy"]
 
 
-@with_all_arguments
 class BCLoss(LossModule):
     """Behaviour cloning (Pomerleau, 1988): ``-log pi(a | s)``, or a distance between ``mu(s)`` and ``a``.
 
@@ -42,9 +40,11 @@ class BCLoss(LossModule):
     >>> BCLoss(toy.gaussian_actor())(toy.batch())["loss_bc"].backward()
 
     Args:
+        actor_network: the policy: a TensorDict module that writes the action.
         loss_function: "l1", "l2", "mse", "smooth_l1", "cross_entropy" or a function of prediction and action. By
-            default a probabilistic actor uses its likelihood; another uses "cross_entropy" for integer actions
-            and "l2" for the rest.
+            default a probabilistic actor uses its likelihood; another uses "cross_entropy" for integer actions and "l2"
+            for the rest.
+        reduction: how a loss for each step becomes the output: "mean" (the default), "sum" or "none".
     """
 
     @dataclass

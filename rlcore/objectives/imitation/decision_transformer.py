@@ -16,7 +16,6 @@ from rlcore.batch.keys import BatchKeys, Key
 from rlcore.batch.transitions import Transitions
 from rlcore.compat.outputs import ScalarOutputMode, checked_output_mode, with_summaries
 from rlcore.compat.overrides import overridable
-from rlcore.core.arguments import with_all_arguments
 from rlcore.core.terms import Outputs
 from rlcore.functional.reduction import Reduction
 from rlcore.functional.shapes import InputError, any_to, widen
@@ -53,7 +52,6 @@ def _inputs(keys: _SequenceKeys, actor: TensorDictModuleBase) -> list[Key]:
     return sorted([keys.action_target, keys.action_pred, *reads(actor)], key=str)
 
 
-@with_all_arguments
 class DTLoss(LossModule):
     """The decision transformer (Chen et al., 2021): ``loss = d(pi(R_<=t, s_<=t, a_<t), a_t)``.
 
@@ -65,6 +63,9 @@ class DTLoss(LossModule):
     >>> DTLoss(toy.deterministic_actor())(toy.batch(size=(4, 10)))["loss"].backward()
 
     Args:
+        actor_network: the policy: a TensorDict module that writes the action.
+        loss_function: the distance ``d``: "l1", "l2" or "smooth_l1".
+        reduction: how a loss for each step becomes the output: "mean" (the default), "sum" or "none".
         device: where to move the loss, with its actor.
     """
 
@@ -107,7 +108,6 @@ class DTLoss(LossModule):
         return ["loss"]
 
 
-@with_all_arguments
 class OnlineDTLoss(LossModule):
     """The online decision transformer (Zheng et al., 2022), which keeps its entropy ``H`` above a target::
 
@@ -124,6 +124,15 @@ class OnlineDTLoss(LossModule):
 
     Args:
         actor_network: a probabilistic policy that writes ``action_pred``.
+        alpha_init: the entropy's first weight, ``alpha``.
+        min_alpha: the lowest ``alpha``.
+        max_alpha: the highest ``alpha``.
+        fixed_alpha: do not learn ``alpha``.
+        target_entropy: the entropy that ``alpha`` steers to; "auto" is minus the size of one agent's action.
+        samples_mc_entropy: how many draws estimate an entropy that has no closed form.
+        reduction: how a loss for each step becomes the output: "mean" (the default), "sum" or "none".
+        scalar_output_mode: with ``reduction="none"``, leave out ``alpha`` and ``entropy`` ("exclude", the default), or
+            keep them as "non_tensor" data.
     """
 
     @dataclass

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from rlcore.batch.errors import show
 from rlcore.batch.keys import BatchKeys, Key
 from rlcore.batch.transitions import Transitions
-from rlcore.core.arguments import with_all_arguments
 from rlcore.core.terms import Outputs
 from rlcore.functional.reduction import Reduction
 from rlcore.functional.shapes import InputError, widen
@@ -30,7 +29,6 @@ class _Diffusion(Protocol):
     def add_noise(self, clean_action: Tensor, t: Tensor, /) -> tuple[Tensor, Tensor]: ...
 
 
-@with_all_arguments
 class DiffusionBCLoss(LossModule):
     """Teaches a diffusion policy to find the noise in a demonstrated action (Ho et al., 2020; Chi et al., 2023)::
 
@@ -47,6 +45,7 @@ class DiffusionBCLoss(LossModule):
     Args:
         actor_network: torchrl's ``DiffusionActor``, or a ``TensorDictModule`` whose module likewise has ``num_steps``,
             ``add_noise(action, k)`` and a ``score_network`` of the noisy action, the observation and ``k``, joined.
+        reduction: how a loss for each step becomes the output: "mean" (the default), "sum" or "none".
     """
 
     @dataclass

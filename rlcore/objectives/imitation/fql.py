@@ -13,7 +13,6 @@ from rlcore.batch.errors import check_choice, show
 from rlcore.batch.keys import Key, join
 from rlcore.batch.transitions import Frame, Transitions
 from rlcore.compat.overrides import overridable
-from rlcore.core.arguments import with_all_arguments
 from rlcore.core.coefficients import Coefficient
 from rlcore.core.network_set import Ensemble, Trainers
 from rlcore.core.reader import Prioritized
@@ -39,7 +38,6 @@ __all__ = ["FQLLoss"]
 Aggregation = Literal["mean", "min"]
 
 
-@with_all_arguments
 class FQLLoss(LossModule):
     """Flow Q-learning: a flow clones the data, and a one-step policy stays near it (Park et al., 2025)::
 
@@ -66,10 +64,16 @@ class FQLLoss(LossModule):
     Args:
         flow_policy: a ``FlowMatchingPolicy``, or a ``TensorDictSequential`` of encoders that ends in one.
         actor_network: a ``OneStepPolicy``, or such a sequence that ends in one. It is the policy to act with.
+        qvalue_network: Q(s, a): one TensorDict module, which leads ``num_qvalue_nets - 1`` shuffled twins, or a list of
+            them all.
+        num_qvalue_nets: how many critics there are.
         alpha: the weight of the distillation against the critic.
         q_aggregation: ``Q'`` is the "mean" or the "min" of the target critics.
         normalize_q_loss: divide the actor's ``Q`` by the batch's mean ``|Q|``, which frees ``alpha`` of the rewards'
             scale.
+        encoder_trained_by: whose losses train a shared encoder: "actor", "critics" or "both" (the default).
+        reduction: how a loss for each step becomes the output: "mean" (the default), "sum" or "none".
+        use_prioritized_weights: weigh steps by the batch's ``priority_weight``: "auto" if it has one, or a bool.
     """
 
     @dataclass

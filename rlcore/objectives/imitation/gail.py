@@ -15,7 +15,6 @@ from rlcore.batch.entries import leaves
 from rlcore.batch.errors import show
 from rlcore.batch.keys import BatchKeys, Key, is_under, join, parts
 from rlcore.batch.transitions import Frame, Transitions
-from rlcore.core.arguments import with_all_arguments
 from rlcore.core.coefficients import Coefficient
 from rlcore.core.terms import Outputs
 from rlcore.functional.host import refuse_if
@@ -49,7 +48,6 @@ def _between(first: Tensor, second: Tensor) -> Tensor:
     return torch.lerp(first.to(dtype), second.to(dtype), share.to(dtype))
 
 
-@with_all_arguments
 class GAILLoss(LossModule):
     """Teaches a discriminator to tell the expert's steps from the policy's (Ho and Ermon, 2016)::
 
@@ -75,6 +73,7 @@ class GAILLoss(LossModule):
             although its default key is "d_logits". For logits, assign another ``loss_function``.
         use_grad_penalty: add ``gp_loss``.
         gp_lambda: its weight.
+        reduction: how a loss for each step becomes the output: "mean" (the default), "sum" or "none".
     """
 
     @dataclass

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from rlcore.batch.keys import BatchKeys, Key, join, parts
 from rlcore.batch.masks import meet
 from rlcore.batch.transitions import Transitions
-from rlcore.core.arguments import with_all_arguments
 from rlcore.core.coefficients import Coefficient
 from rlcore.core.terms import Outputs
 from rlcore.functional.reduction import Reducer, Reduction
@@ -28,7 +27,6 @@ class Normalizer(Protocol):
     def normalize(self, x: Tensor, /) -> Tensor: ...
 
 
-@with_all_arguments
 class RNDLoss(LossModule):
     """Fits a predictor to a fixed random network, so that its error shows how new a state is (Burda et al., 2018)::
 
@@ -47,6 +45,7 @@ class RNDLoss(LossModule):
         obs_rms: running statistics with a ``normalize`` method, such as the transform's ``obs_rms``. The loss never
             updates them. Without them observations are neither normalised nor clipped.
         obs_clip: the largest size of a normalised number.
+        reduction: how a loss for each step becomes the output: "mean" (the default), "sum" or "none".
         update_fraction: the chance of each step to count in a call.
     """
 

@@ -15,7 +15,6 @@ from torch import Tensor, nn
 from rlcore.batch.errors import check_choice, show
 from rlcore.batch.keys import BatchKeys, Key, is_under, team_key
 from rlcore.batch.transitions import Transitions
-from rlcore.core.arguments import with_all_arguments
 from rlcore.core.coefficients import Coefficient
 from rlcore.core.network_set import Ensemble, Trainers
 from rlcore.core.terms import Outputs, Term, term
@@ -46,7 +45,6 @@ def _mode(head: Head) -> Tensor:
     return head.mode()
 
 
-@with_all_arguments
 class TransitiveQLoss(LossModule):
     """Learns ``Q(s, a, g) = discount^steps`` offline, from the two halves of each path (Park et al., 2025)::
 
@@ -91,6 +89,8 @@ class TransitiveQLoss(LossModule):
         distance_weight: the power by which near goals count more. 0 weighs all alike.
         alpha: the weight of the cloning against the critic.
         actor_action: the critic values the policy's "mode", or an "rsample" of it.
+        encoder_trained_by: whose losses train a shared encoder: "actor", "critics" or "both" (the default).
+        reduction: how a loss for each step becomes the output: "mean" (the default), "sum" or "none".
     """
 
     @dataclass

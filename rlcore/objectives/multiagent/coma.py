@@ -11,7 +11,6 @@ from torch import Tensor
 from rlcore.batch.errors import show
 from rlcore.batch.keys import Key
 from rlcore.batch.transitions import Frame, Transitions
-from rlcore.core.arguments import with_all_arguments
 from rlcore.core.coefficients import Coefficient
 from rlcore.core.network_set import Trainers
 from rlcore.core.reader import Prioritized, default_log_prob_key
@@ -33,7 +32,6 @@ from rlcore.objectives.value.registry import ValueEstimators
 __all__ = ["COMALoss"]
 
 
-@with_all_arguments
 class COMALoss(LossModule):
     """Each agent's advantage is over its own other actions, with its teammates' held fixed (Foerster et al., 2018)::
 
@@ -60,7 +58,11 @@ class COMALoss(LossModule):
             ``other_actions``, ``[..., agents, agents * actions]``: for each agent all actions, one-hot, with zeros for
             its own.
         entropy_coeff: the weight of the entropy. The paper has none.
+        loss_function: the distance ``d``: "l1", "l2" or "smooth_l1".
         delay_qvalue: bootstrap from a target of the critic.
+        encoder_trained_by: whose losses train a shared encoder: "actor", "critics" or "both" (the default).
+        reduction: how a loss for each step becomes the output: "mean" (the default), "sum" or "none".
+        use_prioritized_weights: weigh steps by the batch's ``priority_weight``: "auto" if it has one, or a bool.
     """
 
     @dataclass

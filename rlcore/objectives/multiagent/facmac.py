@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from rlcore.batch.keys import Key
 from rlcore.batch.transitions import Transitions
-from rlcore.core.arguments import with_all_arguments
 from rlcore.core.coefficients import Coefficient
 from rlcore.core.network_set import Trainers
 from rlcore.core.reader import Prioritized
@@ -39,7 +38,6 @@ from rlcore.objectives.parts.joint_actions import (
 __all__ = ["FACMACLoss"]
 
 
-@with_all_arguments
 class FACMACLoss(TeamValueLoss):
     """All agents' present policies climb one mixed Q together (Peng et al., 2021)::
 
@@ -60,10 +58,18 @@ class FACMACLoss(TeamValueLoss):
     >>> loss.total(loss(toy.batch("agents"))).backward()
 
     Args:
+        actor_network: the policy: a TensorDict module that writes the action.
         value_network: reads the actions, and writes each agent's ``local_value``.
         mixer_network: reads ``local_value``, of shape ``[..., agents, 1]``, and writes ``global_value``.
+        loss_function: the distance ``d``: "l1", "l2" or "smooth_l1".
         delay_actor: bootstrap with the actions of a target of the actor.
         delay_value: bootstrap from targets of the critic and the mixer.
+        gumbel_temperature: of the softmax whose gradient a categorical actor's hard samples have.
+        reward_aggregation: "sum" or "mean" makes the team's reward from its agents'. The mean is over those that act or
+            are rewarded.
+        encoder_trained_by: whose losses train a shared encoder: "actor", "critics" or "both" (the default).
+        reduction: how a loss for each step becomes the output: "mean" (the default), "sum" or "none".
+        use_prioritized_weights: weigh steps by the batch's ``priority_weight``: "auto" if it has one, or a bool.
     """
 
     @dataclass

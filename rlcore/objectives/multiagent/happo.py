@@ -15,7 +15,6 @@ from torch import Tensor, nn
 from rlcore.batch.keys import Key, team_key
 from rlcore.batch.masks import meet
 from rlcore.batch.transitions import Transitions
-from rlcore.core.arguments import with_all_arguments
 from rlcore.core.terms import Outputs
 from rlcore.functional.policy import ratio_of
 from rlcore.functional.shapes import InputError, align, any_to, sum_to
@@ -34,7 +33,6 @@ __all__ = ["HAPPOLoss", "take_turns"]
 Turn = Literal["agent", "critic", "another group"] | None
 
 
-@with_all_arguments
 class HAPPOLoss(ClipPPOLoss):
     """Agents improve one after the other, each knowing how those before it have changed (Kuba et al., 2022)::
 
@@ -54,7 +52,30 @@ class HAPPOLoss(ClipPPOLoss):
 
     Args:
         actor_network: the policy of one group, or of one agent. The paper's agents share no weights.
+        critic_network: V(s): a TensorDict module that writes the key ``value``.
         fixed_order: agents go in the order of their indices, and groups in the order of their losses.
+        normalize_advantage: standardise the advantage in each batch.
+        clip_epsilon: ``eps``: one number, or a pair that becomes ``clip_epsilon_low`` and ``clip_epsilon_high``.
+        clip_value: keep the value this close to the stored one; ``True`` means ``clip_epsilon``.
+        entropy_bonus: reward the policy's entropy, as ``loss_entropy``.
+        samples_mc_entropy: how many draws estimate an entropy that has no closed form.
+        entropy_coeff: 0.01 by default; for composite actions also a mapping from each head to its own.
+        log_explained_variance: also return ``explained_variance``.
+        critic_coeff: the weight of the critic's loss, 1 by default; 0 leaves it out.
+        loss_critic_type: the distance ``d``: "l1", "l2" (the paper's) or "smooth_l1".
+        normalize_advantage_exclude_dims: the dimensions that have statistics of their own; -2 is the agents'.
+        advantage_norm: a torchrl ``ValueNorm`` of the returns, whose scale divides the advantage.
+        value_norm: a torchrl ``ValueNorm``. Value and target are compared on its running scale.
+        separate_losses: TorchRL's name for ``encoder_trained_by="actor"``.
+        encoder_trained_by: whose losses train a shared encoder: "actor", "critics" or "both" (the default).
+        functional: accepted for TorchRL's sake; it changes nothing.
+        actor: an older name of ``actor_network``.
+        critic: an older name of ``critic_network``.
+        reduction: how a loss for each step becomes the output: "mean" (the default), "sum" or "none".
+        delay_actor: measure ``r`` against a target actor, and weigh by its ratio to the behaviour policy (Hilton et
+            al., 2021).
+        max_importance_ratio: a cap on the ratio of the policy to the behaviour policy.
+        device: where the coefficients start. They follow the networks.
     """
 
     @dataclass

@@ -9,7 +9,6 @@ from tensordict.nn import TensorDictModuleBase
 
 from rlcore.batch.keys import Key
 from rlcore.batch.transitions import Frame, Transitions
-from rlcore.core.arguments import with_all_arguments
 from rlcore.core.coefficients import Coefficient
 from rlcore.core.network_set import Trainers
 from rlcore.core.reader import Prioritized
@@ -33,7 +32,6 @@ from rlcore.objectives.value.registry import ValueEstimators
 __all__ = ["MADDPGLoss"]
 
 
-@with_all_arguments
 class MADDPGLoss(LossModule):
     """Each agent climbs its own central Q, with the others' actions as they were stored (Lowe et al., 2017)::
 
@@ -51,8 +49,15 @@ class MADDPGLoss(LossModule):
     >>> loss.total(loss(toy.batch("agents"))).backward()
 
     Args:
+        actor_network: the policy: a TensorDict module that writes the action.
         value_network: reads all agents' actions, and writes each one's ``state_action_value``, or the team's.
+        loss_function: the distance ``d``: "l1", "l2" or "smooth_l1".
         delay_actor: bootstrap with the actions of a target of the actor.
+        delay_value: bootstrap from a target of the value network.
+        gumbel_temperature: of the softmax whose gradient a categorical actor's hard samples have.
+        encoder_trained_by: whose losses train a shared encoder: "actor", "critics" or "both" (the default).
+        reduction: how a loss for each step becomes the output: "mean" (the default), "sum" or "none".
+        use_prioritized_weights: weigh steps by the batch's ``priority_weight``: "auto" if it has one, or a bool.
     """
 
     @dataclass

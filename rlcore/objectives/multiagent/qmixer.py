@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from rlcore.batch.keys import Key, join
 from rlcore.batch.transitions import Transitions
-from rlcore.core.arguments import with_all_arguments
 from rlcore.core.forwarded import Forwarded
 from rlcore.core.reader import Prioritized
 from rlcore.core.terms import Outputs
@@ -33,7 +32,6 @@ from rlcore.objectives.parts.greedy import GreedyQ
 __all__ = ["QMixerLoss"]
 
 
-@with_all_arguments
 class QMixerLoss(TeamValueLoss):
     """QMIX (Rashid et al., 2018) and VDN (Sunehag et al., 2017)::
 
@@ -53,7 +51,14 @@ class QMixerLoss(TeamValueLoss):
     Args:
         local_value_network: writes each agent's ``action_value``.
         mixer_network: reads ``local_value``, of shape ``[..., agents, 1]``, and writes ``global_value``.
+        loss_function: the distance ``d``: "l1", "l2" or "smooth_l1".
         delay_value: bootstrap from targets of both networks.
+        action_space: "categorical", "one_hot", "mult_one_hot", "binary", or a spec; by default the network's.
+        use_prioritized_weights: weigh steps by the batch's ``priority_weight``: "auto" if it has one, or a bool.
+        double_dqn: the trained network picks the next action, and the target values it (van Hasselt et al., 2015).
+        reward_aggregation: "sum" or "mean" makes the team's reward from its agents'. The mean is over those that act or
+            are rewarded.
+        reduction: how a loss for each step becomes the output: "mean" (the default), "sum" or "none".
     """
 
     @dataclass

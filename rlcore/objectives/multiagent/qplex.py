@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from rlcore.batch.keys import Key
 from rlcore.batch.transitions import Frame, Transitions
-from rlcore.core.arguments import with_all_arguments
 from rlcore.core.forwarded import Forwarded
 from rlcore.core.reader import Prioritized
 from rlcore.core.terms import Outputs
@@ -25,7 +24,6 @@ from rlcore.objectives.parts.joint_actions import showing, team_inputs
 __all__ = ["QPLEXLoss"]
 
 
-@with_all_arguments
 class QPLEXLoss(TeamValueLoss):
     """QPLEX, which can represent every joint Q whose best action is each agent's best (Wang et al., 2021)::
 
@@ -49,7 +47,13 @@ class QPLEXLoss(TeamValueLoss):
         local_value_network: writes each agent's ``action_value``.
         mixer_network: reads ``local_value`` and ``local_advantage``, each ``[..., agents, 1]``, and the one-hot
             ``action``. It writes ``global_value``.
+        loss_function: the distance ``d``: "l1", "l2" or "smooth_l1".
         delay_value: bootstrap from targets of both networks.
+        double_dqn: the trained network picks the next action, and the target values it (van Hasselt et al., 2015).
+        reward_aggregation: "sum" or "mean" makes the team's reward from its agents'. The mean is over those that act or
+            are rewarded.
+        reduction: how a loss for each step becomes the output: "mean" (the default), "sum" or "none".
+        use_prioritized_weights: weigh steps by the batch's ``priority_weight``: "auto" if it has one, or a bool.
     """
 
     @dataclass

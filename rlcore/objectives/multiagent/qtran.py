@@ -10,7 +10,6 @@ from torch import nn
 
 from rlcore.batch.keys import Key, team_key
 from rlcore.batch.transitions import Transitions
-from rlcore.core.arguments import with_all_arguments
 from rlcore.core.coefficients import Coefficient
 from rlcore.core.reader import Prioritized
 from rlcore.core.terms import Outputs
@@ -24,7 +23,6 @@ from rlcore.objectives.parts.joint_actions import showing, team_inputs
 __all__ = ["QTRANLoss"]
 
 
-@with_all_arguments
 class QTRANLoss(TeamValueLoss):
     """QTRAN-base: an unrestricted joint Q, and utilities whose sum is held to have its best action (Son et al., 2019)::
 
@@ -48,10 +46,17 @@ class QTRANLoss(TeamValueLoss):
 
     Args:
         local_value_network: writes each agent's ``action_value``.
+        joint_value_network: an unrestricted Q: reads the one-hot ``action``, and writes the team's ``joint_value``.
         state_value_network: V(s): writes ``global_value``, one number for the team.
         opt_coeff: the weight of the constraint at the best joint action.
         nopt_coeff: the weight of the constraint at the stored one.
+        loss_function: the distance ``d``: "l1", "l2" or "smooth_l1".
         delay_value: bootstrap from a target of ``Q``.
+        delay_local_value: a target of the agents' network picks the next action. Without one it is double Q-learning.
+        reward_aggregation: "sum" or "mean" makes the team's reward from its agents'. The mean is over those that act or
+            are rewarded.
+        reduction: how a loss for each step becomes the output: "mean" (the default), "sum" or "none".
+        use_prioritized_weights: weigh steps by the batch's ``priority_weight``: "auto" if it has one, or a bool.
     """
 
     @dataclass

@@ -12,7 +12,6 @@ from torch import nn
 from rlcore.batch.errors import check_choice
 from rlcore.batch.keys import Key, team_key
 from rlcore.batch.transitions import Transitions
-from rlcore.core.arguments import with_all_arguments
 from rlcore.core.coefficients import Coefficient
 from rlcore.core.reader import Prioritized
 from rlcore.core.terms import Outputs
@@ -28,7 +27,6 @@ __all__ = ["WeightedQMixerLoss"]
 Weighting = Literal["optimistic", "central"]
 
 
-@with_all_arguments
 class WeightedQMixerLoss(TeamValueLoss):
     """QMIX that cares less about the joint actions that are not the best (Rashid et al., 2020)::
 
@@ -54,9 +52,16 @@ class WeightedQMixerLoss(TeamValueLoss):
     Args:
         local_value_network: writes each agent's ``action_value``.
         mixer_network: reads ``local_value``, of shape ``[..., agents, 1]``, and writes ``global_value``.
+        joint_value_network: an unrestricted Q: reads the one-hot ``action``, and writes the team's ``joint_value``.
         weighting: "optimistic" or "central".
         alpha: the small weight, in (0, 1].
+        loss_function: the distance ``d``: "l1", "l2" or "smooth_l1".
         delay_value: bootstrap from a target of ``Q*``.
+        delay_local_value: a target of the agents' network picks the next action. Without one it is double Q-learning.
+        reward_aggregation: "sum" or "mean" makes the team's reward from its agents'. The mean is over those that act or
+            are rewarded.
+        reduction: how a loss for each step becomes the output: "mean" (the default), "sum" or "none".
+        use_prioritized_weights: weigh steps by the batch's ``priority_weight``: "auto" if it has one, or a bool.
     """
 
     @dataclass

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from rlcore.batch.errors import check_choice, show
 from rlcore.batch.keys import Key, each, is_under, parts
 from rlcore.batch.transitions import Frame, Transitions
-from rlcore.core.arguments import with_all_arguments
 from rlcore.core.coefficients import Coefficient
 from rlcore.core.network_set import Ensemble, Trainers
 from rlcore.core.reader import Prioritized, default_log_prob_key
@@ -39,7 +38,6 @@ def _checked(num_samples: int) -> int:
     return num_samples
 
 
-@with_all_arguments
 class AWACLoss(LossModule):
     """Imitates the stored actions, each as far as it beats the policy's own (Nair et al., 2020)::
 
@@ -60,11 +58,20 @@ class AWACLoss(LossModule):
     >>> loss.total(loss(toy.batch())).backward()
 
     Args:
+        actor_network: the policy: a TensorDict module that writes the action.
+        qvalue_network: Q(s, a): one TensorDict module, which leads ``num_qvalue_nets - 1`` shuffled twins, or a list of
+            them all.
         weighting: "exponential"; "binary", which is 1 where ``A > 0`` and else 0; or "binary_max", which is that with
             the largest ``Q(s, a_k)`` in place of their mean.
         temperature: AWAC's lambda and CRR's beta, which divides the advantage.
         max_weight: the cap on an exponential weight. 20 is CRR's.
         num_samples: how many actions ``a_k`` are drawn in each state.
+        num_qvalue_nets: how many critics there are.
+        loss_function: the distance ``d``: "l1", "l2" or "smooth_l1".
+        delay_qvalue: bootstrap from targets of the critics.
+        encoder_trained_by: whose losses train a shared encoder: "actor", "critics" or "both" (the default).
+        reduction: how a loss for each step becomes the output: "mean" (the default), "sum" or "none".
+        use_prioritized_weights: weigh steps by the batch's ``priority_weight``: "auto" if it has one, or a bool.
     """
 
     @dataclass

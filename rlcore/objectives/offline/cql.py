@@ -15,7 +15,6 @@ from rlcore.batch.keys import Key
 from rlcore.batch.transitions import Transitions
 from rlcore.compat.outputs import ScalarOutputMode, checked_output_mode, with_summaries
 from rlcore.compat.overrides import overridable
-from rlcore.core.arguments import with_all_arguments
 from rlcore.core.coefficients import Coefficient
 from rlcore.core.network_set import Ensemble, Trainers
 from rlcore.core.reader import Prioritized
@@ -41,7 +40,6 @@ __all__ = ["CQLLoss", "DiscreteCQLLoss"]
 _MAX_ALPHA_PRIME = 1e6
 
 
-@with_all_arguments
 class CQLLoss(LossModule):
     """SAC with two critics that are pushed down outside the data (Kumar et al., 2020)::
 
@@ -59,9 +57,17 @@ class CQLLoss(LossModule):
     >>> loss.total(loss(toy.batch())).backward()
 
     Args:
+        actor_network: the policy: a TensorDict module that writes the action.
         qvalue_network: Q(s, a): one TensorDict module, which leads a twin, or a list of two.
+        loss_function: the distance ``d``: "l1", "l2" or "smooth_l1".
+        alpha_init: the entropy's first weight, ``alpha``.
+        min_alpha: the lowest ``alpha``.
+        max_alpha: the highest ``alpha``.
         action_spec: the range of random actions; by default the actor's spec, else its distribution's, else [-1, 1].
+        fixed_alpha: do not learn ``alpha``.
+        target_entropy: the entropy that ``alpha`` steers to; "auto" is minus the size of one agent's action.
         delay_actor: keep a target of the actor. As in TorchRL, no term reads it.
+        delay_qvalue: bootstrap from targets of the critics.
         temperature: ``T``.
         min_q_weight: the weight of the penalty.
         max_q_backup: bootstrap from the best of ``num_random`` next actions.
@@ -69,8 +75,13 @@ class CQLLoss(LossModule):
         num_random: how many actions come from each of the three sources.
         with_lagrange: learn a weight ``alpha'`` that holds the gap at ``lagrange_thresh``; adds ``loss_alpha_prime``.
         lagrange_thresh: that gap, which becomes the attribute ``target_action_gap``.
-        encoder_trained_by: whose losses train a shared encoder: "actor" (as in TorchRL), "critics" or "both".
-            With "actor", the critics train the part of it that the actor detaches.
+        reduction: how a loss for each step becomes the output: "mean" (the default), "sum" or "none".
+        deactivate_vmap: accepted for TorchRL's sake; it changes nothing.
+        scalar_output_mode: with ``reduction="none"``, leave out ``alpha`` and ``entropy`` ("exclude", the default), or
+            keep them as "non_tensor" data.
+        use_prioritized_weights: weigh steps by the batch's ``priority_weight``: "auto" if it has one, or a bool.
+        encoder_trained_by: whose losses train a shared encoder: "actor" (as in TorchRL), "critics" or "both". With
+            "actor", the critics train the part of it that the actor detaches.
     """
 
     @dataclass

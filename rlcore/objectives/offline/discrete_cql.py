@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from rlcore.batch.keys import Key
 from rlcore.batch.transitions import Transitions
-from rlcore.core.arguments import with_all_arguments
 from rlcore.core.forwarded import Forwarded
 from rlcore.core.reader import Prioritized
 from rlcore.core.terms import Outputs, Term, term
@@ -26,7 +25,6 @@ from rlcore.objectives.value.registry import ValueEstimators
 __all__ = ["DiscreteCQLLoss"]
 
 
-@with_all_arguments
 class DiscreteCQLLoss(LossModule):
     """DQN whose values are pushed down outside the data (Kumar et al., 2020)::
 
@@ -43,6 +41,11 @@ class DiscreteCQLLoss(LossModule):
 
     Args:
         value_network: writes ``action_value``; a plain module is wrapped in a ``QValueActor``.
+        loss_function: the distance ``d``: "l1", "l2" or "smooth_l1".
+        delay_value: bootstrap from a target of the value network.
+        action_space: "categorical", "one_hot", "mult_one_hot", "binary", or a spec; by default the network's.
+        reduction: how a loss for each step becomes the output: "mean" (the default), "sum" or "none".
+        use_prioritized_weights: weigh steps by the batch's ``priority_weight``: "auto" if it has one, or a bool.
     """
 
     @dataclass

@@ -13,7 +13,6 @@ from torch import Tensor
 from rlcore.batch.keys import Key
 from rlcore.batch.transitions import Transitions
 from rlcore.compat.outputs import ScalarOutputMode, checked_output_mode, with_summaries
-from rlcore.core.arguments import with_all_arguments
 from rlcore.core.coefficients import Coefficient, Number
 from rlcore.core.network_set import Ensemble, Trainers
 from rlcore.core.reader import Prioritized
@@ -37,7 +36,6 @@ __all__ = ["DiscreteIQLLoss", "IQLLoss"]
 _MAX_WEIGHT = 100.0
 
 
-@with_all_arguments
 class IQLLoss(LossModule):
     """Implicit Q-learning, which never values an action outside the data (Kostrikov et al., 2021)::
 
@@ -56,9 +54,21 @@ class IQLLoss(LossModule):
     >>> loss.total(loss(toy.batch())).backward()
 
     Args:
+        actor_network: the policy: a TensorDict module that writes the action.
+        qvalue_network: Q(s, a): one TensorDict module, which leads ``num_qvalue_nets - 1`` shuffled twins, or a list of
+            them all.
         value_network: V(s): a TensorDict module that writes the key ``value``.
+        num_qvalue_nets: how many critics there are.
+        loss_function: the distance ``d``: "l1", "l2" or "smooth_l1".
         temperature: how sharply the actor prefers the better actions.
         expectile: the expectile of Q that V learns, in [0, 1]. Near 1 it is the best action's value.
+        separate_losses: TorchRL's name for ``encoder_trained_by="actor"``.
+        encoder_trained_by: whose losses train a shared encoder: "actor", "critics" or "both" (the default).
+        reduction: how a loss for each step becomes the output: "mean" (the default), "sum" or "none".
+        deactivate_vmap: accepted for TorchRL's sake; it changes nothing.
+        scalar_output_mode: with ``reduction="none"``, leave out ``alpha`` and ``entropy`` ("exclude", the default), or
+            keep them as "non_tensor" data.
+        use_prioritized_weights: weigh steps by the batch's ``priority_weight``: "auto" if it has one, or a bool.
     """
 
     @dataclass
@@ -165,7 +175,6 @@ class IQLLoss(LossModule):
         return ["loss_actor", "loss_qvalue", "loss_value", "entropy"]
 
 
-@with_all_arguments
 class DiscreteIQLLoss(IQLLoss):
     """``IQLLoss`` for a critic whose ``state_action_value`` has an entry for each action.
 
@@ -176,6 +185,24 @@ class DiscreteIQLLoss(IQLLoss):
     >>> loss.set_keys(state_action_value="action_value")
     >>> updater = SoftUpdate(loss, tau=0.005)
     >>> loss.total(loss(toy.batch(discrete=True))).backward()
+
+    Args:
+        actor_network: the policy: a TensorDict module that writes the action.
+        qvalue_network: Q(s, a): one TensorDict module, which leads ``num_qvalue_nets - 1`` shuffled twins, or a list of
+            them all.
+        value_network: V(s): a TensorDict module that writes the key ``value``.
+        action_space: "categorical", "one_hot", "mult_one_hot", "binary", or a spec; by default the network's.
+        num_qvalue_nets: how many critics there are.
+        loss_function: the distance ``d``: "l1", "l2" or "smooth_l1".
+        temperature: how sharply the actor prefers the better actions.
+        expectile: the expectile of Q that V learns, in [0, 1]. Near 1 it is the best action's value.
+        separate_losses: TorchRL's name for ``encoder_trained_by="actor"``.
+        encoder_trained_by: whose losses train a shared encoder: "actor", "critics" or "both" (the default).
+        reduction: how a loss for each step becomes the output: "mean" (the default), "sum" or "none".
+        deactivate_vmap: accepted for TorchRL's sake; it changes nothing.
+        scalar_output_mode: with ``reduction="none"``, leave out ``alpha`` and ``entropy`` ("exclude", the default), or
+            keep them as "non_tensor" data.
+        use_prioritized_weights: weigh steps by the batch's ``priority_weight``: "auto" if it has one, or a bool.
     """
 
     def __init__(

@@ -13,7 +13,6 @@ from rlcore.batch.keys import Key
 from rlcore.batch.transitions import Transitions
 from rlcore.compat.members import actor_and_critic
 from rlcore.compat.overrides import overridable
-from rlcore.core.arguments import with_all_arguments
 from rlcore.core.coefficients import Coefficient, OptionalCoefficient
 from rlcore.core.network_set import Trainers
 from rlcore.core.terms import Outputs, term
@@ -35,7 +34,6 @@ from rlcore.objectives.value.registry import ValueEstimators
 __all__ = ["A2CLoss"]
 
 
-@with_all_arguments
 class A2CLoss(LossModule):
     """Advantage actor-critic (Mnih et al., 2016)::
 
@@ -51,7 +49,21 @@ class A2CLoss(LossModule):
     >>> loss.total(loss(toy.batch())).backward()
 
     Args:
+        actor_network: the policy: a TensorDict module that writes the action.
+        critic_network: V(s): a TensorDict module that writes the key ``value``.
+        entropy_bonus: reward the policy's entropy, as ``loss_entropy``.
+        samples_mc_entropy: how many draws estimate an entropy that has no closed form.
+        entropy_coeff: the weight of the entropy, 0.01 by default.
         critic_coeff: the weight of the critic's loss; ``None`` leaves it out.
+        loss_critic_type: the distance between value and target: "l1", "l2" or "smooth_l1".
+        advantage_norm: a torchrl ``ValueNorm`` of the returns, whose scale divides the advantage.
+        separate_losses: TorchRL's name for ``encoder_trained_by="actor"``.
+        encoder_trained_by: whose losses train a shared encoder: "actor", "critics" or "both" (the default).
+        functional: accepted for TorchRL's sake; it changes nothing.
+        actor: an older name of ``actor_network``.
+        critic: an older name of ``critic_network``.
+        reduction: how a loss for each step becomes the output: "mean" (the default), "sum" or "none".
+        clip_value: keep the value this close to the stored one, which the batch then needs.
     """
 
     @dataclass

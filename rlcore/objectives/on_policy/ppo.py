@@ -16,7 +16,6 @@ from rlcore.batch.keys import Key
 from rlcore.batch.transitions import Transitions
 from rlcore.compat.members import actor_and_critic
 from rlcore.compat.overrides import private_advice
-from rlcore.core.arguments import with_all_arguments
 from rlcore.core.coefficients import Coefficient, OptionalCoefficient
 from rlcore.core.network_set import Trainers
 from rlcore.core.terms import Outputs, term
@@ -47,7 +46,6 @@ def _effective_share(moments: Tensor) -> Tensor:
     return share
 
 
-@with_all_arguments
 class PPOLoss(LossModule):
     """The unclipped surrogate of proximal policy optimisation (Schulman et al., 2017)::
 
@@ -64,14 +62,27 @@ class PPOLoss(LossModule):
     >>> loss.total(loss(toy.batch())).backward()
 
     Args:
+        actor_network: the policy: a TensorDict module that writes the action.
+        critic_network: V(s): a TensorDict module that writes the key ``value``.
+        entropy_bonus: reward the policy's entropy, as ``loss_entropy``.
+        samples_mc_entropy: how many draws estimate an entropy that has no closed form.
         entropy_coeff: 0.01 by default; for composite actions also a mapping from each head to its own.
         log_explained_variance: also return ``explained_variance``.
         critic_coeff: the weight of the critic's loss, 1 by default; 0 leaves it out.
         loss_critic_type: the distance ``d``: "l1", "l2" (the paper's) or "smooth_l1".
         normalize_advantage: standardise the advantage in each batch.
         normalize_advantage_exclude_dims: the dimensions that have statistics of their own; -2 is the agents'.
-        delay_actor: measure ``r`` against a target actor, and weigh by its ratio to the behaviour policy
-            (Hilton et al., 2021).
+        advantage_norm: a torchrl ``ValueNorm`` of the returns, whose scale divides the advantage.
+        value_norm: a torchrl ``ValueNorm``. Value and target are compared on its running scale.
+        separate_losses: TorchRL's name for ``encoder_trained_by="actor"``.
+        encoder_trained_by: whose losses train a shared encoder: "actor", "critics" or "both" (the default).
+        functional: accepted for TorchRL's sake; it changes nothing.
+        actor: an older name of ``actor_network``.
+        critic: an older name of ``critic_network``.
+        reduction: how a loss for each step becomes the output: "mean" (the default), "sum" or "none".
+        clip_value: keep the value this close to the stored one, which the batch then needs.
+        delay_actor: measure ``r`` against a target actor, and weigh by its ratio to the behaviour policy (Hilton et
+            al., 2021).
         max_importance_ratio: a cap on the ratio of the policy to the behaviour policy.
         device: where the coefficients start. They follow the networks.
     """
@@ -222,7 +233,6 @@ class PPOLoss(LossModule):
         return [*keys, "loss_critic", *([] if self.clip_value is None else ["value_clip_fraction"])]
 
 
-@with_all_arguments
 class ClipPPOLoss(PPOLoss):
     """PPO's clipped surrogate ``-min(r A, clip(r, 1 - eps, 1 + eps) A)`` (Schulman et al., 2017).
 
@@ -235,8 +245,30 @@ class ClipPPOLoss(PPOLoss):
     >>> loss.total(loss(toy.batch())).backward()
 
     Args:
+        actor_network: the policy: a TensorDict module that writes the action.
+        critic_network: V(s): a TensorDict module that writes the key ``value``.
         clip_epsilon: ``eps``: one number, or a pair that becomes ``clip_epsilon_low`` and ``clip_epsilon_high``.
         clip_value: keep the value this close to the stored one; ``True`` means ``clip_epsilon``.
+        entropy_bonus: reward the policy's entropy, as ``loss_entropy``.
+        samples_mc_entropy: how many draws estimate an entropy that has no closed form.
+        entropy_coeff: 0.01 by default; for composite actions also a mapping from each head to its own.
+        log_explained_variance: also return ``explained_variance``.
+        critic_coeff: the weight of the critic's loss, 1 by default; 0 leaves it out.
+        loss_critic_type: the distance ``d``: "l1", "l2" (the paper's) or "smooth_l1".
+        normalize_advantage: standardise the advantage in each batch.
+        normalize_advantage_exclude_dims: the dimensions that have statistics of their own; -2 is the agents'.
+        advantage_norm: a torchrl ``ValueNorm`` of the returns, whose scale divides the advantage.
+        value_norm: a torchrl ``ValueNorm``. Value and target are compared on its running scale.
+        separate_losses: TorchRL's name for ``encoder_trained_by="actor"``.
+        encoder_trained_by: whose losses train a shared encoder: "actor", "critics" or "both" (the default).
+        functional: accepted for TorchRL's sake; it changes nothing.
+        actor: an older name of ``actor_network``.
+        critic: an older name of ``critic_network``.
+        reduction: how a loss for each step becomes the output: "mean" (the default), "sum" or "none".
+        delay_actor: measure ``r`` against a target actor, and weigh by its ratio to the behaviour policy (Hilton et
+            al., 2021).
+        max_importance_ratio: a cap on the ratio of the policy to the behaviour policy.
+        device: where the coefficients start. They follow the networks.
     """
 
     clip_epsilon: Coefficient
@@ -285,7 +317,6 @@ class ClipPPOLoss(PPOLoss):
         return [objective, "clip_fraction", *rest, "ESS", "kl_approx", "max_ratio", "mean_ratio"]
 
 
-@with_all_arguments
 class KLPENPPOLoss(PPOLoss):
     """PPO's adaptive penalty ``-r A + beta KL(pi_old || pi)`` (Schulman et al., 2017).
 
@@ -302,11 +333,34 @@ class KLPENPPOLoss(PPOLoss):
     0.5
 
     Args:
+        actor_network: the policy: a TensorDict module that writes the action.
+        critic_network: V(s): a TensorDict module that writes the key ``value``.
         dtarg: the KL divergence to aim at.
         beta: the penalty's first weight.
         increment: the factor by which ``beta`` rises, 1 or more.
         decrement: the factor by which it falls, at most 1.
         samples_mc_kl: how many draws estimate a KL divergence that has no closed form.
+        clip_value: keep the value this close to the stored one, which the batch then needs.
+        entropy_bonus: reward the policy's entropy, as ``loss_entropy``.
+        samples_mc_entropy: how many draws estimate an entropy that has no closed form.
+        entropy_coeff: 0.01 by default; for composite actions also a mapping from each head to its own.
+        log_explained_variance: also return ``explained_variance``.
+        critic_coeff: the weight of the critic's loss, 1 by default; 0 leaves it out.
+        loss_critic_type: the distance ``d``: "l1", "l2" (the paper's) or "smooth_l1".
+        normalize_advantage: standardise the advantage in each batch.
+        normalize_advantage_exclude_dims: the dimensions that have statistics of their own; -2 is the agents'.
+        advantage_norm: a torchrl ``ValueNorm`` of the returns, whose scale divides the advantage.
+        value_norm: a torchrl ``ValueNorm``. Value and target are compared on its running scale.
+        separate_losses: TorchRL's name for ``encoder_trained_by="actor"``.
+        encoder_trained_by: whose losses train a shared encoder: "actor", "critics" or "both" (the default).
+        functional: accepted for TorchRL's sake; it changes nothing.
+        actor: an older name of ``actor_network``.
+        critic: an older name of ``critic_network``.
+        reduction: how a loss for each step becomes the output: "mean" (the default), "sum" or "none".
+        delay_actor: measure ``r`` against a target actor, and weigh by its ratio to the behaviour policy (Hilton et
+            al., 2021).
+        max_importance_ratio: a cap on the ratio of the policy to the behaviour policy.
+        device: where the coefficients start. They follow the networks.
     """
 
     beta: Coefficient

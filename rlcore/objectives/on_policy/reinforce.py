@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from rlcore.batch.keys import Key
 from rlcore.batch.transitions import Transitions
 from rlcore.compat.members import actor_and_critic
-from rlcore.core.arguments import with_all_arguments
 from rlcore.core.coefficients import OptionalCoefficient
 from rlcore.core.network_set import Trainers
 from rlcore.core.terms import Outputs, term
@@ -29,7 +28,6 @@ from rlcore.objectives.value.registry import ValueEstimators
 __all__ = ["ReinforceLoss"]
 
 
-@with_all_arguments
 class ReinforceLoss(LossModule):
     """REINFORCE with a learnt baseline (Williams, 1992). The paper's return is the TD1 estimator's::
 
@@ -42,6 +40,19 @@ class ReinforceLoss(LossModule):
     >>> from rlcore import toy
     >>> loss = ReinforceLoss(toy.gaussian_actor(), toy.state_critic()).make_value_estimator("td1")
     >>> loss.total(loss(toy.batch())).backward()
+
+    Args:
+        actor_network: the policy: a TensorDict module that writes the action.
+        critic_network: V(s): a TensorDict module that writes the key ``value``.
+        delay_value: bootstrap from a target of the value network.
+        loss_critic_type: the distance between value and target: "l1", "l2" or "smooth_l1".
+        separate_losses: TorchRL's name for ``encoder_trained_by="actor"``.
+        encoder_trained_by: whose losses train a shared encoder: "actor", "critics" or "both" (the default).
+        functional: accepted for TorchRL's sake; it changes nothing.
+        actor: an older name of ``actor_network``.
+        critic: an older name of ``critic_network``.
+        reduction: how a loss for each step becomes the output: "mean" (the default), "sum" or "none".
+        clip_value: keep the value this close to the stored one, which the batch then needs.
     """
 
     @dataclass

@@ -10,7 +10,6 @@ from torch import nn
 from rlcore.batch.errors import show
 from rlcore.batch.keys import BatchKeys, Key
 from rlcore.batch.transitions import Transitions
-from rlcore.core.arguments import with_all_arguments
 from rlcore.core.coefficients import OptionalCoefficient
 from rlcore.core.terms import Outputs
 from rlcore.functional.reduction import Reduction
@@ -28,7 +27,6 @@ from rlcore.objectives.value.registry import ValueEstimators
 __all__ = ["ValueLoss"]
 
 
-@with_all_arguments
 class ValueLoss(LossModule):
     """Fits a critic of V(s) with no actor, such as a head for costs or for intrinsic rewards (Sutton, 1988)::
 
@@ -46,6 +44,11 @@ class ValueLoss(LossModule):
 
     Args:
         value_network: V(s): a TensorDict module that writes the key ``value``; by default its only output.
+        loss_function: the distance ``d``: "l1", "l2" or "smooth_l1".
+        delay_value: bootstrap from a target of the value network.
+        clip_value: keep the value this close to the stored one, which the batch then needs.
+        value_norm: a torchrl ``ValueNorm``. Value and target are compared on its running scale.
+        reduction: how a loss for each step becomes the output: "mean" (the default), "sum" or "none".
     """
 
     @dataclass

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from rlcore.batch.keys import Key
 from rlcore.batch.transitions import Transitions
-from rlcore.core.arguments import with_all_arguments
 from rlcore.core.coefficients import Factor
 from rlcore.core.forwarded import Forwarded
 from rlcore.core.reader import Prioritized
@@ -36,7 +35,6 @@ from rlcore.objectives.value.registry import EstimatorChoice, SupportedEstimator
 __all__ = ["DQNLoss", "DistributionalDQNLoss"]
 
 
-@with_all_arguments
 class DQNLoss(LossModule):
     """Deep Q-learning: ``loss = d(Q(s, a), r + gamma max_b Q'(s', b))`` (Mnih et al., 2015).
 
@@ -52,6 +50,11 @@ class DQNLoss(LossModule):
     Args:
         value_network: writes ``action_value``; a plain module is wrapped in a ``QValueActor``.
         loss_function: the distance ``d``: "l1", "l2" or "smooth_l1" (the paper's).
+        delay_value: bootstrap from a target of the value network.
+        double_dqn: the trained network picks the next action, and the target values it (van Hasselt et al., 2015).
+        action_space: "categorical", "one_hot", "mult_one_hot", "binary", or a spec; by default the network's.
+        reduction: how a loss for each step becomes the output: "mean" (the default), "sum" or "none".
+        use_prioritized_weights: weigh steps by the batch's ``priority_weight``: "auto" if it has one, or a bool.
     """
 
     @dataclass
@@ -95,7 +98,6 @@ class DQNLoss(LossModule):
         return ["loss"]
 
 
-@with_all_arguments
 class DistributionalDQNLoss(LossModule):
     """C51: the cross-entropy of ``Z(s, a)`` and the projection of ``r + gamma Z'(s', a*)`` (Bellemare et al., 2017).
 
@@ -113,6 +115,9 @@ class DistributionalDQNLoss(LossModule):
         value_network: a ``DistributionalQValueActor``: it has a ``support``, and writes log-probabilities of shape
             ``[..., atoms, actions]``.
         gamma: the discount.
+        delay_value: bootstrap from a target of the value network.
+        reduction: how a loss for each step becomes the output: "mean" (the default), "sum" or "none".
+        use_prioritized_weights: weigh steps by the batch's ``priority_weight``: "auto" if it has one, or a bool.
     """
 
     @dataclass

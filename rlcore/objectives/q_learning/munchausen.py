@@ -10,7 +10,6 @@ from torch import nn
 
 from rlcore.batch.keys import Key
 from rlcore.batch.transitions import Transitions
-from rlcore.core.arguments import with_all_arguments
 from rlcore.core.coefficients import Coefficient
 from rlcore.core.reader import Prioritized
 from rlcore.core.terms import Outputs
@@ -26,7 +25,6 @@ from rlcore.objectives.value.registry import ValueEstimators
 __all__ = ["MunchausenDQNLoss"]
 
 
-@with_all_arguments
 class MunchausenDQNLoss(LossModule):
     """Soft Q-learning whose reward includes the log-probability of the action taken (Vieillard et al., 2020)::
 
@@ -48,6 +46,11 @@ class MunchausenDQNLoss(LossModule):
         alpha: the weight of the log-probability, in [0, 1]. With 0 it is soft DQN.
         temperature: the softmax's, which is the paper's tau.
         log_policy_min: the paper's ``l_0``, at most 0.
+        loss_function: the distance ``d``: "l1", "l2" or "smooth_l1".
+        delay_value: bootstrap from a target of the value network.
+        action_space: "categorical", "one_hot", "mult_one_hot", "binary", or a spec; by default the network's.
+        reduction: how a loss for each step becomes the output: "mean" (the default), "sum" or "none".
+        use_prioritized_weights: weigh steps by the batch's ``priority_weight``: "auto" if it has one, or a bool.
     """
 
     @dataclass

@@ -12,7 +12,6 @@ from torchrl.modules import QValueModule
 from rlcore.batch.errors import show
 from rlcore.batch.keys import Key, join, parts
 from rlcore.batch.transitions import Frame, Transitions
-from rlcore.core.arguments import with_all_arguments
 from rlcore.core.reader import Prioritized
 from rlcore.core.terms import Outputs
 from rlcore.functional.distributional import quantile_huber
@@ -50,7 +49,6 @@ def _optional(network: Network, result: Frame, role: str, writer: type[object]) 
     return network.written(result, role) if is_due else None
 
 
-@with_all_arguments
 class QuantileDQNLoss(LossModule):
     """QR-DQN (Dabney et al., 2017), or with sampled fractions IQN (Dabney et al., 2018)::
 
@@ -71,6 +69,10 @@ class QuantileDQNLoss(LossModule):
     Args:
         value_network: writes ``quantiles`` of shape ``[..., N, actions]``, and perhaps ``fractions``, ``[..., N]``.
         kappa: where Huber's loss turns linear. With 0 it is ``|u|``, which alone has the true quantiles as its optimum.
+        delay_value: bootstrap from a target of the value network.
+        double_dqn: the trained network picks the next action, and the target values it (van Hasselt et al., 2015).
+        reduction: how a loss for each step becomes the output: "mean" (the default), "sum" or "none".
+        use_prioritized_weights: weigh steps by the batch's ``priority_weight``: "auto" if it has one, or a bool.
     """
 
     @dataclass

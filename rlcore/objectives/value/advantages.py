@@ -9,7 +9,6 @@ from torch import Tensor
 
 from rlcore.batch.keys import Key
 from rlcore.batch.transitions import Transitions
-from rlcore.core.arguments import with_all_arguments
 from rlcore.core.coefficients import Factor, FactorCoefficient
 from rlcore.functional import returns
 from rlcore.functional.shapes import resolve_dim
@@ -65,26 +64,58 @@ class _TemporalDifference(ValueEstimatorBase):
             trace.own_reward = standardized(step, reward, self._reward_eps, self.group_key, steps=step.present)
 
 
-@with_all_arguments
 class TD0Estimator(_TemporalDifference):
     """The one-step target ``r + gamma V'`` (Sutton, 1988). ``average_rewards`` standardises the rewards.
 
     >>> from rlcore import toy
     >>> TD0Estimator(gamma=0.99, value_network=toy.state_critic())(toy.batch())["value_target"].shape
     torch.Size([8, 1])
+
+    Args:
+        gamma: the discount: a number, a tensor with a value for each step, or a tuple with one for each reward stream.
+        value_network: the critic, or ``None`` to read values from the batch.
+        average_rewards: standardise the rewards in each batch.
+        differentiable: let gradients flow to the batch's entries. The critic's parameters get none.
+        skip_existing: use values that the batch already has.
+        time_dim: the batch dimension of time; by default the one named "time", else the last.
+        device: where the coefficients start. They follow the critic, or else the data.
+        value_chunk_size: call the critic on parts of the batch that are this long.
+        num_chunks: call the critic on this many parts of the batch.
+        num_chunk: another name of ``num_chunks``.
+        value_chunk_dim: the batch dimension that those parts divide.
+        group_key: an entry of ids; normalisation is then done within each id.
+        shifted: also inside a loss, reuse V(s) as the previous step's V(s'). A direct call always does.
+        deactivate_vmap: accepted for TorchRL's sake; it changes nothing.
+        shifted_budget: accepted for TorchRL's sake; it changes nothing.
     """
 
     def estimate(self, trace: Trace) -> Estimate:
         return returns.td0(trace.gamma, trace.next_value, trace.reward, trace.terminated)
 
 
-@with_all_arguments
 class TD1Estimator(_TemporalDifference):
     """The discounted rewards up to a cut, then a bootstrap: ``G = r + gamma G'`` (Sutton, 1988).
 
     >>> from rlcore import toy
     >>> TD1Estimator(gamma=0.99, value_network=toy.state_critic())(toy.batch())["value_target"].shape
     torch.Size([8, 1])
+
+    Args:
+        gamma: the discount: a number, a tensor with a value for each step, or a tuple with one for each reward stream.
+        value_network: the critic, or ``None`` to read values from the batch.
+        average_rewards: standardise the rewards in each batch.
+        differentiable: let gradients flow to the batch's entries. The critic's parameters get none.
+        skip_existing: use values that the batch already has.
+        time_dim: the batch dimension of time; by default the one named "time", else the last.
+        device: where the coefficients start. They follow the critic, or else the data.
+        value_chunk_size: call the critic on parts of the batch that are this long.
+        num_chunks: call the critic on this many parts of the batch.
+        num_chunk: another name of ``num_chunks``.
+        value_chunk_dim: the batch dimension that those parts divide.
+        group_key: an entry of ids; normalisation is then done within each id.
+        shifted: also inside a loss, reuse V(s) as the previous step's V(s'). A direct call always does.
+        deactivate_vmap: accepted for TorchRL's sake; it changes nothing.
+        shifted_budget: accepted for TorchRL's sake; it changes nothing.
     """
 
     follows_time = True
@@ -93,7 +124,6 @@ class TD1Estimator(_TemporalDifference):
         return returns.td_lambda(trace.gamma, 1.0, *trace.steps)
 
 
-@with_all_arguments
 class TDLambdaEstimator(_TemporalDifference):
     """The lambda-return ``G = r + gamma ((1 - lambda) V' + lambda G')`` (Sutton, 1988).
 
@@ -101,6 +131,25 @@ class TDLambdaEstimator(_TemporalDifference):
     >>> estimator = TDLambdaEstimator(gamma=0.99, lmbda=0.95, value_network=toy.state_critic())
     >>> estimator(toy.batch())["value_target"].shape
     torch.Size([8, 1])
+
+    Args:
+        gamma: the discount: a number, a tensor with a value for each step, or a tuple with one for each reward stream.
+        lmbda: the weight of longer returns, in [0, 1]. It takes the forms that ``gamma`` takes.
+        value_network: the critic, or ``None`` to read values from the batch.
+        vectorized: accepted for TorchRL's sake; it changes nothing.
+        average_rewards: standardise the rewards in each batch.
+        differentiable: let gradients flow to the batch's entries. The critic's parameters get none.
+        skip_existing: use values that the batch already has.
+        time_dim: the batch dimension of time; by default the one named "time", else the last.
+        device: where the coefficients start. They follow the critic, or else the data.
+        value_chunk_size: call the critic on parts of the batch that are this long.
+        num_chunks: call the critic on this many parts of the batch.
+        num_chunk: another name of ``num_chunks``.
+        value_chunk_dim: the batch dimension that those parts divide.
+        group_key: an entry of ids; normalisation is then done within each id.
+        shifted: also inside a loss, reuse V(s) as the previous step's V(s'). A direct call always does.
+        deactivate_vmap: accepted for TorchRL's sake; it changes nothing.
+        shifted_budget: accepted for TorchRL's sake; it changes nothing.
     """
 
     _reward_eps, follows_time = 1e-4, True
@@ -123,7 +172,6 @@ class TDLambdaEstimator(_TemporalDifference):
         return returns.td_lambda(trace.gamma, trace.factor(self.lmbda), *trace.steps)
 
 
-@with_all_arguments
 class GAE(ValueEstimatorBase):
     """Generalised advantage estimation: ``A = r + gamma V' - V + gamma lambda A'`` (Schulman et al., 2015).
 
@@ -134,9 +182,25 @@ class GAE(ValueEstimatorBase):
     torch.Size([8, 1])
 
     Args:
+        gamma: the discount: a number, a tensor with a value for each step, or a tuple with one for each reward stream.
+        lmbda: the weight of longer returns, in [0, 1]. It takes the forms that ``gamma`` takes.
+        value_network: the critic, or ``None`` to read values from the batch.
         average_gae: standardise the advantage.
-        auto_reset_env: the next observation of a finished episode is already the new one's, so a time limit
-            bootstraps from the current value.
+        auto_reset_env: the next observation of a finished episode is already the new one's, so a time limit bootstraps
+            from the current value.
+        vectorized: accepted for TorchRL's sake; it changes nothing.
+        differentiable: let gradients flow to the batch's entries. The critic's parameters get none.
+        skip_existing: use values that the batch already has.
+        time_dim: the batch dimension of time; by default the one named "time", else the last.
+        device: where the coefficients start. They follow the critic, or else the data.
+        value_chunk_size: call the critic on parts of the batch that are this long.
+        num_chunks: call the critic on this many parts of the batch.
+        num_chunk: another name of ``num_chunks``.
+        value_chunk_dim: the batch dimension that those parts divide.
+        group_key: an entry of ids; normalisation is then done within each id.
+        shifted: also inside a loss, reuse V(s) as the previous step's V(s'). A direct call always does.
+        deactivate_vmap: accepted for TorchRL's sake; it changes nothing.
+        shifted_budget: accepted for TorchRL's sake; it changes nothing.
     """
 
     follows_time = True
@@ -178,7 +242,6 @@ class GAE(ValueEstimatorBase):
         return standardized(step, advantage, 1e-4, self.group_key) if self.average_gae else advantage
 
 
-@with_all_arguments
 class MultiAgentGAE(GAE):
     """GAE for a critic with a value for each agent; ``average_gae`` standardises each agent on its own.
 
@@ -192,6 +255,25 @@ class MultiAgentGAE(GAE):
 
     Args:
         agent_dim: the agents' dimension in a value of shape ``[..., agents, 1]``.
+        gamma: the discount: a number, a tensor with a value for each step, or a tuple with one for each reward stream.
+        lmbda: the weight of longer returns, in [0, 1]. It takes the forms that ``gamma`` takes.
+        value_network: the critic, or ``None`` to read values from the batch.
+        average_gae: standardise the advantage.
+        auto_reset_env: the next observation of a finished episode is already the new one's, so a time limit bootstraps
+            from the current value.
+        vectorized: accepted for TorchRL's sake; it changes nothing.
+        differentiable: let gradients flow to the batch's entries. The critic's parameters get none.
+        skip_existing: use values that the batch already has.
+        time_dim: the batch dimension of time; by default the one named "time", else the last.
+        device: where the coefficients start. They follow the critic, or else the data.
+        value_chunk_size: call the critic on parts of the batch that are this long.
+        num_chunks: call the critic on this many parts of the batch.
+        num_chunk: another name of ``num_chunks``.
+        value_chunk_dim: the batch dimension that those parts divide.
+        group_key: an entry of ids; normalisation is then done within each id.
+        shifted: also inside a loss, reuse V(s) as the previous step's V(s'). A direct call always does.
+        deactivate_vmap: accepted for TorchRL's sake; it changes nothing.
+        shifted_budget: accepted for TorchRL's sake; it changes nothing.
     """
 
     expects_agents = True

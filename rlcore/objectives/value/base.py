@@ -18,7 +18,7 @@ from rlcore.batch.transitions import Transitions
 from rlcore.compat import members, overrides
 from rlcore.compat.estimators import ask_value_estimate, what_was_asked
 from rlcore.compat.originals import restore_original
-from rlcore.core.arguments import check_constructor, with_all_arguments
+from rlcore.core.arguments import check_constructor
 from rlcore.core.coefficients import CoefficientSet, Factor, FactorCoefficient
 from rlcore.core.forwarded import Forwarded
 from rlcore.core.key_lists import IN_KEYS, OUT_KEYS, KeyLists
@@ -56,7 +56,6 @@ class EstimatorOptions(TypedDict, total=False):
     shifted_budget: int
 
 
-@with_all_arguments
 class ValueEstimatorBase(TensorDictModuleBase):
     """Turns rewards and values into value targets and advantages.
 
@@ -86,6 +85,7 @@ class ValueEstimatorBase(TensorDictModuleBase):
         value_chunk_dim: the batch dimension that those parts divide.
         group_key: an entry of ids; normalisation is then done within each id.
         shifted: also inside a loss, reuse V(s) as the previous step's V(s'). A direct call always does.
+        deactivate_vmap: accepted for TorchRL's sake; it changes nothing.
         shifted_budget: accepted for TorchRL's sake; it changes nothing.
     """
 

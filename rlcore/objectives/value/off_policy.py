@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from rlcore.batch.keys import Key
 from rlcore.batch.transitions import Transitions
 from rlcore.compat import members
-from rlcore.core.arguments import with_all_arguments
 from rlcore.core.coefficients import Coefficient, Factor, FactorCoefficient, Number
 from rlcore.functional import returns
 from rlcore.functional.shapes import InputError
@@ -70,7 +69,6 @@ class _ImportanceWeighted(ValueEstimatorBase):
             trace.sources["log_ratio"] = lambda: self._policy(step, False, like).log_ratio(like.ndim)
 
 
-@with_all_arguments
 class VTrace(_ImportanceWeighted):
     """V-trace: ``v = V + rho (r + gamma V' - V) + gamma c (v' - V')`` (Espeholt et al., 2018).
 
@@ -84,10 +82,24 @@ class VTrace(_ImportanceWeighted):
     torch.Size([8, 1])
 
     Args:
-        actor_network: the present policy ``pi``, or ``None`` inside a loss, which supplies its own.
         rho_thresh: the cap on ``rho``, which decides whose value is learnt.
         c_thresh: the cap on ``c``, which bounds the variance.
         average_adv: standardise the advantage.
+        gamma: the discount: a number, a tensor with a value for each step, or a tuple with one for each reward stream.
+        actor_network: the present policy ``pi``, or ``None`` inside a loss, which supplies its own.
+        value_network: the critic, or ``None`` to read values from the batch.
+        differentiable: let gradients flow to the batch's entries. The critic's parameters get none.
+        skip_existing: use values that the batch already has.
+        time_dim: the batch dimension of time; by default the one named "time", else the last.
+        device: where the coefficients start. They follow the critic, or else the data.
+        value_chunk_size: call the critic on parts of the batch that are this long.
+        num_chunks: call the critic on this many parts of the batch.
+        num_chunk: another name of ``num_chunks``.
+        value_chunk_dim: the batch dimension that those parts divide.
+        group_key: an entry of ids; normalisation is then done within each id.
+        shifted: also inside a loss, reuse V(s) as the previous step's V(s'). A direct call always does.
+        deactivate_vmap: accepted for TorchRL's sake; it changes nothing.
+        shifted_budget: accepted for TorchRL's sake; it changes nothing.
     """
 
     learns = "state"
@@ -113,7 +125,6 @@ class VTrace(_ImportanceWeighted):
         return standardized(step, advantage, 1e-5, self.group_key) if self.average_adv else advantage
 
 
-@with_all_arguments
 class Retrace(_ImportanceWeighted):
     """Retrace, a target for Q(s, a): ``G = r + gamma (V' + c' (G' - Q'))`` (Munos et al., 2016).
 
@@ -128,9 +139,23 @@ class Retrace(_ImportanceWeighted):
     torch.Size([8, 1])
 
     Args:
+        lmbda: the weight of longer returns, in [0, 1]. It takes the forms that ``gamma`` takes.
+        num_samples: how many actions estimate ``V'`` where there is no exact sum.
+        gamma: the discount: a number, a tensor with a value for each step, or a tuple with one for each reward stream.
         actor_network: the present policy ``pi``, or ``None`` inside a loss, which supplies its own.
         value_network: Q(s, a), or ``None`` to read values from the batch.
-        num_samples: how many actions estimate ``V'`` where there is no exact sum.
+        differentiable: let gradients flow to the batch's entries. The critic's parameters get none.
+        skip_existing: use values that the batch already has.
+        time_dim: the batch dimension of time; by default the one named "time", else the last.
+        device: where the coefficients start. They follow the critic, or else the data.
+        value_chunk_size: call the critic on parts of the batch that are this long.
+        num_chunks: call the critic on this many parts of the batch.
+        num_chunk: another name of ``num_chunks``.
+        value_chunk_dim: the batch dimension that those parts divide.
+        group_key: an entry of ids; normalisation is then done within each id.
+        shifted: also inside a loss, reuse V(s) as the previous step's V(s'). A direct call always does.
+        deactivate_vmap: accepted for TorchRL's sake; it changes nothing.
+        shifted_budget: accepted for TorchRL's sake; it changes nothing.
     """
 
     @dataclass

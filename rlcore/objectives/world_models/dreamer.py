@@ -15,7 +15,6 @@ from torchrl.envs import EnvBase, step_mdp
 from rlcore.batch.keys import BatchKeys, Key
 from rlcore.batch.transitions import Transitions
 from rlcore.compat.overrides import overridable
-from rlcore.core.arguments import with_all_arguments
 from rlcore.core.coefficients import Coefficient
 from rlcore.core.terms import Batch, HandedOn, step_of
 from rlcore.functional.policy import normal_kl, normal_log_prob
@@ -51,7 +50,6 @@ def _over_horizon(step: Transitions, steps: Reducer, x: Tensor, gamma: Tensor | 
     return total / steps.mean(steps.reduce(torch.ones_like(x), "none")).clamp_min(torch.finfo(x.dtype).tiny)
 
 
-@with_all_arguments
 class DreamerModelLoss(LossModule):
     """Dreamer's world model (Hafner et al., 2019)::
 
@@ -174,7 +172,6 @@ class DreamerModelLoss(LossModule):
         return ["loss_model_kl", "loss_model_reco", "loss_model_reward"]
 
 
-@with_all_arguments
 class DreamerActorLoss(LossModule):
     """Dreamer's actor: ``loss_actor = -sum_t gamma^t G_t`` of imagined lambda-returns (Hafner et al., 2019).
 
@@ -258,7 +255,6 @@ class DreamerActorLoss(LossModule):
         return ["loss_actor"]
 
 
-@with_all_arguments
 class DreamerValueLoss(LossModule):
     """Dreamer's critic: ``loss_value = sum_t gamma^t d(V(s_t), G_t)`` on imagined steps (Hafner et al., 2019).
 

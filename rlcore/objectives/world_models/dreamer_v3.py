@@ -13,7 +13,6 @@ from torch import Tensor
 from rlcore.batch.episodes import PADDING_MASK
 from rlcore.batch.keys import BatchKeys, Key, Setting, join, team_key
 from rlcore.batch.transitions import Transitions
-from rlcore.core.arguments import with_all_arguments
 from rlcore.core.coefficients import Coefficient
 from rlcore.core.protocol import Visit
 from rlcore.core.terms import Outputs, without_data
@@ -42,7 +41,6 @@ __all__ = [
 ]
 
 
-@with_all_arguments
 class DreamerV3Loss(LossModule):
     """All of DreamerV3 (Hafner et al., 2023) on a batch of real sequences.
 

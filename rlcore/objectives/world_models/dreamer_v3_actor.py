@@ -14,7 +14,6 @@ from torchrl.envs import EnvBase, step_mdp
 from rlcore.batch.keys import BatchKeys, Key, join
 from rlcore.batch.transitions import Transitions
 from rlcore.compat.overrides import overridable
-from rlcore.core.arguments import with_all_arguments
 from rlcore.core.coefficients import Coefficient
 from rlcore.core.terms import Batch, HandedOn
 from rlcore.functional.host import refuse_if
@@ -30,7 +29,6 @@ from rlcore.objectives.world_models.rollouts import at_time
 __all__ = ["DreamerV3ActorLoss"]
 
 
-@with_all_arguments
 class DreamerV3ActorLoss(LossModule):
     """DreamerV3's actor (Hafner et al., 2023), on steps that it imagines from each state of the batch::
 

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from rlcore.batch.errors import check_choice, show
 from rlcore.batch.keys import BatchKeys, Key, each, join
 from rlcore.batch.transitions import Transitions
-from rlcore.core.arguments import with_all_arguments
 from rlcore.core.coefficients import Coefficient
 from rlcore.core.terms import HandedOn, Outputs
 from rlcore.functional.categorical import check_unimix, one_sided_kls
@@ -33,7 +32,6 @@ def _predicted(modelled: Transitions, role: str) -> Tensor:
     return widen(modelled.find(role, ahead=True)[1])
 
 
-@with_all_arguments
 class DreamerV3ModelLoss(LossModule):
     """DreamerV3's world model (Hafner et al., 2023), with a posterior ``q`` and a prior ``p`` of each variable::
 
@@ -74,8 +72,8 @@ class DreamerV3ModelLoss(LossModule):
         kl_alpha: with "balanced", the share of the term that trains the prior.
         free_bits: the divergence, in nats, below which there is no gradient.
         reco_loss: the distance ``d``: "l1" or "l2".
-        reco_symlog: whether to compare symlogs, or a list with that for each observation. Without them an
-            observation of integers is divided by 255; one of bools is not.
+        reco_symlog: whether to compare symlogs, or a list with that for each observation. Without them an observation
+            of integers is divided by 255; one of bools is not.
         reward_two_hot: if false the model writes a ``reward``, and the loss is the squared error of its symlog.
         num_reward_bins: how many logits the reward has.
         global_average: average the reconstruction over features instead of summing.

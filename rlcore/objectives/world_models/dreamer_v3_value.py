@@ -16,7 +16,6 @@ from rlcore.batch.errors import check_choice, show
 from rlcore.batch.keys import BatchKeys, Key
 from rlcore.batch.masks import meet
 from rlcore.batch.transitions import Frame, Transitions
-from rlcore.core.arguments import with_all_arguments
 from rlcore.core.coefficients import Coefficient, Number
 from rlcore.core.terms import HandedOn, term
 from rlcore.functional.reduction import Reduction
@@ -33,7 +32,6 @@ __all__ = ["DreamerV3ValueLoss"]
 _DISTANCES = ("symlog_mse", "two_hot")
 
 
-@with_all_arguments
 class DreamerV3ValueLoss(LossModule):
     """DreamerV3's critic (Hafner et al., 2023), which is also drawn towards a slow copy of itself::
 
@@ -56,6 +54,7 @@ class DreamerV3ValueLoss(LossModule):
         num_value_bins: how many logits the critic has.
         actor_loss: a loss whose gamma, as it is at each call, is this one's.
         slow_critic_regularization: the weight of the second term. With 0 there is no target network.
+        reduction: how a loss for each step becomes the output: "mean" (the default), "sum" or "none".
     """
 
     @dataclass

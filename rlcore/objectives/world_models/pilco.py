@@ -12,7 +12,6 @@ from torch import Tensor
 from rlcore.batch.errors import show
 from rlcore.batch.keys import BatchKeys, Key, team_key
 from rlcore.batch.transitions import Transitions
-from rlcore.core.arguments import with_all_arguments
 from rlcore.core.key_lists import Returned
 from rlcore.core.terms import Outputs
 from rlcore.functional.moments import expected_saturating_cost
@@ -33,7 +32,6 @@ def _check_weights(weights: Tensor) -> None:
         raise InputError(f"weights has the eigenvalue {float(values[0]):.3g}. Pass a positive semi-definite matrix.")
 
 
-@with_all_arguments
 class ExponentialQuadraticCost(LossModule):
     """The expected saturating cost of a state ``x ~ N(m, S)`` (Deisenroth and Rasmussen, 2011)::
 
@@ -51,6 +49,7 @@ class ExponentialQuadraticCost(LossModule):
     Args:
         target: the state whose cost is zero, by default the origin: one number, ``[D]``, or of the rank of ``m``.
         weights: ``W``, a positive semi-definite ``[D, D]`` matrix, by default the identity.
+        reduction: how a loss for each step becomes the output: "mean" (the default), "sum" or "none".
     """
 
     @dataclass

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from rlcore.batch.keys import BatchKeys, Key, join
 from rlcore.batch.transitions import Frame, Transitions
-from rlcore.core.arguments import with_all_arguments
 from rlcore.core.coefficients import Coefficient
 from rlcore.core.terms import Outputs, term
 from rlcore.functional.host import is_readable
@@ -57,7 +56,6 @@ def _check_networks(**networks: TensorDictModuleBase) -> None:
         )
 
 
-@with_all_arguments
 class TdMpc2Loss(LossModule):
     """TD-MPC2 (Hansen et al., 2023), on sequences of ``horizon`` steps::
 
@@ -103,10 +101,15 @@ class TdMpc2Loss(LossModule):
         horizon: the number of steps in a sequence.
         discount: gamma, in [0, 1].
         rho: the factor by which each further step of a rollout counts less, in [0, 1].
-        consistency_coef, reward_coef, value_coef: that term's weight.
+        consistency_coef: that term's weight.
+        reward_coef: that term's weight.
+        value_coef: that term's weight.
         entropy_coef: the weight of the entropy in the actor's term.
         scale_tau: the share of a batch in ``pi_scale``, in (0, 1].
-        observation_key, action_key, reward_key, terminated_key: that key, as ``set_keys`` takes it.
+        observation_key: that key, as ``set_keys`` takes it.
+        action_key: that key, as ``set_keys`` takes it.
+        reward_key: that key, as ``set_keys`` takes it.
+        terminated_key: that key, as ``set_keys`` takes it.
         with_actor: a call also returns ``loss_actor``, ``pi_entropy``, ``pi_scaled_entropy`` and ``pi_scale``.
     """
 

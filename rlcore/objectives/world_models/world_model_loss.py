@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from rlcore.batch.errors import MissingEntryError, check_choice, show
 from rlcore.batch.keys import BatchKeys, Key, is_under, join, parts
 from rlcore.batch.transitions import Transitions
-from rlcore.core.arguments import with_all_arguments
 from rlcore.core.coefficients import Coefficient
 from rlcore.core.terms import Outputs
 from rlcore.functional.shapes import InputError, expand, per_step, widen
@@ -41,7 +40,6 @@ _COMPARED = {
 }
 
 
-@with_all_arguments
 class WorldModelLoss(LossModule):
     """Fits a deterministic one-step model, such as torchrl's ``WorldModel``, by regression::
 
@@ -69,8 +67,14 @@ class WorldModelLoss(LossModule):
     Args:
         world_model: a module that takes a TensorDict and writes the predictions.
         losses: the terms, from "reward" (the default), "done", "reconstruction" and "latent".
-        reward_loss, done_loss, reconstruction_loss, latent_loss: that term's ``d``: "l1", "l2" or "smooth_l1".
-        reward_weight, done_weight, reconstruction_weight, latent_weight: that term's weight.
+        reward_loss: that term's ``d``: "l1", "l2" or "smooth_l1".
+        done_loss: that term's ``d``: "l1", "l2" or "smooth_l1".
+        reconstruction_loss: that term's ``d``: "l1", "l2" or "smooth_l1".
+        latent_loss: that term's ``d``: "l1", "l2" or "smooth_l1".
+        reward_weight: that term's weight.
+        done_weight: that term's weight.
+        reconstruction_weight: that term's weight.
+        latent_weight: that term's weight.
     """
 
     @dataclass
