@@ -157,7 +157,8 @@ def dreamer(observations: int = 3, actions: int = 2, width: int = 8, latent: int
 def _imagined_env(imagination: nn.Module, latent: int, width: int, actions: int) -> Any:
     env = DreamerEnv(imagination, torch.Size([latent]), torch.Size([width]))
     env.observation_spec = Composite(state=Unbounded(latent), belief=Unbounded(width))
-    env.state_spec, env.reward_spec = env.observation_spec.clone(), Unbounded(1)
+    env.state_spec = env.observation_spec.clone()
+    env.reward_spec = Unbounded(1)
     env.action_spec = Bounded(-1.0, 1.0, (actions,))
     return env
 
@@ -176,7 +177,8 @@ class _Dynamics(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.cell, self.prior = _mlp(14, 8), _mlp(8, (2, 2))
+        self.cell = _mlp(14, 8)
+        self.prior = _mlp(8, (2, 2))
 
     def forward(self, state: Tensor, belief: Tensor, action: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         belief = self.cell(state, belief, action).tanh()
@@ -189,7 +191,8 @@ class _Filter(nn.Module):
 
     def __init__(self, dynamics: _Dynamics) -> None:
         super().__init__()
-        self.dynamics, self.posterior = dynamics, _mlp(11, (2, 2))
+        self.dynamics = dynamics
+        self.posterior = _mlp(11, (2, 2))
 
     def forward(self, state: Tensor, belief: Tensor, actions: Tensor, observations: Tensor) -> tuple[Tensor, ...]:
         state, belief, steps, time = state[..., 0, :], belief[..., 0, :], [], actions.ndim - 2

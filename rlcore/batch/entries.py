@@ -108,7 +108,11 @@ class Entries:
         self, batch: TensorDictBase, keys: KeyMap, flow_keys: KeyMap, declared: Declarations, log: list[Read] | None
     ) -> None:
         check_rectangular(batch)
-        self.batch, self.keys, self.flow_keys, self.declared, self.log = batch, keys, flow_keys, declared, log
+        self.batch = batch
+        self.keys = keys
+        self.flow_keys = flow_keys
+        self.declared = declared
+        self.log = log
         self.ndim = len(batch.batch_size)
         self._ahead = self.lookup("next")
 

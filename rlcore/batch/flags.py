@@ -24,7 +24,9 @@ class Flags:
     """The flags of a batch, each for the team or for each agent."""
 
     def __init__(self, entries: Entries, layout: Layout) -> None:
-        self.entries, self.layout, self.ndim = entries, layout, entries.ndim
+        self.entries = entries
+        self.layout = layout
+        self.ndim = entries.ndim
         self._stored: dict[str, tuple[Key, Tensor | None]] = {}
 
     def stored(self, role: str) -> Tensor | None:

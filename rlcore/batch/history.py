@@ -36,7 +36,9 @@ class History:
     """
 
     def __init__(self, frame: Frame, runs: Segments, inputs: Entries, memory: Sequence[Key], continues: bool) -> None:
-        self.frame, self.step, self.runs = frame, frame.step, runs
+        self.frame = frame
+        self.step = frame.step
+        self.runs = runs
         self.own = {key: self.gather(value) for key, value in inputs.items()}
         self.happened = dict(self.own)
         for key, own in self.own.items() if continues else ():

@@ -57,8 +57,13 @@ class Inputs:
     def __init__(
         self, entries: Entries, layout: Layout, flags: Flags, timeline: Timeline, masks: Masks, in_sequence: bool
     ) -> None:
-        self.entries, self.layout, self.flags, self.timeline, self.masks = entries, layout, flags, timeline, masks
-        self.ndim, self.in_sequence = entries.ndim, in_sequence
+        self.entries = entries
+        self.layout = layout
+        self.flags = flags
+        self.timeline = timeline
+        self.masks = masks
+        self.ndim = entries.ndim
+        self.in_sequence = in_sequence
         self.known: tuple[dict[Key, Any], dict[Key, Any]] = ({}, {})
         self.stand_ins: dict[Key, Tensor] = {}
         self.irregular: dict[Key, Irregular] = {}

@@ -20,7 +20,8 @@ class Irregular:
     """
 
     def __init__(self, entries: Entries, key: Key) -> None:
-        self._sides, self._key = (entries.batch, entries.lookup("next")), key
+        self._sides = (entries.batch, entries.lookup("next"))
+        self._key = key
         size = entries.batch.batch_size
         self.numbers = torch.arange(2 * size.numel(), device=entries.device).view(2, *size).unbind(0)
 

@@ -137,7 +137,8 @@ class KeyMap:
         """Move the per-agent roles under ``group``. ``written`` holds the networks' output keys."""
         # Keys that an earlier call moved into a part of this group only seem to be in place.
         is_wider = self.group is not None and self.group != group and is_under(self.group, group)
-        self.group, self.team_value = group, team_value
+        self.group = group
+        self.team_value = team_value
         teams = TEAM_ROLES | {f.name for f in dataclasses.fields(self.names) if f.metadata.get("is_teams")}
         for role, default in self.defaults.items():
             if role in teams or default is None or (team_value and role in VALUE_ROLES):
@@ -179,7 +180,8 @@ class KeyMap:
                 if theirs in leader._shared:
                     self._shared[mine] = leader._shared[theirs]
         if leader.group is not None:
-            self.group, self.team_value = leader.group, leader.team_value
+            self.group = leader.group
+            self.team_value = leader.team_value
         self._place_truncated()
 
     def candidates(self, role: str) -> tuple[Key, ...]:

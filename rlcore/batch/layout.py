@@ -26,7 +26,9 @@ class Layout:
     """
 
     def __init__(self, entries: Entries, expects_agents: bool = False) -> None:
-        self.entries, self.ndim, self.expects_agents = entries, entries.ndim, expects_agents
+        self.entries = entries
+        self.ndim = entries.ndim
+        self.expects_agents = expects_agents
         self._shown = 0  # The most dimensions of agents that a value or an advantage has had.
 
     def declared_dims(self, key: Key) -> int:

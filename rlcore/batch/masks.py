@@ -167,8 +167,14 @@ class Masks:
     """
 
     def __init__(self, stored: StoredMasks, entries: Entries, flags: Flags, timeline: Timeline, burn_in: int) -> None:
-        self.entries, self.flags, self.timeline, self.ndim = entries, flags, timeline, entries.ndim
-        self.real, self.acting, self.included, self.group = stored.real, stored.acting, stored.included, stored.group
+        self.entries = entries
+        self.flags = flags
+        self.timeline = timeline
+        self.ndim = entries.ndim
+        self.real = stored.real
+        self.acting = stored.acting
+        self.included = stored.included
+        self.group = stored.group
         self._trusted = meet(stored.valid, stored.included)
         self.flowing = meet(stored.real, stored.valid)
         if burn_in:

@@ -13,7 +13,9 @@ class once(Generic[Owner, T]):
     """``functools.cached_property`` without its lock, which costs time and which torch.compile cannot follow."""
 
     def __init__(self, compute: Callable[[Owner], T]) -> None:
-        self.compute, self.name, self.__doc__ = compute, compute.__name__, compute.__doc__
+        self.compute = compute
+        self.name = compute.__name__
+        self.__doc__ = compute.__doc__
 
     def __get__(self, owner: Owner, _: type | None = None) -> T:
         if owner is None:

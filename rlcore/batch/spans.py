@@ -72,7 +72,8 @@ class _Steps:
         if traj_key is not None:
             keys.set(traj_ids=traj_key)
         self.step = step = Transitions(batch, keys, keys, "auto", time_dim=time_dim, in_sequence=True)
-        self.batch, self.dim = batch, step.time_dim
+        self.batch = batch
+        self.dim = step.time_dim
         if step.lookup(STEPS) is not None:
             raise InputError(f"the batch has {show(STEPS)}, so its transitions span steps already. Pass single steps.")
         stored = [] if step.lookup("next") is None else step.entries.names(ahead=True)
@@ -153,7 +154,9 @@ class _Ending:
     """
 
     def __init__(self, steps: _Steps, group: tuple[str, ...]) -> None:
-        self.steps, self.group, ndim = steps, group, steps.step.ndim
+        self.steps = steps
+        self.group = group
+        ndim = steps.step.ndim
         self.stored = {key: as_flag(steps.ahead(key)) for key in steps.flags if parts(key)[:-1] == group}
         named = {parts(key)[-1]: per_step(flag, ndim) for key, flag in self.stored.items()}
         self.done = torch.stack(list(named.values())).any(0)
@@ -166,7 +169,8 @@ class _Ending:
         fits = isinstance(mask, Tensor) and mask.numel() == never.numel()
         self.acting = as_flag(mask).reshape(never.shape) if fits else ~never
         self.returns = self._returns() if fits else never
-        self.has_acted, self.ended = never, never
+        self.has_acted = never
+        self.ended = never
         self.flags = {key: torch.zeros_like(flag) for key, flag in self.stored.items()}
 
     def _returns(self) -> Tensor:

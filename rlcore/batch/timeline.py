@@ -41,7 +41,11 @@ class Timeline:
     def __init__(
         self, entries: Entries, flags: Flags, real: Tensor | None, time_dim: int | None, trusted: Tensor | None
     ) -> None:
-        self.entries, self.flags, self.real, self.ndim, self._chosen = entries, flags, real, entries.ndim, time_dim
+        self.entries = entries
+        self.flags = flags
+        self.real = real
+        self.ndim = entries.ndim
+        self._chosen = time_dim
         self.trusted = trusted
 
     @once

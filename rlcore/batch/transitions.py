@@ -66,8 +66,12 @@ class Transitions(Reducer):
         if entries.lookup(STEPS) is not None and "done" in flow_keys:
             self.entries = entries = Entries(with_moved_flags(batch), keys, flow_keys, entries.declared, log)
             check_spanned(entries)
-        self.batch, self.batch_size, self.ndim = batch, batch.batch_size, entries.ndim
-        self.keys, self.flow_keys, self.burn_in = keys, flow_keys, burn_in
+        self.batch = batch
+        self.batch_size = batch.batch_size
+        self.ndim = entries.ndim
+        self.keys = keys
+        self.flow_keys = flow_keys
+        self.burn_in = burn_in
         self.layout = layout = Layout(entries, expects_agents)
         self.flags = flags = Flags(entries, layout)
         stored = read_masks(entries, layout, loss_mask_key, valid_key)
@@ -114,7 +118,8 @@ class Transitions(Reducer):
     def with_results(self, now: Frame | None = None, **numbers: Tensor) -> Transitions:
         """Return these steps as if the batch held more: the entries of a frame, and a ``scalar`` for each role."""
         steps = copy.copy(self)
-        steps._now, steps._results = now or self._now, {**self._results, **numbers}
+        steps._now = now or self._now
+        steps._results = {**self._results, **numbers}
         return steps
 
     def as_tensordict(self) -> TensorDictBase:
@@ -357,7 +362,8 @@ class Frame:
         """Return this frame with ``entries`` laid over it."""
         written = {**self.written, **entries}
         frame = Frame(self.step, self.is_next, written, self.acted + acted, self.source, self.batch_size)
-        frame.revised, frame.parts = self.revised, self.parts
+        frame.revised = self.revised
+        frame.parts = self.parts
         return frame
 
     def with_action(self, action: Tensor | dict[Key, Tensor]) -> Frame:

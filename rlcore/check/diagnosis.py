@@ -110,7 +110,8 @@ def _without_updater(loss: Loss) -> Iterator[Finding]:
 
 def _run(loss: Loss, batch: TensorDictBase, reads: list[Read]) -> tuple[Tensor, TensorDictBase | None]:
     """Return the loss's total, and the data that it hands on."""
-    loss.key_lists.selected, loss.batch_reader.log = None, reads
+    loss.key_lists.selected = None
+    loss.batch_reader.log = reads
     try:
         out = loss(batch.copy() if isinstance(batch, TensorDictBase) else batch)
     finally:

@@ -67,7 +67,8 @@ class CoefficientSet:
         self.shaped: list[str] = []
         self.copied: list[str] = []
         self._shown: dict[str, tuple[Tensor, Tensor]] = {}  # Each buffer that was read, and what was returned for it.
-        self.device, self.dtype = torch.device("cpu"), torch.float64
+        self.device = torch.device("cpu")
+        self.dtype = torch.float64
         self._exact: dict[str, Tensor] = {}  # What was rounded to float32, as it was before.
 
     def add(self, values: Mapping[str, Factor | None]) -> None:
@@ -197,7 +198,9 @@ class CoefficientSet:
         dtype = torch.float64 if device.type == "cpu" or dtype is torch.float64 else torch.float32
         if (device, dtype) == (self.device, self.dtype):
             return False
-        self.device, self.dtype, buffers = device, dtype, buffers_of(self._owner)
+        self.device = device
+        self.dtype = dtype
+        buffers = buffers_of(self._owner)
         for name in self.names:
             value = buffers[name]
             if value is not None:

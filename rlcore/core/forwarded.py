@@ -12,7 +12,9 @@ class Forwarded(Generic[Read, Written]):
     """Reads and assigns the attribute of the same name on ``part``."""
 
     def __init__(self, part: str, doc: str) -> None:
-        self._part, self._name, self.__doc__ = part, "", doc
+        self._part = part
+        self._name = ""
+        self.__doc__ = doc
 
     def __set_name__(self, _: type, name: str) -> None:
         self._name = name

@@ -36,7 +36,9 @@ class KeyLists:
     """
 
     def __init__(self, owner: type, inputs: Listing, outputs: Listing) -> None:
-        self._owner, self._inputs, self._outputs = owner.__name__, inputs, outputs
+        self._owner = owner.__name__
+        self._inputs = inputs
+        self._outputs = outputs
         self._assigned: dict[str, list[Key]] = {name: list(getattr(owner, f"declared_{name}", ())) for name in _LISTS}
         self.selected: list[Key] | None = None
         self.seen: tuple[Key, ...] = ("loss",)

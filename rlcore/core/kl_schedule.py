@@ -53,8 +53,11 @@ class KLAdaptiveLR:
                 f"KLAdaptiveLR: target_kl is {target_kl}, factor is {factor}, and the rates run from {min_lr} to "
                 f"{max_lr}. Pass finite numbers with target_kl > 0, factor > 1 and 0 < min_lr <= max_lr."
             )
-        self.optimizer, self.target_kl, self.factor = optimizer, float(target_kl), float(factor)
-        self.min_lr, self.max_lr = float(min_lr), float(max_lr)
+        self.optimizer = optimizer
+        self.target_kl = float(target_kl)
+        self.factor = float(factor)
+        self.min_lr = float(min_lr)
+        self.max_lr = float(max_lr)
         self.last_kl: float | None = None
 
     def step(self, kl: SupportsFloat) -> None:

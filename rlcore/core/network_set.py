@@ -41,7 +41,8 @@ class NetworkSet:
     """
 
     def __init__(self, owner: nn.Module, placement: Placement) -> None:
-        self._owner, self._placement = owner, placement
+        self._owner = owner
+        self._placement = placement
         self.by_name: dict[str, Network] = {}
         self.roles: dict[str, Role] = {}
         self.absent: list[str] = []
@@ -78,7 +79,8 @@ class NetworkSet:
         if members.others:
             held[name + "_others"] = members.others
         if target:
-            held["target_" + name], self.awaits_updater = members.targets, True
+            held["target_" + name] = members.targets
+            self.awaits_updater = True
         self._relate()
         return self.by_name[name]
 
@@ -151,7 +153,8 @@ class NetworkSet:
         networks = sorted(self.by_name.values(), key=lambda network: self.roles[network.name] != "actor")
         note_writers([module for network in networks for module in network.members.modules])
         for network in networks:
-            network.facts.shared, network.facts.detached = shared, self._held_back(network, self._trainers)
+            network.facts.shared = shared
+            network.facts.detached = self._held_back(network, self._trainers)
             network.facts.suppliers.clear()
         for supplier in [network for network in networks if self.roles[network.name] != "model"]:
             for key, reader in itertools.product(computed_keys(supplier.module), networks):

@@ -25,7 +25,9 @@ class Placement:
     def __init__(
         self, owner: nn.Module, coefficients: CoefficientSet, networks: Callable[[], Sequence[nn.Module]]
     ) -> None:
-        self._owner, self._coefficients, self._networks = owner, coefficients, networks
+        self._owner = owner
+        self._coefficients = coefficients
+        self._networks = networks
         self._has_weights = False
         self.follower: Placement | None = None
 

@@ -60,8 +60,10 @@ class BatchReader:
 
     def __init__(self, owner: type, accepted: type, follows_time: bool = False, expects_agents: bool = False) -> None:
         vars(self).update(_SETTINGS)
-        self.owner, self.keys = owner.__name__, KeyMap(accepted, owner.__name__)
-        self.follows_time, self.expects_agents = follows_time, expects_agents
+        self.owner = owner.__name__
+        self.keys = KeyMap(accepted, owner.__name__)
+        self.follows_time = follows_time
+        self.expects_agents = expects_agents
         self.followers: list[BatchReader] = []
         self._input_of_another_group: Key | None = None
 

@@ -69,7 +69,8 @@ class TargetNetUpdater(UpdaterType):
         fitted = [network.members.followed for network in self._networks]
         if len(fitted) != len(self._fitted) or not all(map(operator.is_, fitted, self._fitted)):
             pairs = [pair for network in self._networks for pair in network.members.target_slots()]
-            self._fitted, self._slots = fitted, sorted(pairs, key=lambda pair: pair[1][1] == BUFFERS)
+            self._fitted = fitted
+            self._slots = sorted(pairs, key=lambda pair: pair[1][1] == BUFFERS)
         return [tensor_at(source) for source, _ in self._slots], [tensor_at(target) for _, target in self._slots]
 
     @torch.no_grad()
@@ -189,7 +190,8 @@ class SoftUpdate(TargetNetUpdater):
         return {"eps": float(self.eps), **({"precise": dict(self._precise)} if self._precise else {})}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.eps, self._precise = state_dict.get("eps", self.eps), dict(state_dict.get("precise", {}))
+        self.eps = state_dict.get("eps", self.eps)
+        self._precise = dict(state_dict.get("precise", {}))
 
 
 def _averaged(target: Tensor, source: Tensor, tau: float | Tensor) -> Tensor:
@@ -233,7 +235,8 @@ class UpdaterGroup(TargetNetUpdater):
     """The updaters of a combined loss's parts, as one."""
 
     def __init__(self, updaters: list[TargetNetUpdater]) -> None:
-        self.updaters, self.loss_module = updaters, updaters[0].loss_module
+        self.updaters = updaters
+        self.loss_module = updaters[0].loss_module
 
     def step(self) -> None:
         """Step each updater."""

@@ -35,7 +35,8 @@ class Reducer:
         distributed: bool = False,
         loss_weights: Tensor | None = None,
     ) -> None:
-        self.weights, self.loss_weights = weights, loss_weights
+        self.weights = weights
+        self.loss_weights = loss_weights
         self.reduction = reduction
         self.distributed = distributed
         self.restrict(mask)

@@ -36,7 +36,8 @@ class JointCritic(nn.Module):
         device: Device = None,
     ) -> None:
         super().__init__()
-        self.state_shape, self.action_shape = tuple(state_shape), (n_agents, num_actions)
+        self.state_shape = tuple(state_shape)
+        self.action_shape = (n_agents, num_actions)
         self.layers = mlp(math.prod(state_shape) + n_agents * num_actions, 1, num_cells, device)
 
     def forward(self, state: Tensor, action: Tensor | None = None) -> Tensor:

@@ -52,7 +52,8 @@ class ImplicitQuantiles(nn.Module):
         device: Device = None,
     ) -> None:
         super().__init__()
-        self.num_samples, self.embed = num_samples, nn.Linear(embedding, features, device=device)
+        self.num_samples = num_samples
+        self.embed = nn.Linear(embedding, features, device=device)
         self.layers = mlp(features, num_actions, num_cells, device)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -46,11 +46,13 @@ class QPLEXMixer(nn.Module):
         device: Device = None,
     ) -> None:
         super().__init__()
-        self.state_shape, self.action_shape = tuple(state_shape), (n_agents, num_actions)
+        self.state_shape = tuple(state_shape)
+        self.action_shape = (n_agents, num_actions)
         if not 0 < scale < math.inf:
             raise ValueError(f"QPLEXMixer: scale is {scale}. Pass a positive number.")
         self.scale = scale
-        self.sizes, features = [n_agents, n_agents, num_heads * n_agents, num_heads], math.prod(state_shape)
+        self.sizes = [n_agents, n_agents, num_heads * n_agents, num_heads]
+        features = math.prod(state_shape)
         self.of_state = mlp(features, sum(self.sizes), num_cells, device)
         self.of_actions = mlp(features + n_agents * num_actions, num_heads * n_agents, num_cells, device)
 

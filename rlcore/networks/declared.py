@@ -24,7 +24,9 @@ class NetworkDeclarations(Declarations):
         actions: Callable[[], list[Key]],
         trained: Callable[[], Iterable[Tensor]],
     ) -> None:
-        self._modules, self._actions, self._trained = modules, actions, trained
+        self._modules = modules
+        self._actions = actions
+        self._trained = trained
 
     def inputs(self) -> list[Key]:
         """The observations: what the networks read, less actions and recurrent states."""

@@ -52,7 +52,10 @@ class Network:
     """
 
     def __init__(self, name: str, members: Members, output: str | None = None, ensemble: bool = False) -> None:
-        self.name, self.members, self.output, self.ensemble = name, members, output, ensemble
+        self.name = name
+        self.members = members
+        self.output = output
+        self.ensemble = ensemble
         self._view: Literal["trained", "frozen", "target"] = "trained"
         self._facts = [Facts(members)]  # In a list, so that the views see it replaced.
         self._evaluates: Collection[int] = ()
@@ -83,7 +86,9 @@ class Network:
         before = self.facts
         self.members.renew()
         facts = self._facts[0] = Facts(self.members)
-        facts.detached, facts.shared, facts.suppliers = before.detached, before.shared, before.suppliers
+        facts.detached = before.detached
+        facts.shared = before.shared
+        facts.suppliers = before.suppliers
 
     @property
     def module(self) -> TensorDictModuleBase:
@@ -233,7 +238,8 @@ class Network:
     def reached_weights(self, frame: Frame) -> set[int]:
         """Return the ids of the parameters that a gradient of the policy reaches. It changes nothing."""
         job = self._job(self._members(frame)[0], frame, Call(False, self.module, is_apart=True))
-        job.behaviour, replaced = self.facts.behaviour(job, "policy"), job.call.replicated().replaced
+        job.behaviour = self.facts.behaviour(job, "policy")
+        replaced = job.call.replicated().replaced
         values = {key: copied(x) for key, x in job.values().items()}
         with same_noise(self.module.parameters()), torch.enable_grad():
             written = job.written(work_for(self.module, "policy"), values)

@@ -65,9 +65,11 @@ class Policy:
         actor: Actor | None = None,
         drawn: dict[Key, tuple[Tensor, Tensor]] | None = None,
     ) -> None:
-        self._actor, self._drawn = actor, drawn or {}
+        self._actor = actor
+        self._drawn = drawn or {}
         self.score: Tensor | None = None
-        self.frame, self.step = frame, frame.step
+        self.frame = frame
+        self.step = frame.step
         self.composite = isinstance(heads, dict)
         self.heads = heads if isinstance(heads, dict) else {each(self.step.key("action"))[0]: heads}
         self._like = like

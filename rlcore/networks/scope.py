@@ -27,7 +27,9 @@ class Scope:
     """
 
     def __init__(self, values: dict[Key, Any], batch_size: torch.Size, step: Transitions | None = None) -> None:
-        self.values, self.batch_size, self.step = values, batch_size, step
+        self.values = values
+        self.batch_size = batch_size
+        self.step = step
         self.written: dict[Key, Any] = {}
         self.fragments: dict[Key, TensorDictBase] = {}
         self.rows: dict[Key, Tensor] = {}
@@ -40,7 +42,9 @@ class Scope:
     def with_values(self, values: dict[Key, Any]) -> Scope:
         """Return a scope with the same dimensions and fragments, and other values."""
         scope = Scope({}, self.batch_size, self.step)
-        scope.values, scope.fragments, scope.rows = values, dict(self.fragments), dict(self.rows)
+        scope.values = values
+        scope.fragments = dict(self.fragments)
+        scope.rows = dict(self.rows)
         return scope
 
     def write(self, key: Key, value: Any) -> None:

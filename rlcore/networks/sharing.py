@@ -93,7 +93,8 @@ class Sharing:
     """
 
     def __init__(self, beginnings: frozenset[Beginning]) -> None:
-        self.beginnings, self.trains_on_next = beginnings, False
+        self.beginnings = beginnings
+        self.trains_on_next = False
         self._results: dict[Hashable, _Result] = {}
 
     def concerns(self, module: nn.Module) -> bool:

@@ -69,7 +69,9 @@ class Traces:
     """The generators, the buffers of some layers and the inputs of a call, as they were before it."""
 
     def __init__(self, layers: Sequence[nn.Module], inputs: Sequence[Tensor]) -> None:
-        self._layers, self._inputs, self._devices = layers, inputs, _accelerators(x.device for x in inputs)
+        self._layers = layers
+        self._inputs = inputs
+        self._devices = _accelerators(x.device for x in inputs)
         self._tensors = self._watched()  # Kept, so that no other tensor gets one of their ids.
         self._before = self._look(self._tensors)
 

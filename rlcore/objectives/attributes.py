@@ -31,7 +31,8 @@ class Attributes:
     """
 
     def __init__(self, loss: Loss, link: EstimatorLink) -> None:
-        self._loss, self._link = loss, link
+        self._loss = loss
+        self._link = link
         self.fixed: dict[str, str] = {}
         self.unused: dict[str, str] = {}
         self._is_choosing = False

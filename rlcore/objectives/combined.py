@@ -166,7 +166,8 @@ class CombinedLoss(LossModule):
                     f"CombinedLoss: {name!r} is a {type(loss).__name__}. Pass rlcore losses under plain, "
                     "unreserved names."
                 )
-        self.inputs, order = dict(inputs or {}), list(losses)
+        self.inputs = dict(inputs or {})
+        order = list(losses)
         for reader, giver in self.inputs.items():
             if reader not in order or giver not in order[: order.index(reader)]:
                 raise InputError(f"inputs has {reader!r}: {giver!r}. Name two of {order}, the one that hands on first.")

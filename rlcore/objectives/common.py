@@ -140,7 +140,8 @@ class LossModule(TensorDictModuleBase):
         self.network_set = NetworkSet(self, self.tensor_placement)
         self._estimator_link = EstimatorLink(self, self.critic_for_estimator)
         self._attribute_router = Attributes(self, self._estimator_link)
-        self.reduction, self.use_prioritized_weights = reduction, use_prioritized_weights
+        self.reduction = reduction
+        self.use_prioritized_weights = use_prioritized_weights
         self.value_type: EstimatorChoice | None = self.default_value_estimator
         stored.mark_format(self)
         if has_own_for_loss(self.default_value_estimator):  # It may read what the subclass has yet to set.

@@ -124,7 +124,5 @@ class Accumulator:
 
     def restore(self, parameters: Sequence[Tensor] = (), means: Sequence[Tensor | None] = (), count: int = 0) -> None:
         """Take what ``saved`` returned; by default, start anew."""
-        self.count, self._means = (
-            count,
-            {p: mean for p, mean in zip(parameters, means, strict=True) if mean is not None},
-        )
+        self.count = count
+        self._means = {p: mean for p, mean in zip(parameters, means, strict=True) if mean is not None}

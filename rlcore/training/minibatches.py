@@ -121,7 +121,8 @@ class _Priorities:
 
     def write(self, batch: TensorDictBase) -> None:
         """Write those of one epoch. Rows that it did not reach keep their priority, or get zero."""
-        written, self._written = self._written, []
+        written = self._written
+        self._written = []
         for index, key in enumerate(self._keys or ()):
             values, old = torch.cat([found[index] for _, found in written]), batch.get(key, None)
             shape = (len(batch), *values.shape[1:])

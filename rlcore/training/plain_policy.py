@@ -115,13 +115,11 @@ class PlainPolicy(nn.Module):
         markers: dict[Key, torch.Size],
     ) -> None:
         super().__init__()
-        self.policy, self.inputs, self.states, self.actions, self.markers = (
-            policy,
-            inputs,
-            states,
-            actions,
-            markers,
-        )
+        self.policy = policy
+        self.inputs = inputs
+        self.states = states
+        self.actions = actions
+        self.markers = markers
 
     def forward(
         self, inputs: dict[str, Tensor], state: dict[str, Tensor]

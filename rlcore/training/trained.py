@@ -51,10 +51,12 @@ class TrainedParameters:
     """
 
     def __init__(self, loss: LossModule, optimizers: Sequence[Optimizer] | None, lr: ByName = DEFAULT_LR) -> None:
-        self._loss, self._sets = loss, network_sets(loss)
+        self._loss = loss
+        self._sets = network_sets(loss)
         self._coefficients = [vars(one)["coefficient_set"] for one in loss.modules() if "coefficient_set" in vars(one)]
         self.all: list[Tensor] = list(loss.parameters())
-        self._facts, self._is_default = self._present_facts(), optimizers is None
+        self._facts = self._present_facts()
+        self._is_default = optimizers is None
         self._rates = dict(lr) if isinstance(lr, Mapping) else {REST: lr}
         self._divided: dict[tuple[str, ...], dict[str, list[Tensor]]] = {}
         if optimizers is None:
@@ -118,7 +120,9 @@ class TrainedParameters:
         facts = self._present_facts()
         if len(facts) == len(self._facts) and all(map(operator.is_, facts, self._facts)):
             return
-        before, self.all, self._facts = {id(p) for p in self.all}, list(self._loss.parameters()), facts
+        before = {id(p) for p in self.all}
+        self.all = list(self._loss.parameters())
+        self._facts = facts
         self._divided.clear()
         self.clear_gradients()
         gone = before - {id(p) for p in self.all}

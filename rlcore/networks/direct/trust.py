@@ -128,7 +128,8 @@ class set_direct_calls:
     """
 
     def __init__(self, enabled: bool) -> None:
-        self._before, _switch.wanted = _switch.wanted, enabled
+        self._before = _switch.wanted
+        _switch.wanted = enabled
 
     def __enter__(self) -> None:
         pass

@@ -37,10 +37,12 @@ class Head:
 
     def __init__(self, distribution: Any) -> None:
         self.distribution = distribution
-        self.shape, self.event_shape = distribution.batch_shape, distribution.event_shape
+        self.shape = distribution.batch_shape
+        self.event_shape = distribution.event_shape
         if isinstance(distribution, LLMMaskedCategorical):  # It declares the shape of its logits, and draws indices.
             self.event_shape = torch.Size()
-        self.elementwise, self.reparameterised = not self.event_shape, distribution.has_rsample
+        self.elementwise = not self.event_shape
+        self.reparameterised = distribution.has_rsample
 
     def log_prob(self, action: Tensor, live: Tensor | None = None) -> Tensor:
         """The log-probability of a stored action. Steps outside ``live`` may hold an invalid one."""
@@ -120,7 +122,8 @@ class Choice(Head):
     def __init__(self, distribution: Any) -> None:
         super().__init__(distribution)
         if isinstance(distribution, rl.OneHotCategorical | rl.MaskedOneHotCategorical):  # They declare an index.
-            self.event_shape, self.reparameterised = torch.Size([distribution.num_samples]), True
+            self.event_shape = torch.Size([distribution.num_samples])
+            self.reparameterised = True
 
     def log_prob(self, action: Tensor, live: Tensor | None = None) -> Tensor:
         if self.event_shape and action.shape != self.shape + self.event_shape:
@@ -167,12 +170,17 @@ class Gaussian(Head):
     """A diagonal normal distribution, squashed by tanh into ``bounds`` if those are given."""
 
     def __init__(self, loc: Tensor, scale: Tensor, events: int, bounds: tuple[Any, Any] | None = None) -> None:
-        self.loc, self.scale = widen(loc), widen(scale)
+        self.loc = widen(loc)
+        self.scale = widen(scale)
         if scale.shape != loc.shape:
             self.loc, self.scale = torch.broadcast_tensors(self.loc, self.scale)
         self.shape = self.loc.shape[: self.loc.ndim - events]
-        self.elementwise, self.events, self.bounds, self._dtype = not events, events, bounds, loc.dtype
-        self.reparameterised, self._affine = True, None
+        self.elementwise = not events
+        self.events = events
+        self.bounds = bounds
+        self._dtype = loc.dtype
+        self.reparameterised = True
+        self._affine = None
         if bounds is not None and (isinstance(bounds[0], Tensor) or isinstance(bounds[1], Tensor) or bounds != (-1, 1)):
             low, high = (torch.as_tensor(bound, dtype=self.loc.dtype, device=loc.device) for bound in bounds)
             self._affine = ((high + low) / 2, (high - low) / 2)
@@ -258,7 +266,9 @@ class Discrete(Head):
 
     def __init__(self, logits: Tensor, one_hot: bool) -> None:
         self.log_probs = widen(logits).clamp_min(_IMPOSSIBLE).log_softmax(-1)
-        self.shape, self.elementwise, self.one_hot = logits.shape[:-1], True, one_hot
+        self.shape = logits.shape[:-1]
+        self.elementwise = True
+        self.one_hot = one_hot
         self.reparameterised = one_hot
 
     def log_prob(self, action: Tensor, live: Tensor | None = None) -> Tensor:

@@ -67,7 +67,8 @@ class Walk:
     """
 
     def __init__(self, module: Any, store: nn.Module | None, draws: bool) -> None:
-        self.draws, self.steps = draws, stock.stages(module, store, opens_declared=True)
+        self.draws = draws
+        self.steps = stock.stages(module, store, opens_declared=True)
         while self.steps and not isinstance(self.steps[-1][0], ProbabilisticTensorDictModule):
             if samplers(self.steps.pop()[0]):
                 self.steps = []
@@ -125,7 +126,9 @@ class Whole:
     """
 
     def __init__(self, name: str, module: Any) -> None:
-        self.name, self.module, self.samplers = name, module, samplers(module)
+        self.name = name
+        self.module = module
+        self.samplers = samplers(module)
         self.read_samples: list[Key] = []
         self.is_called = bool(self.samplers) and stock.has_ways_of_its_own(module)
         self.has_parameters = self.is_called or hasattr(module, "get_dist_params")

@@ -112,7 +112,8 @@ class _JointNorms:
             normalised = type(replica).forward(replica, joined[(..., *[None] * (rows[0].ndim - 2))]).flatten(1)
         pieces = normalised.split([x.shape[:-1].numel() for x in rows])
         self.settled[use] = [y.view(x.shape).movedim(-1, 1).contiguous() for x, y in zip(rows, pieces, strict=True)]
-        self.open, self.inputs = None, []
+        self.open = None
+        self.inputs = []
 
 
 def with_joint_statistics(module: nn.Module, call: Call, work: Work, calls: Callable[[Call, Work], T]) -> T:

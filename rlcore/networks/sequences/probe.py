@@ -77,8 +77,12 @@ class _Probe:
     def __init__(
         self, name: str, module: Any, use: Use, noisy: bool, step: Transitions, values: dict[Key, Any]
     ) -> None:
-        self.name, self.module, self.step, self.work = name, module, step, work_for(module, use)
-        self.states, self.markers = state_keys(module), marker_keys(module)
+        self.name = name
+        self.module = module
+        self.step = step
+        self.work = work_for(module, use)
+        self.states = state_keys(module)
+        self.markers = marker_keys(module)
         self.error = ""  # The exception itself would keep the batch alive in a cycle.
         self.has_sequence_layers = any(isinstance(layer, _SEQUENCE_LAYERS) for layer in module.modules())
         norms = [layer for layer in module.modules() if isinstance(layer, known.BATCH_NORMS)]

@@ -76,9 +76,15 @@ class _Unroller:
     def __init__(
         self, name: str, module: Any, call: Call, work: Work, frame: Frame, values: dict[Key, Any], behaviour: Behaviour
     ) -> None:
-        self.name, self.frame, self.step, self.behaviour = name, frame, frame.step, behaviour
-        self._work, self._terms, self._whole = work, call, cast(nn.Module, call.network)
-        self.states, self.markers = state_keys(module), marker_keys(module)
+        self.name = name
+        self.frame = frame
+        self.step = frame.step
+        self.behaviour = behaviour
+        self._work = work
+        self._terms = call
+        self._whole = cast(nn.Module, call.network)
+        self.states = state_keys(module)
+        self.markers = marker_keys(module)
         memory = self.states + self.markers
         self.inputs = {
             key: x
@@ -112,7 +118,8 @@ class _Unroller:
         return runs
 
     def __call__(self, call: Call, work: Work) -> Entries:
-        self._terms, self._work = call, work
+        self._terms = call
+        self._work = work
         step, groups = self.step, self._runs()
         if groups[0].in_rows and not groups[0].warm:
             return self._unroll(groups[0])
@@ -133,7 +140,10 @@ class _Unroller:
     def _unroll(self, runs: Segments) -> Entries:
         """Return the outputs at each step after the burn-in."""
         history = History(self.frame, runs, self.inputs, self.states + self.markers, self.continues)
-        happened, skip, self.group, self.branched = history.happened, runs.warm, history.group, False
+        happened = history.happened
+        skip = runs.warm
+        self.group = history.group
+        self.branched = False
         marks, state = self._marks(runs, _length(happened)), self._first_state(history)
         happened = {**happened, **marks}
         start = skip if self.states else 0

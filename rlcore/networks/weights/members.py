@@ -113,12 +113,15 @@ class Members:
     def __init__(self, given: Sequence[nn.Module], count: int, target: bool, earlier: Sequence[Members] = ()) -> None:
         if len(set(given)) < len(given):
             raise InputError("the ensemble has the same module twice. Pass it once, and the loss makes its twins.")
-        self.first, self.count, self.earlier = given[0], count, list(earlier)
+        self.first = given[0]
+        self.count = count
+        self.earlier = list(earlier)
         self.others = _Others(given[1:])
         self.targets = UnlistedModules() if target else None
         self.trained: list[Member] = []
         self.followed: list[Member] = []
-        self.mode, self.unbuilt = self.first.training, False
+        self.mode = self.first.training
+        self.unbuilt = False
         self._structure: Structure | None = None
         self._tied: list[Tensor] = []
         self._sources: list[tuple[Tensor, Tensor]] = []  # Each parameter of a target, and the one that it follows.
@@ -174,7 +177,8 @@ class Members:
         self._tied = tied
         self.trained = [(first, None), *[(first, one) if is_mirror(one) else (one, None) for one in self.others]]
         if self.targets is not None:
-            sources, self._sources = {id(kept): source for kept, source in self._sources}, []
+            sources = {id(kept): source for kept, source in self._sources}
+            self._sources = []
             mirror, olds = (
                 Mirroring(partial(self._for_target, sources), forgets_replaced=True),
                 [*self.targets, *[None] * self.count],
@@ -278,7 +282,8 @@ def _following(tensor: Tensor, kept: Tensor | None, learns: bool) -> Tensor:
     else:
         values = kept.detach().to(tensor.device, tensor.dtype)
         if type(values) is type(kept.data):
-            kept.data, kept.grad = values, None
+            kept.data = values
+            kept.grad = None
             return kept
     return nn.Parameter(values, learns) if is_parameter else values
 

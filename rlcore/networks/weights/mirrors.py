@@ -40,7 +40,8 @@ class _Redirect:
     """A mirror's ``forward``."""
 
     def __init__(self, module: nn.Module, mirror: nn.Module) -> None:
-        self.module, self.mirror = module, mirror
+        self.module = module
+        self.mirror = mirror
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
@@ -91,7 +92,9 @@ class Mirroring:
     def __init__(
         self, make: Make, is_tied: Callable[[nn.Module], bool] = lambda _: False, forgets_replaced: bool = False
     ) -> None:
-        self._make, self._is_tied, self._forgets_replaced = make, is_tied, forgets_replaced
+        self._make = make
+        self._is_tied = is_tied
+        self._forgets_replaced = forgets_replaced
         self._made: dict[int, Any] = {}
 
     def __call__(self, module: nn.Module, weights: nn.Module, old: nn.Module | None) -> nn.Module:

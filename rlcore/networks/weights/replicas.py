@@ -114,7 +114,8 @@ class Replica:
     """
 
     def __init__(self, module: nn.Module, changes: Changes) -> None:
-        self.module, self.changes = module, changes
+        self.module = module
+        self.changes = changes
         self.replaced: dict[int, tuple[Tensor, Tensor]] = {}
         self.loose: list[Tensor] = []
         self.code: list[object] = []

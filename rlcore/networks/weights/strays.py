@@ -58,7 +58,8 @@ class _Watch(DispatchMode):
         source = self._memory.get(memory_of(x)) if source is None else source
         if source is None:
             return x
-        self.found, self.in_checkpoint = source, self.in_checkpoint or _checkpoints() > self._outside
+        self.found = source
+        self.in_checkpoint = self.in_checkpoint or _checkpoints() > self._outside
         return x if x.requires_grad else x.clone()
 
     def __torch_dispatch__(self, operator: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -31,7 +31,8 @@ class Structure:
     def __init__(self, modules: Sequence[nn.Module]) -> None:
         self._roots = list(modules)
         self._layers = list({id(layer): layer for module in modules for layer in module.modules()}.values())
-        self._handles, self._everything = RemovableHandle.next_id, self._layers
+        self._handles = RemovableHandle.next_id
+        self._everything = self._layers
         self._additions = self._look_at_additions()
         # A team's network puts its weights into a template while it runs, as it may in another thread now.
         teams = [one for one in self._layers if isinstance(one, MultiAgentNetBase) and "params" in children(one)]

@@ -103,8 +103,10 @@ class CrossQLoss(LossModule):
         self.network_set.choose_trainers(separate_losses, encoder_trained_by)
         self.entropy_temperature = Temperature(self, alpha_init, min_alpha, max_alpha, fixed_alpha, target_entropy)
         self.adopt_keys(**policy_keys(actor_network, None))
-        self.action_spec, self.scalar_output_mode = action_spec, checked_output_mode(scalar_output_mode)
-        self.num_qvalue_nets, self.delay_qvalue = num_qvalue_nets, False
+        self.action_spec = action_spec
+        self.scalar_output_mode = checked_output_mode(scalar_output_mode)
+        self.num_qvalue_nets = num_qvalue_nets
+        self.delay_qvalue = False
         self.refuse_changes("num_qvalue_nets", "delay_qvalue")
 
     def compute(self, step: Transitions) -> Outputs:

@@ -80,7 +80,8 @@ class DDPGLoss(LossModule):
         self.actor = self.add_network("actor_network", actor_network, target=delay_actor)
         self.critic = self.add_network("value_network", value_network, "state_action_value", target=delay_value)
         self.network_set.choose_trainers(separate_losses, encoder_trained_by)
-        self.delay_actor, self.delay_value = delay_actor, delay_value
+        self.delay_actor = delay_actor
+        self.delay_value = delay_value
         self.refuse_changes("delay_actor", "delay_value")
 
     def compute(self, step: Transitions) -> Outputs:

@@ -125,9 +125,12 @@ class DiscreteSACLoss(LossModule):
         )
         self.adopt_keys(**policy_keys(actor_network, None))
         self._space = ActionSpace(action_space, self.qvalue_network)
-        self.scalar_output_mode, self.skip_done_states = checked_output_mode(scalar_output_mode), skip_done_states
-        self.action_space, self.num_qvalue_nets = self._space.name, num_qvalue_nets
-        self.delay_actor, self.delay_qvalue = False, delay_qvalue
+        self.scalar_output_mode = checked_output_mode(scalar_output_mode)
+        self.skip_done_states = skip_done_states
+        self.action_space = self._space.name
+        self.num_qvalue_nets = num_qvalue_nets
+        self.delay_actor = False
+        self.delay_qvalue = delay_qvalue
         self.refuse_changes("action_space", "num_qvalue_nets", "delay_actor", "delay_qvalue")
         self.warn_of_assigning("target_entropy_weight", advice="Assign to target_entropy.")
 

@@ -120,7 +120,8 @@ class MPOLoss(LossModule):
         self._reads_action = self.tensor_keys.action in getattr(qvalue_network, "in_keys", ())
         output = "state_action_value" if self._reads_action else "action_value"
         self.critic = self.add_network("qvalue_network", qvalue_network, output, target=True)
-        self.num_samples, self.encoder_trained_by = num_samples, encoder_trained_by
+        self.num_samples = num_samples
+        self.encoder_trained_by = encoder_trained_by
         self.add_coefficients(epsilon=epsilon, epsilon_mean=epsilon_mean, epsilon_std=epsilon_std)
         like = next(self.parameters())
         raw = [dual + math.log(-math.expm1(-dual)) for dual in duals]

@@ -118,12 +118,16 @@ class REDQLoss(LossModule):
         self.network_set.choose_trainers(separate_losses, encoder_trained_by)
         self.entropy_temperature = Temperature(self, alpha_init, min_alpha, max_alpha, fixed_alpha, target_entropy)
         self.adopt_keys(**policy_keys(actor_network, "sample_log_prob"))
-        self.sub_sample_len, self.gSDE = max(1, min(sub_sample_len, num_qvalue_nets - 1)), gSDE
+        self.sub_sample_len = max(1, min(sub_sample_len, num_qvalue_nets - 1))
+        self.gSDE = gSDE
         if self.sub_sample_len != sub_sample_len:
             said = f"REDQLoss: of {num_qvalue_nets} critics it samples {self.sub_sample_len}, and not {sub_sample_len}."
             warnings.warn(f"{said} Pass a sub_sample_len below num_qvalue_nets.", stacklevel=3)
-        self.action_spec, self.scalar_output_mode = action_spec, checked_output_mode(scalar_output_mode)
-        self.num_qvalue_nets, self.delay_actor, self.delay_qvalue = num_qvalue_nets, False, delay_qvalue
+        self.action_spec = action_spec
+        self.scalar_output_mode = checked_output_mode(scalar_output_mode)
+        self.num_qvalue_nets = num_qvalue_nets
+        self.delay_actor = False
+        self.delay_qvalue = delay_qvalue
         self.refuse_changes("num_qvalue_nets", "delay_actor", "delay_qvalue")
 
     def compute(self, step: Transitions) -> Outputs:

@@ -134,9 +134,14 @@ class SACLoss(LossModule):
         self.network_set.choose_trainers(separate_losses, encoder_trained_by)
         self.entropy_temperature = Temperature(self, alpha_init, min_alpha, max_alpha, fixed_alpha, target_entropy)
         self.adopt_keys(**policy_keys(actor_network, "log_prob"))
-        self.action_spec, self.skip_done_states, self.climb_own_value = action_spec, skip_done_states, climb_own_value
-        self.scalar_output_mode, self.num_qvalue_nets = checked_output_mode(scalar_output_mode), num_qvalue_nets
-        self.delay_actor, self.delay_qvalue, self.delay_value = delay_actor, delay_qvalue, delay_value
+        self.action_spec = action_spec
+        self.skip_done_states = skip_done_states
+        self.climb_own_value = climb_own_value
+        self.scalar_output_mode = checked_output_mode(scalar_output_mode)
+        self.num_qvalue_nets = num_qvalue_nets
+        self.delay_actor = delay_actor
+        self.delay_qvalue = delay_qvalue
+        self.delay_value = delay_value
         self.refuse_changes("num_qvalue_nets", "delay_actor", "delay_qvalue", "delay_value")
 
     def compute(self, step: Transitions) -> Outputs:

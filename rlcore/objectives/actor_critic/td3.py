@@ -126,7 +126,9 @@ class TD3Loss(LossModule):
             "qvalue_network", qvalue_network, "state_action_value", copies=num_qvalue_nets, target=delay_qvalue
         )
         self.network_set.choose_trainers(separate_losses, encoder_trained_by)
-        self.num_qvalue_nets, self.delay_actor, self.delay_qvalue = num_qvalue_nets, delay_actor, delay_qvalue
+        self.num_qvalue_nets = num_qvalue_nets
+        self.delay_actor = delay_actor
+        self.delay_qvalue = delay_qvalue
         self.refuse_changes("num_qvalue_nets", "delay_actor", "delay_qvalue")
         self.warn_of_assigning("bounds", "action_spec", advice="Assign to min_action and max_action.")
         limits = bounds if action_spec is None else action_bounds(action_spec, writes(actor_network))

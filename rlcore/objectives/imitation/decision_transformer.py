@@ -161,7 +161,8 @@ class OnlineDTLoss(LossModule):
         super().__init__(reduction=reduction)
         self.actor = self.add_network("actor_network", actor_network, "action_pred")
         self.entropy_temperature = Temperature(self, alpha_init, min_alpha, max_alpha, fixed_alpha, target_entropy)
-        self.samples_mc_entropy, self.scalar_output_mode = samples_mc_entropy, checked_output_mode(scalar_output_mode)
+        self.samples_mc_entropy = samples_mc_entropy
+        self.scalar_output_mode = checked_output_mode(scalar_output_mode)
 
     def compute(self, step: Transitions) -> Outputs:
         if "action_pred" in step.keys.chosen and step.key("action_pred") not in writes(self.actor_network):

@@ -75,12 +75,14 @@ class Rearranged:
     """A module that is made of a network's parts, and that is called under that network's terms."""
 
     def __init__(self, network: Network, module: TensorDictModuleBase) -> None:
-        self._whole, self._own = network, Network(network.name, Members([module], 1, False))
+        self._whole = network
+        self._own = Network(network.name, Members([module], 1, False))
 
     def __call__(self, frame: Frame, entries: dict[Key, Tensor]) -> Frame:
         """Return the frame with ``entries`` and the module's outputs."""
         whole, own = self._whole, self._own
         if own.module.training != whole.module.training:
             own.module.training = whole.module.training
-        own.facts.shared, own.facts.detached = whole.facts.shared, whole.facts.detached
+        own.facts.shared = whole.facts.shared
+        own.facts.detached = whole.facts.detached
         return own.run(frame.with_entries(entries))

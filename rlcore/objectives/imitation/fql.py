@@ -112,7 +112,8 @@ class FQLLoss(LossModule):
         self.critic = self.add_network("qvalue_network", qvalue_network, "value", copies=num_qvalue_nets, target=True)
         self.network_set.choose_trainers(False, encoder_trained_by)
         self.add_coefficients(alpha=alpha)
-        self.num_qvalue_nets, self.q_aggregation = num_qvalue_nets, q_aggregation
+        self.num_qvalue_nets = num_qvalue_nets
+        self.q_aggregation = q_aggregation
         self.normalize_q_loss = normalize_q_loss
         self._bind_policies()
         self.refuse_changes("num_qvalue_nets")

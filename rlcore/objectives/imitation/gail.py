@@ -103,7 +103,8 @@ class GAILLoss(LossModule):
             "discriminator_network", discriminator_network, "discriminator_pred", role="model"
         )
         self.add_coefficients(gp_lambda=gp_lambda)
-        self.use_grad_penalty, self.loss_function = use_grad_penalty, _cross_entropy
+        self.use_grad_penalty = use_grad_penalty
+        self.loss_function = _cross_entropy
 
     def compute(self, step: Transitions) -> Outputs:
         expert, policy = self._inputs(step)

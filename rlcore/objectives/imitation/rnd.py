@@ -68,10 +68,12 @@ class RNDLoss(LossModule):
         super().__init__(reduction=reduction)
         if set(map(id, predictor_network.parameters())) & set(map(id, target_network.parameters())):
             raise InputError("predictor_network shares parameters with target_network, which is frozen. Build two.")
-        self.predictor_network, self.target_network = predictor_network, target_network
+        self.predictor_network = predictor_network
+        self.target_network = target_network
         for parameter in target_network.parameters():
             parameter.requires_grad = False
-        self.obs_rms, self.update_fraction = obs_rms, _checked(update_fraction)
+        self.obs_rms = obs_rms
+        self.update_fraction = _checked(update_fraction)
         self.add_coefficients(obs_clip=obs_clip)
 
     def compute(self, step: Transitions) -> Outputs:

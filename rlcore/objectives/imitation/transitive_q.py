@@ -143,7 +143,9 @@ class TransitiveQLoss(LossModule):
             self.oracle = self.add_network("oracle_qvalue_network", oracle_qvalue_network, "value", copies=count)
         self.network_set.choose_trainers(False, encoder_trained_by)
         self.add_coefficients(discount=discount, expectile=expectile, distance_weight=distance_weight, alpha=alpha)
-        self.num_qvalue_nets, self.use_oracle, self.actor_action = count, self.oracle is not None, actor_action
+        self.num_qvalue_nets = count
+        self.use_oracle = self.oracle is not None
+        self.actor_action = actor_action
         self.loss_mask_key = triplets.VALIDITY_MASK
         self.refuse_changes("num_qvalue_nets", "use_oracle")
         self.refuse_changes("burn_in", advice="The four records are no slice of an episode.")

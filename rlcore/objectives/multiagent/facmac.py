@@ -106,7 +106,8 @@ class FACMACLoss(TeamValueLoss):
         self.mixer = add_mixer(self, mixer_network, target=delay_value)
         self.network_set.choose_trainers(False, encoder_trained_by)
         add_temperature(self, gumbel_temperature)
-        self.delay_actor, self.delay_value = delay_actor, delay_value
+        self.delay_actor = delay_actor
+        self.delay_value = delay_value
         self.refuse_changes("delay_actor", "delay_value")
 
     def compute(self, step: Transitions) -> Outputs:

@@ -90,7 +90,8 @@ class MADDPGLoss(LossModule):
         self.critic = self.add_network("value_network", value_network, "state_action_value", target=delay_value)
         self.network_set.choose_trainers(False, encoder_trained_by)
         add_temperature(self, gumbel_temperature)
-        self.delay_actor, self.delay_value = delay_actor, delay_value
+        self.delay_actor = delay_actor
+        self.delay_value = delay_value
         self.refuse_changes("delay_actor", "delay_value")
         enter_group(self, actor_network, "action")
 

@@ -92,7 +92,9 @@ class QMixerLoss(TeamValueLoss):
         self.greedy_q = GreedyQ(
             self, "local_value_network", local_value_network, action_space, delay_value, double_dqn, "local_value"
         )
-        self.critic, self.action_space, self.delay_value = self.greedy_q.network, self.greedy_q.space.name, delay_value
+        self.critic = self.greedy_q.network
+        self.action_space = self.greedy_q.space.name
+        self.delay_value = delay_value
         self.refuse_changes("action_space", "delay_value")
         self.mixer = add_mixer(self, mixer_network, target=delay_value)
 

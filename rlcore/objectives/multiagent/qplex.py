@@ -81,7 +81,8 @@ class QPLEXLoss(TeamValueLoss):
     ) -> None:
         super().__init__(loss_function, reward_aggregation, reduction, use_prioritized_weights)
         self.utilities = Utilities(self, local_value_network, delay_value, double_dqn)
-        self.critic, self.delay_value = self.utilities.network, delay_value
+        self.critic = self.utilities.network
+        self.delay_value = delay_value
         self.refuse_changes("delay_value")
         self.mixer = add_mixer(self, mixer_network, target=delay_value)
 

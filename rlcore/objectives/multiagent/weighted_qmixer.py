@@ -93,7 +93,9 @@ class WeightedQMixerLoss(TeamValueLoss):
     ) -> None:
         super().__init__(loss_function, reward_aggregation, reduction, use_prioritized_weights)
         self.utilities = Utilities(self, local_value_network, delay_local_value)
-        self.critic, self.delay_value, self.delay_local_value = self.utilities.network, delay_value, delay_local_value
+        self.critic = self.utilities.network
+        self.delay_value = delay_value
+        self.delay_local_value = delay_local_value
         self.refuse_changes("delay_value", "delay_local_value")
         self.mixer = add_mixer(self, mixer_network, target=False)
         self.joint = self.add_network("joint_value_network", joint_value_network, "joint_value", target=delay_value)

@@ -121,8 +121,10 @@ class AWACLoss(LossModule):
         self.network_set.choose_trainers(False, encoder_trained_by)
         self._space = ActionSpace("one_hot", actor_network) if output == "action_value" else None  # Or indices.
         self.add_coefficients(temperature=temperature, max_weight=max_weight)
-        self.weighting, self.num_samples = weighting, _checked(num_samples)
-        self.num_qvalue_nets, self.delay_qvalue = num_qvalue_nets, delay_qvalue
+        self.weighting = weighting
+        self.num_samples = _checked(num_samples)
+        self.num_qvalue_nets = num_qvalue_nets
+        self.delay_qvalue = delay_qvalue
         self.refuse_changes("num_qvalue_nets", "delay_qvalue")
 
     def compute(self, step: Transitions) -> Outputs:

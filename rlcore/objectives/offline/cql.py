@@ -146,12 +146,17 @@ class CQLLoss(LossModule):
         self.entropy_temperature = Temperature(self, alpha_init, min_alpha, max_alpha, fixed_alpha, target_entropy)
         self.adopt_keys(**policy_keys(actor_network, None))
         self.add_coefficients(temperature=temperature, min_q_weight=min_q_weight, target_action_gap=lagrange_thresh)
-        self.max_q_backup, self.deterministic_backup = max_q_backup, deterministic_backup
-        self.num_random, self.with_lagrange = num_random, with_lagrange
+        self.max_q_backup = max_q_backup
+        self.deterministic_backup = deterministic_backup
+        self.num_random = num_random
+        self.with_lagrange = with_lagrange
         if with_lagrange:
             self.log_alpha_prime = nn.Parameter(torch.zeros_like(self.log_alpha))
-        self.action_spec, self.scalar_output_mode = action_spec, checked_output_mode(scalar_output_mode)
-        self.num_qvalue_nets, self.delay_actor, self.delay_qvalue = 2, delay_actor, delay_qvalue
+        self.action_spec = action_spec
+        self.scalar_output_mode = checked_output_mode(scalar_output_mode)
+        self.num_qvalue_nets = 2
+        self.delay_actor = delay_actor
+        self.delay_qvalue = delay_qvalue
         self.refuse_changes("num_qvalue_nets", "delay_actor", "delay_qvalue")
         self.warn_of_assigning("lagrange_thresh", advice="Assign to target_action_gap.")
         self.warn_of_assigning("alpha_prime", advice="Assign its logarithm to log_alpha_prime.")

@@ -73,7 +73,9 @@ class DiscreteCQLLoss(LossModule):
         super().__init__(reduction=reduction, use_prioritized_weights=use_prioritized_weights)
         self.loss_function = checked_distance("loss_function", loss_function)
         self.greedy_q = GreedyQ(self, "value_network", value_network, action_space, delay_value)
-        self.critic, self.action_space, self.delay_value = self.greedy_q.network, self.greedy_q.space.name, delay_value
+        self.critic = self.greedy_q.network
+        self.action_space = self.greedy_q.space.name
+        self.delay_value = delay_value
         self.refuse_changes("action_space", "delay_value")
 
     def compute(self, step: Transitions) -> Outputs:

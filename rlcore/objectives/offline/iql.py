@@ -113,7 +113,8 @@ class IQLLoss(LossModule):
         self.adopt_keys(**policy_keys(actor_network, None))
         self.add_coefficients(temperature=temperature, expectile=expectile)
         self.scalar_output_mode = checked_output_mode(scalar_output_mode)
-        self.num_qvalue_nets, self.delay_qvalue = num_qvalue_nets, True
+        self.num_qvalue_nets = num_qvalue_nets
+        self.delay_qvalue = True
         self.refuse_changes("num_qvalue_nets", "delay_qvalue")
 
     def compute(self, step: Transitions) -> Outputs:

@@ -104,10 +104,13 @@ class A2CLoss(LossModule):
         self.critic = self.add_optional_network("critic_network", critic, "value")
         self.network_set.choose_trainers(separate_losses, encoder_trained_by)
         self.adopt_keys(**policy_keys(actor, "sample_log_prob"))
-        self.advantage_norm, self.delay_actor, self.delay_value = advantage_norm, False, False
+        self.advantage_norm = advantage_norm
+        self.delay_actor = False
+        self.delay_value = False
         self.refuse_changes("delay_actor", "delay_value", advice="A2C has no targets.")
         self.loss_critic_type = checked_distance("loss_critic_type", loss_critic_type)
-        self.entropy_bonus, self.samples_mc_entropy = entropy_bonus and entropy_coeff != 0, samples_mc_entropy
+        self.entropy_bonus = entropy_bonus and entropy_coeff != 0
+        self.samples_mc_entropy = samples_mc_entropy
         self.entropy_coeff_by_head = add_entropy_coeff(self, entropy_coeff)
         if entropy_bonus and entropy_coeff == 0:  # As in TorchRL, 0 leaves the entropy out.
             self.coefficient_set.switches["entropy_coeff"] = "entropy_bonus"

@@ -139,12 +139,16 @@ class PPOLoss(LossModule):
         self.critic = self.add_optional_network("critic_network", critic, "value")
         self.network_set.choose_trainers(separate_losses, encoder_trained_by)
         self.adopt_keys(**policy_keys(actor, "sample_log_prob"))
-        self.advantage_norm, self.value_norm = advantage_norm, value_norm
+        self.advantage_norm = advantage_norm
+        self.value_norm = value_norm
         self.normalize_advantage = normalize_advantage
         self.normalize_advantage_exclude_dims = tuple(normalize_advantage_exclude_dims)
         self.loss_critic_type = checked_distance("loss_critic_type", loss_critic_type)
-        self.entropy_bonus, self.samples_mc_entropy = entropy_bonus, samples_mc_entropy
-        self.log_explained_variance, self.delay_actor, self.delay_value = log_explained_variance, delay_actor, False
+        self.entropy_bonus = entropy_bonus
+        self.samples_mc_entropy = samples_mc_entropy
+        self.log_explained_variance = log_explained_variance
+        self.delay_actor = delay_actor
+        self.delay_value = False
         self.refuse_changes("delay_value", *([] if delay_actor else ["delay_actor"]))
         self.entropy_coeff_by_head = add_entropy_coeff(self, entropy_coeff)
         weight = None if critic is None or critic_coeff == 0 else 1.0 if critic_coeff is None else critic_coeff
@@ -386,8 +390,11 @@ class KLPENPPOLoss(PPOLoss):
         super().__init__(actor_network, critic_network, clip_value=clip_value, **options)
         self.add_coefficients(beta=beta, dtarg=dtarg)
         self.coefficient_set.copied.append("beta")
-        self.increment, self.decrement, self.samples_mc_kl = increment, decrement, samples_mc_kl
-        self._initial_beta, self._holds_beta = float(beta), False
+        self.increment = increment
+        self.decrement = decrement
+        self.samples_mc_kl = samples_mc_kl
+        self._initial_beta = float(beta)
+        self._holds_beta = False
 
     def surrogate_terms(
         self, step: Transitions, log_ratio: Tensor, advantage: Tensor, policy: Policy, proximal: Policy | None

@@ -90,7 +90,8 @@ class ReinforceLoss(LossModule):
         self.adopt_keys(**policy_keys(actor, "sample_log_prob"))
         self.loss_critic_type = checked_distance("loss_critic_type", loss_critic_type)
         self.advantage_norm: nn.Module | None = None
-        self.delay_actor, self.delay_value = False, delay_value
+        self.delay_actor = False
+        self.delay_value = delay_value
         self.refuse_changes("delay_actor", "delay_value")
         self.add_coefficients(clip_value=clip_value or None)
 

@@ -80,7 +80,8 @@ class ValueLoss(LossModule):
         if len(writes(value_network)) == 1:
             self.adopt_keys(value=writes(value_network)[0])
         self.loss_function = checked_distance("loss_function", loss_function)
-        self.value_norm, self.delay_value = value_norm, delay_value
+        self.value_norm = value_norm
+        self.delay_value = delay_value
         self.refuse_changes("delay_value")
         self.add_coefficients(clip_value=clip_value or None)
 

@@ -44,7 +44,8 @@ class GreedyQ:
         if isinstance(module, nn.Module) and not hasattr(module, "in_keys"):
             module = QValueActor(module, action_space=self.space.name)
         self.network = loss.add_network(name, cast(TensorDictModuleBase, module), "action_value", target=delay)
-        self.double_dqn, self._greedy_role = double_dqn, greedy_role
+        self.double_dqn = double_dqn
+        self._greedy_role = greedy_role
         self._has_q_head = any(type(layer) is QValueModule for layer in module.modules())
 
     @property

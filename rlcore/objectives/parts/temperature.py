@@ -54,7 +54,9 @@ class Temperature:
     ) -> None:
         if initial <= 0 or highest == 0 or (lowest or 0) > (highest or math.inf):
             raise InputError(f"alpha_init is {initial}, in [{lowest}, {highest}]. Pass positive numbers, in order.")
-        self._loss, self._automatic, self._nominal = loss, automatic, 0.0
+        self._loss = loss
+        self._automatic = automatic
+        self._nominal = 0.0
         loss.register_state_dict_pre_hook(_keep_edit)  # type: ignore[no-untyped-call]
         like = next((p for p in loss.parameters() if p.is_floating_point()), torch.empty(0))
         dtype = torch.promote_types(like.dtype, torch.float32)

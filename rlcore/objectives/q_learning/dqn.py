@@ -83,7 +83,9 @@ class DQNLoss(LossModule):
         super().__init__(reduction=reduction, use_prioritized_weights=use_prioritized_weights)
         self.loss_function = checked_distance("loss_function", loss_function)
         self.greedy_q = GreedyQ(self, "value_network", value_network, action_space, delay_value, double_dqn)
-        self.critic, self.action_space, self.delay_value = self.greedy_q.network, self.greedy_q.space.name, delay_value
+        self.critic = self.greedy_q.network
+        self.action_space = self.greedy_q.space.name
+        self.delay_value = delay_value
         self.refuse_changes("action_space", "delay_value")
 
     def compute(self, step: Transitions) -> Outputs:
@@ -149,7 +151,9 @@ class DistributionalDQNLoss(LossModule):
             raise InputError(
                 "the network must have a rising support, and categorical, one-hot or multi-one-hot actions."
             )
-        self.gamma, self.action_space, self.delay_value = gamma, self._space.name, delay_value
+        self.gamma = gamma
+        self.action_space = self._space.name
+        self.delay_value = delay_value
         self.refuse_changes("action_space", "delay_value")
 
     def make_value_estimator(self, value_type: EstimatorChoice | None = None, **hyperparams: object) -> Self:

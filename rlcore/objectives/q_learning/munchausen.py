@@ -86,7 +86,9 @@ class MunchausenDQNLoss(LossModule):
             )
         self.loss_function = checked_distance("loss_function", loss_function)
         self.greedy_q = GreedyQ(self, "value_network", value_network, action_space, delay_value)
-        self.critic, self.action_space, self.delay_value = self.greedy_q.network, self.greedy_q.space.name, delay_value
+        self.critic = self.greedy_q.network
+        self.action_space = self.greedy_q.space.name
+        self.delay_value = delay_value
         self.add_coefficients(alpha=alpha, temperature=temperature, log_policy_min=log_policy_min)
         self.refuse_changes("action_space", "delay_value")
 

@@ -104,7 +104,9 @@ class QuantileDQNLoss(LossModule):
             raise InputError(f"the network's actions are {space!r}. Use categorical or one-hot ones, or DQNLoss.")
         for head in [layer for layer in value_network.modules() if isinstance(layer, QValueModule)][-1:]:
             self.adopt_keys(action_value=head.out_keys[1])  # These have its action mask in them.
-        self.kappa, self.double_dqn, self.delay_value = _checked(kappa), double_dqn, delay_value
+        self.kappa = _checked(kappa)
+        self.double_dqn = double_dqn
+        self.delay_value = delay_value
         self.refuse_changes("delay_value", *([] if delay_value else ["double_dqn"]))
 
     def compute(self, step: Transitions) -> Outputs:

@@ -219,7 +219,8 @@ class GAE(ValueEstimatorBase):
     ) -> None:
         super().__init__(gamma=gamma, value_network=value_network, **options)
         self.add_coefficients(lmbda=lmbda)
-        self.average_gae, self.auto_reset_env = average_gae, auto_reset_env
+        self.average_gae = average_gae
+        self.auto_reset_env = auto_reset_env
 
     @classmethod
     def for_recurrent(

@@ -18,7 +18,8 @@ class Layout:
     """Checks one call's arguments and brings them to the shape of its value and to a wide dtype."""
 
     def __init__(self, time_dim: int | None, value: Tensor, *others: Tensor) -> None:
-        self.shape, self.device = value.shape, value.device
+        self.shape = value.shape
+        self.device = value.device
         if not value.numel():
             raise InputError(f"the inputs are empty (shape {list(self.shape)}). Pass at least one step.")
         self.dim = -1 if time_dim is None else resolve_dim(time_dim, value.ndim)

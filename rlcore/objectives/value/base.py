@@ -152,9 +152,13 @@ class ValueEstimatorBase(TensorDictModuleBase):
         given = [size for size in (value_chunk_size, *{num_chunks, num_chunk}) if size is not None]
         if len(given) > 1 or any(size < 1 for size in given):
             raise InputError(f"the chunk settings are {given}. Pass one of value_chunk_size and num_chunks, 1 or more.")
-        self.differentiable, self.skip_existing, self.shifted = differentiable, skip_existing, shifted
-        self.time_dim, self.group_key = time_dim, group_key
-        self.value_chunk_size, self.num_chunks = value_chunk_size, num_chunks or num_chunk
+        self.differentiable = differentiable
+        self.skip_existing = skip_existing
+        self.shifted = shifted
+        self.time_dim = time_dim
+        self.group_key = group_key
+        self.value_chunk_size = value_chunk_size
+        self.num_chunks = num_chunks or num_chunk
         self.value_chunk_dim = value_chunk_dim
         self.held_networks: dict[str, Network] = {}
         self.batch_reader = BatchReader(type(self), self._AcceptedKeys, self.follows_time, self.expects_agents)

@@ -32,9 +32,11 @@ class EstimatorLink:
     """
 
     def __init__(self, loss: Loss, critic: Callable[[], nn.Module | None]) -> None:
-        self._loss, self._critic = loss, critic
+        self._loss = loss
+        self._critic = critic
         self.estimator: ValueEstimatorBase | None = None
-        self.is_default, self.is_provisional = True, False
+        self.is_default = True
+        self.is_provisional = False
         self._supplied: list[str] = []  # The estimator's networks that come from the loss.
         self._assigned: list[str] = []  # The factors that were assigned on the loss, and so outlast an estimator.
 
@@ -43,7 +45,9 @@ class EstimatorLink:
     ) -> ValueEstimatorBase:
         """Build an estimator, and put it in the place of the present one. It ``supplies`` networks that are unset."""
         loss, module = self._loss, as_module(self._loss)
-        estimator, self.is_default, self.is_provisional = registry.build(choice, options), False, False
+        estimator = registry.build(choice, options)
+        self.is_default = False
+        self.is_provisional = False
         if estimator.learns not in (None, loss.learns):
             raise InputError(
                 f"{type(loss).__name__}: {type(estimator).__name__} makes targets for "
@@ -80,7 +84,8 @@ class EstimatorLink:
     def settled(self) -> ValueEstimatorBase | None:
         """Return the estimator, after letting a subclass's ``make_value_estimator`` make the default one."""
         if self.is_provisional:
-            self.is_provisional, loss = False, as_module(self._loss)
+            self.is_provisional = False
+            loss = as_module(self._loss)
             cast(Callable[[object], object], loss.make_value_estimator)(loss.default_value_estimator)
         return self.estimator
 

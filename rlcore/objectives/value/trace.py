@@ -47,9 +47,11 @@ class Trace:
         log_ratio: Supplier = None,
         reward: Tensor | None = None,
     ) -> None:
-        self.step, self._flowing = step, step.flowing
+        self.step = step
+        self._flowing = step.flowing
         self.next_value = self._flowing.keep(step.finite(next_value, ahead=True))
-        self._gamma, self.own_reward = gamma, reward
+        self._gamma = gamma
+        self.own_reward = reward
         self.sources = {"value": value, "log_ratio": log_ratio}
         self._known: dict[str, Tensor] = {}
         self.of_actions = False

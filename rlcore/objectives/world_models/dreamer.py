@@ -114,7 +114,8 @@ class DreamerModelLoss(LossModule):
         self.add_coefficients(
             lambda_kl=lambda_kl, lambda_reco=lambda_reco, lambda_reward=lambda_reward, free_nats=free_nats
         )
-        self.delayed_clamp, self.global_average = delayed_clamp, global_average
+        self.delayed_clamp = delayed_clamp
+        self.global_average = global_average
 
     def compute(self, step: Transitions) -> HandedOn:
         keys, steps = self.tensor_keys, step.states
@@ -219,7 +220,8 @@ class DreamerActorLoss(LossModule):
         super().__init__()
         self.actor = self.add_network("actor_model", actor_model, role="actor")
         self._others = UnlistedModules([value_model, model_based_env])
-        self.imagination_horizon, self.discount_loss = imagination_horizon, discount_loss
+        self.imagination_horizon = imagination_horizon
+        self.discount_loss = discount_loss
         self.refuse_changes("value_model", "model_based_env")
 
     @property
@@ -287,7 +289,8 @@ class DreamerValueLoss(LossModule):
         gamma: float = 0.99,
     ) -> None:
         super().__init__()
-        self.value_loss, self.discount_loss = checked_distance("value_loss", value_loss or "l2"), discount_loss
+        self.value_loss = checked_distance("value_loss", value_loss or "l2")
+        self.discount_loss = discount_loss
         self.critic = self.add_network("value_model", value_model, "value")
         self.add_coefficients(gamma=gamma)
 

@@ -102,7 +102,9 @@ class DreamerV3Loss(LossModule):
             raise InputError(f"replay_value_loss_weight is {replay_value_loss_weight}. Pass 0 or more.")
         if continuation_horizon < 1:
             raise InputError(f"continuation_horizon is {continuation_horizon}. Pass 1 or more.")
-        self.model_loss, self.actor_loss, self.value_loss = model_loss, actor_loss, value_loss
+        self.model_loss = model_loss
+        self.actor_loss = actor_loss
+        self.value_loss = value_loss
         self._replays = bool(replay_value_loss_weight)
         self._check_that_states_keep_their_graph()
         self.add_coefficients(

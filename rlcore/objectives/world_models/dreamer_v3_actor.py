@@ -112,8 +112,10 @@ class DreamerV3ActorLoss(LossModule):
         self.retnorm = ReturnRange(
             return_normalization_quantiles, return_normalization_rate, return_normalization_min_scale
         ).to(next(actor_model.parameters(), torch.empty(0)).dtype)
-        self.imagination_horizon, self.discount_loss = imagination_horizon, discount_loss
-        self.use_reinforce, self.return_normalization = use_reinforce, return_normalization
+        self.imagination_horizon = imagination_horizon
+        self.discount_loss = discount_loss
+        self.use_reinforce = use_reinforce
+        self.return_normalization = return_normalization
         self.add_coefficients(entropy_bonus=entropy_bonus)
         self.adopt_keys(**policy_keys(actor_model, None))
         self.refuse_changes("value_model", "model_based_env", "continuation_model")

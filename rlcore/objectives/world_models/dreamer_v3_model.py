@@ -140,9 +140,14 @@ class DreamerV3ModelLoss(LossModule):
         self.add_coefficients(lambda_dynamic=lambda_dynamic, lambda_representation=lambda_representation)
         self.add_coefficients(lambda_continue=lambda_continue, continue_target_scale=continue_target_scale)
         self.add_coefficients(kl_alpha=kl_alpha, free_bits=free_bits)
-        self.kl_mode, self.unimix = kl_mode, check_unimix(unimix)
-        self.reco_loss, self.reco_symlog, self.global_average = reco_loss, reco_symlog, global_average
-        self.reward_two_hot, self.num_reward_bins, self.detach_output = reward_two_hot, num_reward_bins, detach_output
+        self.kl_mode = kl_mode
+        self.unimix = check_unimix(unimix)
+        self.reco_loss = reco_loss
+        self.reco_symlog = reco_symlog
+        self.global_average = global_average
+        self.reward_two_hot = reward_two_hot
+        self.num_reward_bins = num_reward_bins
+        self.detach_output = detach_output
         self._predicts_ends = bool(lambda_continue)
         self._check_choices()
         self.refuse_changes("num_reward_bins", *([] if lambda_continue else ["lambda_continue"]))

@@ -88,7 +88,8 @@ class DreamerV3ValueLoss(LossModule):
             raise InputError(f"slow_critic_regularization is {slow_critic_regularization}. Pass 0 or more.")
         self.register_buffer("value_bins", symexp_bins(num_value_bins))
         self.critic = self.add_network("value_model", value_model, "value", target=slow_critic_regularization > 0)
-        self.value_loss, self.discount_loss = value_loss, discount_loss
+        self.value_loss = value_loss
+        self.discount_loss = discount_loss
         self.add_coefficients(gamma=gamma, slow_critic_regularization=slow_critic_regularization)
         self._followed = () if actor_loss is None else (actor_loss,)  # Not a submodule: this loss does not train it.
         self.refuse_changes("num_value_bins", "actor_loss")

@@ -30,7 +30,9 @@ class ReturnRange(nn.Module):
             raise InputError(f"return_normalization_quantiles is {quantiles}. Pass two in [0, 1], the lower first.")
         if not min_scale > 0:
             raise InputError(f"return_normalization_min_scale is {min_scale}. Pass a positive number.")
-        self.quantiles, self.rate, self.min_scale = (float(quantiles[0]), float(quantiles[1])), rate, min_scale
+        self.quantiles = (float(quantiles[0]), float(quantiles[1]))
+        self.rate = rate
+        self.min_scale = min_scale
         self.register_buffer("low", torch.zeros(1))
         self.register_buffer("high", torch.zeros(1))
 

@@ -31,7 +31,9 @@ class Rollouts:
     """
 
     def __init__(self, step: Transitions, like: Tensor) -> None:
-        self._step, self._like, timeline = step, like, step.timeline
+        self._step = step
+        self._like = like
+        timeline = step.timeline
         linked = timeline.continues if timeline.spans is None else timeline.continues & (timeline.spans == 1)
         self._real = ~self._each(step.entries.never()) if step.masks.real is None else self._each(step.masks.real)
         self.starts = timeline.preceding(self._each(~linked) | self._each(step.done), True) & self._real

@@ -174,7 +174,9 @@ class TdMpc2Loss(LossModule):
         self.add_network("q_ensemble", q_ensemble).members.holds_targets("q_params", "target_q_params")
         _check_networks(world_model=world_model, policy_prior=policy_prior, q_ensemble=q_ensemble)
         self.add_coefficients(discount=discount, rho=rho, **weights)
-        self.horizon, self.with_actor, self.scale = horizon, with_actor, RunningScale(self, scale_tau)
+        self.horizon = horizon
+        self.with_actor = with_actor
+        self.scale = RunningScale(self, scale_tau)
         self.warn_of_assigning("gamma", advice="Assign discount.")
         self.warn_of_assigning("observation_key", "action_key", "reward_key", "terminated_key", advice="Call set_keys.")
         given = {
@@ -186,10 +188,13 @@ class TdMpc2Loss(LossModule):
         self.set_keys(**{role: key for role, key in given.items() if key != role})
 
         model = self.world_model
-        self.world_model_observation_key, self.latent_key = reads(model.encoder)[0], writes(model.encoder)[0]
-        self.world_model_action_key, self.next_latent_key = reads(model.dynamics)[1], writes(model.dynamics)[0]
+        self.world_model_observation_key = reads(model.encoder)[0]
+        self.latent_key = writes(model.encoder)[0]
+        self.world_model_action_key = reads(model.dynamics)[1]
+        self.next_latent_key = writes(model.dynamics)[0]
         self.reward_logits_key = self.next_reward_logits_key = writes(model.reward_head)[0]
-        self.policy_latent_key, self.q_logits_key = reads(policy_prior)[0], writes(q_ensemble)[0]
+        self.policy_latent_key = reads(policy_prior)[0]
+        self.q_logits_key = writes(q_ensemble)[0]
         self.policy_action_key, _, _, self.policy_entropy_key, self.policy_scaled_entropy_key = writes(policy_prior)[:5]
 
     def compute(self, step: Transitions) -> Outputs:

@@ -38,7 +38,9 @@ class Descent:
     """
 
     def __init__(self, update: Update, positions: Mapping[int, int], is_wanted: bool) -> None:
-        self._update, self._updater, trained = update, update.target_updater, update.trained
+        self._update = update
+        self._updater = update.target_updater
+        trained = update.trained
         self._groups = [group for optimizer in trained.optimizers for group in optimizer.param_groups]
         self._parameters = [(p, index) for index, group in enumerate(self._groups) for p in group["params"]]
         self._states = [

@@ -30,8 +30,11 @@ class Graph:
 
     def __init__(self, captured: Captured) -> None:
         recording = captured.recording
-        self.module, self.draws, self.assumes_values = recording.graph, recording.draws, recording.assumes_values
-        self.results, self.rewritten = captured.results, captured.rewritten
+        self.module = recording.graph
+        self.draws = recording.draws
+        self.assumes_values = recording.assumes_values
+        self.results = captured.results
+        self.rewritten = captured.rewritten
         self.compiled: Runnable | None = None
         self.is_final = False
         self.written = [(place, captured.sources[place]) for place in recording.written]
@@ -49,7 +52,8 @@ class Graph:
     def inputs(self, state: Sequence[Tensor], leaves: Sequence[Tensor]) -> list[Tensor]:
         """Return the tensors of the loss, the optimisers and the batch that it reads."""
         if state is not self._bound_to:
-            self._bound_to, count = state, len(state)
+            self._bound_to = state
+            count = len(state)
             self._inputs = [one if isinstance(one, Tensor) else state[min(one, count - 1)] for one in self._sources]
             self._from_batch = [
                 (i, one - count) for i, one in enumerate(self._sources) if isinstance(one, int) and one >= count

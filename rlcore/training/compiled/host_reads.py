@@ -22,7 +22,9 @@ class HostReads(TorchFunctionMode):
         self, on_read: Callable[[Tensor], None], on_unseen: Callable[[str], None], is_stored: Callable[[Tensor], bool]
     ) -> None:
         super().__init__()
-        self._on_read, self._on_unseen, self._is_stored = on_read, on_unseen, is_stored
+        self._on_read = on_read
+        self._on_unseen = on_unseen
+        self._is_stored = is_stored
 
     def __torch_function__(
         self,

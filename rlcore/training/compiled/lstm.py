@@ -45,6 +45,7 @@ _registered.register_fake(_backward_shapes)
 def make_opaque(node: fx.Node, result: Any) -> None:
     """Make a node that is one of the layer's passes call the operator here. ``result`` is what it gave."""
     if node.target is _LAYER and result[3] is not None:
-        node.target, node.args = torch.ops.rlcore.lstm.default, (*node.args, result[3].numel())
+        node.target = torch.ops.rlcore.lstm.default
+        node.args = (*node.args, result[3].numel())
     elif node.target is _BACKWARD:
         node.target = torch.ops.rlcore.lstm_backward.default

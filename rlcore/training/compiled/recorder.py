@@ -223,7 +223,8 @@ class Recorder(TorchDispatchMode):
             if kwargs.get("generator") is not None:
                 self.give_up("it draws random numbers with a torch.Generator of its own")
             self._check_noise_runs_on()
-            drawn, self._noise_state = self._noise(op, args, kwargs), _noise_state()
+            drawn = self._noise(op, args, kwargs)
+            self._noise_state = _noise_state()
             return drawn
         return self._emit(op, args, kwargs)
 

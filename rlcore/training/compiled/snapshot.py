@@ -147,7 +147,8 @@ class Snapshot:
         self._guarded = [x for x in self.tensors if not is_lazy(x) and x.layout is torch.strided and not x.is_nested]
         self._learning = [x for x in self._guarded if x.requires_grad and x.is_leaf]
         self._guards = TensorGuards(*self._guarded, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-        self._hooks, self._bytes = list(map(_hooks_of, self._learning)), [array.tobytes() for array in self._arrays]
+        self._hooks = list(map(_hooks_of, self._learning))
+        self._bytes = [array.tobytes() for array in self._arrays]
         # Two tensors may be equal and not the same. All else is compared by ==, which takes a fraction of the time.
         has_tensors = [
             any(isinstance(x, Tensor | np.ndarray) for x in gc.get_referents(one)) for one in self._containers

@@ -131,14 +131,16 @@ class CompiledStep:
         try:
             state = self._keep_up()
         except Exception as error:  # It walks the user's objects, by private names of torch's.
-            self._resting, self._rest_from = _REST, None
+            self._resting = _REST
+            self._rest_from = None
             return self._eager_after(batch, "looking at the loss", error)
         situation = self._situations.get(kind)
         if situation is None or state.snapshot.problem:
             return self._meet(batch, kind, state.snapshot)
         self._new_in_a_row = 0
         if situation.is_eager:
-            self._resting, self._rest_from = _REST, kind
+            self._resting = _REST
+            self._rest_from = kind
             return self._eager(batch)
         for coefficients in state.moving:
             coefficients.release(coefficients.copied)
@@ -244,7 +246,9 @@ class CompiledStep:
                 reason = (
                     f"{self._changed} changes at every step. A number in a tensor or a coefficient may do that freely"
                 )
-            self._resting, self._rest_from, self._new_in_a_row = _REST, None, _PATIENCE - 4
+            self._resting = _REST
+            self._rest_from = None
+            self._new_in_a_row = _PATIENCE - 4
         return self._eager(batch, reason)
 
     def _record(
@@ -276,7 +280,8 @@ class CompiledStep:
             done = self._conclude(captured.results, True, captured.outputs, state, batch, restore)
             self._give_up(situation, f"writing its graph failed: {_first_line(captured.error)}")
             return done or self._eager(batch)
-        graph, self._state = Graph(captured), None if captured.rewritten else state
+        graph = Graph(captured)
+        self._state = None if captured.rewritten else state
         graphs.append(graph)
         if not graph.assumes_values:  # Any other is compiled once a second batch has kept its assumptions.
             self._compile(graph, captured.recording.tensors)
@@ -284,7 +289,8 @@ class CompiledStep:
         return done or self._eager(batch)
 
     def _compile(self, graph: Graph, inputs: Sequence[Tensor]) -> None:
-        (examples, key), graph.is_final = graph.examples(inputs), True
+        (examples, key) = graph.examples(inputs)
+        graph.is_final = True
         if key not in self._compiled and self._can_compile:
             if len(self._compiled) >= MOST_GRAPHS:
                 return self._say_once(f"it has compiled {MOST_GRAPHS} graphs, and replays further ones uncompiled")

@@ -58,7 +58,8 @@ class Trial:
 
     @torch.no_grad()
     def __init__(self, graph: Graph, inputs: Sequence[Tensor]) -> None:
-        self._rounding, given = _rounding(graph.precision), list(inputs)
+        self._rounding = _rounding(graph.precision)
+        given = list(inputs)
         self._originals = [inputs[place] for place, _ in graph.written]
         self._copies = [x.new_empty_strided(x.shape, x.stride()).copy_(x) for x in self._originals]
         for (place, _), copy in zip(graph.written, self._copies, strict=True):

@@ -65,5 +65,6 @@ class Trust:
     def survives_a_difference(self) -> bool:
         """Count a check that failed. One alone may be rounding that tipped a ReLU or a maximum the other way."""
         is_first = not self._checks_owed
-        self._uses_left, self._checks_owed = 0, _TO_CLEAR_A_DOUBT
+        self._uses_left = 0
+        self._checks_owed = _TO_CLEAR_A_DOUBT
         return is_first
