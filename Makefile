@@ -8,7 +8,7 @@ BIN := $(VENV)/bin
 OLDEST ?= torchrl==0.11.0 tensordict==0.11.0
 OLDEST_FOLDER := .venv-$(subst $() ,-,$(subst ==,-,$(OLDEST)))
 # Each loss's formula and contract, and the ways to call torchrl's modules. It is what fits into CI's time.
-OLDEST_TESTS ?= test/formulas test/objectives/test_contract.py test/compat/test_compat/patch.py test/compat/test_versions.py test/test_internals.py \
+OLDEST_TESTS ?= test/formulas test/objectives/test_contract.py test/objectives/test_transitions.py test/compat/test_compat/patch.py test/compat/test_versions.py test/test_internals.py \
 	$(addprefix test/networks/test_,zoo.py calling.py ordinary_call.py policies.py targets.py)
 
 .PHONY: install train test test-oldest test-oldest-all lint docs

@@ -1,22 +1,16 @@
-"""One row for each loss. The contract, parity, compile and distributed suites all read this table."""
+"""The rows of the losses that read ordinary transitions, and the networks that they use."""
 
 import os
-import warnings
-from dataclasses import dataclass, field
 from functools import partial
 
 import torch
 from flows import flow_policy, one_step_policy
+from row import Row, key
 from tensordict.nn import TensorDictModule
 from torch import nn
 from torchrl.modules import MLP, QMixer
 
-from rlcore import modules, objectives, toy
-from rlcore.core.network_set import target_networks
-
-
-def key(group, name):
-    return name if group is None else (group, name)
+from rlcore import modules, toy
 
 
 def values(group, name):
@@ -81,83 +75,6 @@ def distributional(group):
     return actor
 
 
-@dataclass
-class Case:
-    name: str
-    networks: tuple
-    options: dict = field(default_factory=dict)
-    discrete: bool = False
-    group: str | None = None
-    variants: tuple = ()  # Further options, for the comparison with TorchRL.
-    own_options: dict = field(default_factory=dict)  # Those that TorchRL lacks.
-
-    @property
-    def on_policy(self):
-        return self.networks[1:] == (toy.state_critic,)
-
-    @property
-    def bootstraps(self):
-        return self.name != "BCLoss"
-
-    @property
-    def values_the_team(self):
-        return "reward_aggregation" in self.own_options
-
-    @property
-    def reads_actions(self):
-        return self.name != "ValueLoss"
-
-    def modules(self, group=None):
-        return [make(group or self.group) for make in self.networks]
-
-    def build(self, group=None, modules=None, **options):
-        """Return the loss in float64, with targets that differ from the networks."""
-        group = group or self.group
-        loss = getattr(objectives, self.name)(
-            *(modules or self.modules(group)), **{**self.options, **self.own_options, **options}
-        )
-        if group is not None:
-            loss.set_group(group)
-        if target_networks(loss):
-            objectives.SoftUpdate(loss, tau=0.1)
-        for name, tensor in loss.state_dict().items():
-            if (
-                name.startswith("target_")
-                and "network" in name
-                and "support" not in name
-                and tensor.is_floating_point()
-            ):
-                tensor.add_(0.1 * torch.randn_like(tensor))
-        return loss.double()
-
-    def peer(self, library, modules, **options):
-        with warnings.catch_warnings(action="ignore"):
-            return getattr(library, self.name)(*modules, **{**self.options, **options})
-
-    def batch(self, size=(8,), group=None, ends=True):
-        """Return float64 transitions in which step 1 terminates and step 3 meets a time limit."""
-        group = group or self.group
-        data = toy.batch(group, self.discrete, size)
-        if self.name == "HAPPOLoss":
-            data["happo_factor"] = torch.ones(*size, 1)
-        if self.name == "KLPENPPOLoss":
-            shape = data[key(group, "action")].shape
-            data[key(group, "loc")], data[key(group, "scale")] = (
-                torch.randn(shape) * 0.1,
-                torch.rand(shape) + 0.5,
-            )
-        if ends and size[-1] > 3:
-            data["next", "terminated"][..., 1, :] = True
-            data["next", "done"][..., [1, 3], :] = True
-            for t in (1, 3):
-                final = data["next", key(group, "observation")].select(len(size) - 1, t)
-                final.copy_(torch.randn_like(final))
-        return data.apply(lambda x: x.double() if x.is_floating_point() else x)
-
-    def __repr__(self):
-        return self.name
-
-
 POLICY = (toy.gaussian_actor, toy.state_critic)
 SOFT = (toy.gaussian_actor, toy.action_critic)
 TWIN = (toy.deterministic_actor, toy.action_critic)
@@ -177,6 +94,7 @@ ALPHA = (
     {"alpha_init": 3.0, "min_alpha": 0.5, "max_alpha": 2.0},
 )
 L1 = {"loss_function": "l1"}
+UNWEIGHTED = {"weights": "a weight multiplies the loss, and not the statistic of the batch that scales it"}
 FACTORED = {"discrete": True, "group": "agents", "own_options": {"reward_aggregation": "mean"}}
 
 ONLY_OURS = {
@@ -194,34 +112,34 @@ ONLY_OURS = {
     "WeightedQMixerLoss",
 }
 CASES = [
-    Case("PPOLoss", POLICY, variants=PPO),
-    Case("ClipPPOLoss", POLICY, variants=(*PPO, {"clip_epsilon": (0.1, 0.3)}, {"clip_value": True})),
-    Case("KLPENPPOLoss", POLICY, variants=(*PPO, {"beta": 0.3})),
-    Case("MAPPOLoss", POLICY, group="agents", variants=({"clip_value": 0.1},)),
-    Case("IPPOLoss", POLICY, group="agents"),
-    Case("HAPPOLoss", POLICY, group="agents"),
-    Case(
+    Row("PPOLoss", POLICY, variants=PPO),
+    Row("ClipPPOLoss", POLICY, variants=(*PPO, {"clip_epsilon": (0.1, 0.3)}, {"clip_value": True})),
+    Row("KLPENPPOLoss", POLICY, variants=(*PPO, {"beta": 0.3})),
+    Row("MAPPOLoss", POLICY, group="agents", variants=({"clip_value": 0.1},), apart=UNWEIGHTED),
+    Row("IPPOLoss", POLICY, group="agents", apart=UNWEIGHTED),
+    Row("HAPPOLoss", POLICY, group="agents", apart=UNWEIGHTED),
+    Row(
         "A2CLoss",
         POLICY,
         variants=(*SUMS, {"clip_value": 0.05}, {"entropy_bonus": False, "critic_coeff": None}),
     ),
-    Case("ReinforceLoss", POLICY, variants=(*SUMS, {"delay_value": True}, {"clip_value": 0.05})),
-    Case("ValueLoss", (toy.state_critic,), {"delay_value": True}, variants=(*SUMS, {"clip_value": 0.05})),
-    Case(
+    Row("ReinforceLoss", POLICY, variants=(*SUMS, {"delay_value": True}, {"clip_value": 0.05})),
+    Row("ValueLoss", (toy.state_critic,), {"delay_value": True}, variants=(*SUMS, {"clip_value": 0.05})),
+    Row(
         "DQNLoss",
         (toy.q_network,),
         INDEX,
         True,
         variants=(*SUMS, L1, {"double_dqn": True}, {"delay_value": False}),
     ),
-    Case(
+    Row(
         "DistributionalDQNLoss",
         (distributional,),
         {"gamma": 0.9},
         True,
         variants=(*SUMS, {"delay_value": False}),
     ),
-    Case(
+    Row(
         "QMixerLoss",
         (toy.q_network, mixer),
         INDEX,
@@ -230,56 +148,57 @@ CASES = [
         (L1, {"delay_value": False}),
         {"reward_aggregation": "mean"},
     ),
-    Case("QPLEXLoss", (toy.q_network, duelling_mixer), **FACTORED),
-    Case("WeightedQMixerLoss", (toy.q_network, mixer, joint_critic), **FACTORED),
-    Case("QTRANLoss", (toy.q_network, joint_critic, team_state_critic), **FACTORED),
-    Case("COMALoss", (toy.categorical_actor, counterfactual_critic), discrete=True, group="agents"),
-    Case("MADDPGLoss", (toy.deterministic_actor, team_critic), group="agents"),
-    Case("MADDPGLoss", (toy.categorical_actor, partial(team_critic, actions=4)), discrete=True, group="agents"),
-    Case("FACMACLoss", (*TWIN, partial(mixer, name="state_action_value")), **{**FACTORED, "discrete": False}),
-    Case("DDPGLoss", TWIN, variants=(*SUMS, L1, {"delay_actor": True})),
-    Case(
+    Row("QPLEXLoss", (toy.q_network, duelling_mixer), **FACTORED),
+    Row("WeightedQMixerLoss", (toy.q_network, mixer, joint_critic), **FACTORED),
+    Row("QTRANLoss", (toy.q_network, joint_critic, team_state_critic), **FACTORED),
+    Row("COMALoss", (toy.categorical_actor, counterfactual_critic), discrete=True, group="agents"),
+    Row("MADDPGLoss", (toy.deterministic_actor, team_critic), group="agents"),
+    Row("MADDPGLoss", (toy.categorical_actor, partial(team_critic, actions=4)), discrete=True, group="agents"),
+    Row("FACMACLoss", (*TWIN, partial(mixer, name="state_action_value")), **{**FACTORED, "discrete": False}),
+    Row("DDPGLoss", TWIN, variants=(*SUMS, L1, {"delay_actor": True})),
+    Row(
         "TD3Loss",
         TWIN,
         {"bounds": (-1.5, 0.5)},
         variants=(*SUMS, {"num_qvalue_nets": 3, "delay_actor": False, "policy_noise": 0.9}),
     ),
-    Case("TD3BCLoss", TWIN, {"bounds": (-1.0, 1.0)}, variants=(*SUMS, {"alpha": 1.0, **L1})),
-    Case("SACLoss", SOFT, ENTROPY, variants=(*ALPHA, {"num_qvalue_nets": 1, "delay_qvalue": False, **L1})),
-    Case(
+    Row("TD3BCLoss", TWIN, {"bounds": (-1.0, 1.0)}, variants=(*SUMS, {"alpha": 1.0, **L1}), apart=UNWEIGHTED),
+    Row("SACLoss", SOFT, ENTROPY, variants=(*ALPHA, {"num_qvalue_nets": 1, "delay_qvalue": False, **L1})),
+    Row(
         "SACLoss",
         (*SOFT, toy.state_critic),
         ENTROPY,
         variants=(*SUMS, {"delay_actor": True, "delay_value": False}),
+        apart={"weights": "each critic gets its own share of the steps, so a repeated step goes to another"},
     ),
-    Case(
+    Row(
         "DiscreteSACLoss",
         (toy.categorical_actor, partial(values, name="action_value")),
         {**INDEX, "num_actions": 4},
         True,
         variants=ALPHA,
     ),
-    Case("REDQLoss", SOFT, {**ENTROPY, "num_qvalue_nets": 4}, variants=(*ALPHA, {"sub_sample_len": 3})),
-    Case("CrossQLoss", SOFT, ENTROPY, variants=ALPHA),
-    Case(
+    Row("REDQLoss", SOFT, {**ENTROPY, "num_qvalue_nets": 4}, variants=(*ALPHA, {"sub_sample_len": 3})),
+    Row("CrossQLoss", SOFT, ENTROPY, variants=ALPHA),
+    Row(
         "TQCLoss",
         (toy.gaussian_actor, partial(toy.action_critic, outputs=5)),
         {**ENTROPY, "num_qvalue_nets": 2},
         variants=(*ALPHA, {"top_quantiles_to_drop_per_net": 0}),
     ),
-    Case(
+    Row(
         "IQLLoss",
         (*SOFT, toy.state_critic),
         variants=(*SUMS, {"expectile": 0.8, "temperature": 30.0, "num_qvalue_nets": 1}),
     ),
-    Case(
+    Row(
         "DiscreteIQLLoss",
         (toy.categorical_actor, partial(values, name="state_action_value"), toy.state_critic),
         INDEX,
         True,
         variants=SUMS,
     ),
-    Case(
+    Row(
         "CQLLoss",
         SOFT,
         {**ENTROPY, "num_random": 3},
@@ -290,19 +209,19 @@ CASES = [
             {"deterministic_backup": False},
         ),
     ),
-    Case("DiscreteCQLLoss", (toy.q_network,), INDEX, True, variants=(*SUMS, L1)),
-    Case("MunchausenDQNLoss", (toy.q_network,), INDEX, True),
-    Case("QuantileDQNLoss", (toy.quantile_network,), discrete=True),
-    Case("AWACLoss", SOFT),
-    Case(
+    Row("DiscreteCQLLoss", (toy.q_network,), INDEX, True, variants=(*SUMS, L1)),
+    Row("MunchausenDQNLoss", (toy.q_network,), INDEX, True),
+    Row("QuantileDQNLoss", (toy.quantile_network,), discrete=True),
+    Row("AWACLoss", SOFT),
+    Row(
         "FQLLoss",
         (flow_policy, one_step_policy, toy.action_critic),
         variants=(*SUMS, {"alpha": 0.3, "normalize_q_loss": True}, {"q_aggregation": "min", "num_qvalue_nets": 3}),
     ),
-    Case("BCLoss", (toy.gaussian_actor,), variants=(*SUMS, L1)),
-    Case("BCLoss", (toy.deterministic_actor,), variants=SUMS),
-    Case("MPOLoss", SOFT, {"num_samples": 3}),
-    Case("MPOLoss", (toy.categorical_actor, partial(values, name="action_value")), discrete=True),
+    Row("BCLoss", (toy.gaussian_actor,), variants=(*SUMS, L1)),
+    Row("BCLoss", (toy.deterministic_actor,), variants=SUMS),
+    Row("MPOLoss", SOFT, {"num_samples": 3}),
+    Row("MPOLoss", (toy.categorical_actor, partial(values, name="action_value")), discrete=True),
 ]
 COMPILES_ALL = "RLCORE_COMPILE_ALL" in os.environ
 

@@ -5,8 +5,9 @@ import contextlib
 import pytest
 import torch
 import torchrl.objectives.value as peer
-from cases import CASES, key
+from cases import CASES
 from peers import NextStateReconstructor, collector
+from row import key
 from support import Opaque, assert_same, evaluate
 from tensordict import TensorDict
 from tensordict.nn import TensorDictModule

@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from cases import CASES, key
+from cases import CASES
+from row import key
 from support import assert_same, evaluate
 
 import rlcore

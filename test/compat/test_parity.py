@@ -5,8 +5,9 @@ import copy
 import pytest
 import torch
 import torchrl.objectives as peer
-from cases import CASES, key
+from cases import CASES
 from peers import require
+from row import key
 from support import FixedNoise, outputs
 from tensordict import TensorDictBase
 from torch.testing import assert_close

@@ -6,7 +6,8 @@ import inspect
 import pytest
 import torch
 from peers import needs
-from rows import ROWS, cast, each_row
+from row import cast
+from rows import ROWS, each_row
 from support import FixedNoise, outputs
 from tensordict import unravel_key
 from torch.testing import assert_close
@@ -29,7 +30,7 @@ def stepped(loss, batch):
     ("row", "options"), [(row, one) for row in ROWS if "peer" not in row.apart for one in ({}, *row.variants)], ids=str
 )
 def test_values_and_gradients(row, options):
-    networks, batch = row.networks(), cast(row.batch(), torch.float32)
+    networks, batch = row.modules(), cast(row.batch(), torch.float32)
     theirs = row.make(copy.deepcopy(networks), "torchrl", **options)
     ours, translated = (row.make(copy.deepcopy(networks), **options) for _ in range(2))
     if options.get("continues") is False:  # TorchRL's default return then has one step.
@@ -43,7 +44,7 @@ def test_values_and_gradients(row, options):
     assert_close((mine[0], mine[2]), (expected[0], translated.state_dict()), rtol=1e-4, atol=1e-5)
 
 
-@each_row("peer")
+@each_row("peer", ROWS)
 def test_in_keys_and_out_keys(row):
     ours, theirs = row.make(), row.make(library="torchrl")
     for name in ("in_keys", "out_keys"):
@@ -51,7 +52,7 @@ def test_in_keys_and_out_keys(row):
             assert set(getattr(ours, name)) == set(map(unravel_key, getattr(theirs, name))), name
 
 
-@each_row("peer")
+@each_row("peer", ROWS)
 def test_every_public_member_of_torchrls_class_exists(row):
     ours, theirs = row.make(), type(row.make(library="torchrl"))
     assert [
@@ -59,7 +60,7 @@ def test_every_public_member_of_torchrls_class_exists(row):
     ] == []
 
 
-@each_row("peer")
+@each_row("peer", ROWS)
 def test_the_batch_may_be_passed_by_torchrls_name_for_it(row):
     loss, batch = row.build().eval(), row.batch()
     name = list(inspect.signature(type(row.make(library="torchrl")).forward).parameters)[1]

@@ -4,10 +4,11 @@ import copy
 
 import pytest
 import torch
-from cases import CASES, key
+from cases import CASES
 from devices.pretend import CPU, never_waiting, on_both, put
 from devices.scenes import build, data, steady, update
 from peers import PercentileValueNorm, PopArtValueNorm, RunningValueNorm
+from row import key
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
 from torchrl import modules as rl

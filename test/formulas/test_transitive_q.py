@@ -7,7 +7,7 @@ import torch
 import torch.distributions as D
 from formulas.harness import Model, RepeatedNoise, assert_follows, lift, normal
 from formulas.test_rows import label, tie
-from rows import cast
+from row import cast
 from rows.goals import goal_actor, goal_critic, triplets
 from tensordict import TensorDict
 from torchrl.modules import IndependentNormal, TanhNormal

@@ -1,552 +1,240 @@
-"""The rules that every loss keeps. A new loss joins by adding a row to ``cases.CASES``."""
+"""The rules that every loss keeps. A new loss joins by adding a row."""
 
 import copy
+import inspect
 import pickle
-import warnings
 
 import pytest
 import torch
-from cases import CASES, key
-from rows import ROWS
+from devices.pretend import never_waiting, on_both, put
+from devices.scenes import update
+from row import cast, key
+from rows import EVERY_ROW, ROWS, each_row
 from support import FixedNoise, assert_same, evaluate, outputs, spoil
-from tensordict import lazy_stack
-from tensordict.nn import TensorDictModule, TensorDictSequential
-from torch import nn
+from tensordict import lazy_stack, unravel_key
 from torch.testing import assert_close
+from training.twins import Twins, traced  # noqa: F401
 
 import rlcore
 from rlcore import objectives
-from rlcore.objectives.value import ValueEstimatorBase, register_value_estimator
 
-every = pytest.mark.parametrize("case", CASES, ids=str)
-bootstrapping = pytest.mark.parametrize("case", [case for case in CASES if case.bootstraps], ids=str)
-multi_step = pytest.mark.parametrize(
-    "case", [case for case in CASES if case.bootstraps and case.name != "DistributionalDQNLoss"], ids=str
-)
-EXACT = 1e-10
+MASK = ("collector", "mask")
 
 
-def still(case, **options):
-    """A loss whose adaptive state does not move between the calls that a test compares."""
-    return case.build(**options).eval()
+def with_padding(batch, real, key=MASK):
+    return spoil(batch.clone(), ~real).set(key, real)
+
+
+def first_rows(batch, count):
+    return (torch.arange(len(batch)) < count)[:, None].expand(batch.shape).clone()
+
+
+def has_reduction(row):
+    return "reduction" in inspect.signature(type(row.build()).__init__).parameters
 
 
 def test_every_loss_has_a_row():
     classes = [one for one in vars(objectives).values() if isinstance(one, type)]
     losses = {one.__name__ for one in classes if issubclass(one, rlcore.LossModule)}
-    assert losses - {row.name for row in (*CASES, *ROWS)} == {"LossModule", "CombinedLoss"}
+    assert losses - {row.name for row in EVERY_ROW} == {"LossModule", "CombinedLoss"}
 
 
-# Episode boundaries
-
-
-@bootstrapping
-@pytest.mark.parametrize("dtype", [torch.uint8, torch.int64, torch.float32])
-def test_flags_of_any_dtype(case, dtype):
-    loss, batch = still(case), case.batch()
-    other = batch.clone()
-    for name in ("done", "terminated"):
-        other["next", name] = other["next", name].to(dtype)
-    assert_same(evaluate(loss, batch), evaluate(loss, other), EXACT)
-
-
-@multi_step
-@pytest.mark.parametrize("layout", ["no done", "false done", "no terminated", "trajectory ids"])
-def test_equivalent_flags(case, layout):
-    loss, batch = still(case).make_value_estimator("tdlambda"), case.batch()
-    other = batch.clone()
-    other["next", "truncated"] = batch["next", "done"] & ~batch["next", "terminated"]
-    if layout == "trajectory ids":
-        other["collector", "traj_ids"] = torch.tensor([0, 0, 1, 1, 2, 2, 2, 2])
-        other["next", "truncated"].zero_()
-    if layout in ("false done", "trajectory ids"):
-        other["next", "done"].zero_()
-    else:
-        del other["next", layout[3:]]
-    assert_same(evaluate(loss, batch), evaluate(loss, other), EXACT)
-
-
-@bootstrapping
-@pytest.mark.parametrize("junk", [torch.nan, torch.inf])
-def test_a_terminal_state_is_never_read(case, junk):
-    loss, batch = still(case), case.batch()
-    other = batch.clone()
-    other["next", key(case.group, "observation")][1] = junk
-    assert_same(evaluate(loss, batch), evaluate(loss, other), EXACT)
-
-
-@bootstrapping
-def test_a_time_limit_bootstraps_and_hides_no_nan(case):
-    loss, batch = still(case), case.batch()
-    batch["next", key(case.group, "observation")][3, ..., 0] = torch.nan
-    assert loss.total(loss(batch)).isnan()
-
-
-@bootstrapping
-@pytest.mark.parametrize("shape", [(8,), (8, 1)])
-def test_steps_to_next_obs_raises_gamma_to_that_power(case, shape):
-    loss, batch = still(case), case.batch()
-    loss.value_estimator.gamma = 0.9**3
-    expected = evaluate(loss, batch)
-    loss.value_estimator.gamma = 0.9
-    assert_same(evaluate(loss, batch.set("steps_to_next_obs", torch.full(shape, 3))), expected, EXACT)
-
-
-@multi_step
-def test_a_shuffled_batch_is_refused_by_multi_step_estimators_only(case):
-    loss, batch = still(case), case.batch((64,), ends=False)
-    batch["collector", "traj_ids"] = torch.randperm(64)
-    assert loss.total(loss.make_value_estimator("td0")(batch)).isfinite()
-    with pytest.raises(ValueError, match="before shuffling"):
-        loss.make_value_estimator("tdlambda")(batch)
-
-
-@multi_step
-def test_time_is_the_dimension_of_that_name(case):
-    # With a value network, the order of the rows decides which of SAC's critics gets which.
-    loss = still(case, **({"num_qvalue_nets": 1} if case.name == "SACLoss" else {})).make_value_estimator("tdlambda")
-    batch = case.batch((3, 6))
-    assert_same(evaluate(loss, batch), evaluate(loss, batch.transpose(0, 1).refine_names("time", None)), EXACT)
-
-
-# Shapes
-
-
-@every
-def test_a_last_dimension_of_one_means_nothing(case):
-    loss, batch = still(case), case.batch()
-    other = batch.clone()
-    for name in (("next", "done"), ("next", "terminated"), ("next", key(case.group, "reward"))):
-        other[name] = other[name].squeeze(-1)
-    for name in ("action_log_prob", "action")[: 1 + case.discrete]:
-        other[key(case.group, name)] = other[key(case.group, name)].unsqueeze(-1)
-    assert_same(evaluate(loss, batch), evaluate(loss, other), EXACT)
-
-
-@pytest.mark.parametrize("case", [case for case in CASES if case.on_policy], ids=str)
-def test_a_flat_advantage_forms_no_outer_product(case):
-    loss, batch = still(case), case.batch()
-    loss.value_estimator(batch)
-    other = batch.clone()
-    for name in ("advantage", "value_target"):
-        other[key(case.group, name)] = other[key(case.group, name)].squeeze(-1)
-    assert_same(evaluate(loss, batch), evaluate(loss, other), EXACT)
-
-
-@bootstrapping
-def test_a_teams_reward_and_flags_reach_each_agent_when_all_sizes_are_equal(case):
-    loss, team = still(case, group="agents"), case.batch((2, 2), "agents")
-    team["next", "reward"] = team.pop(("next", "agents", "reward"))[:, :, 0]
-    team["next", "done"][0, 0] = team["next", "terminated"][0, 0] = True
-    expanded = team.clone()
-    for name in ("reward", "done", "terminated"):
-        expanded["next", "agents", name] = expanded.pop(("next", name)).unsqueeze(-2).expand(2, 2, 2, 1)
-    assert_same(evaluate(loss, team), evaluate(loss, expanded), EXACT)
-
-
-@every
-def test_any_batch_shape(case):
-    loss, batch = still(case), case.batch((12,))
-    batch["next", "done"][5::6] = True
-    expected = evaluate(loss, batch)
-    assert_same(evaluate(loss, batch.reshape(1, 2, 6)), expected, EXACT)
-    assert_same(evaluate(loss, batch.apply(lambda x: torch.stack([x, x], -1)[..., 0])), expected, EXACT)
-    assert_same(evaluate(loss, lazy_stack(list(batch.reshape(2, 6).unbind(0)))), expected, EXACT)
-    numbers, grads = evaluate(loss, batch[:1])
-    assert all(x.isfinite().all() for x in (*numbers.values(), *grads.values()))
-    with pytest.raises(ValueError, match=f"{case.name}.*empty"):
-        loss(batch[:0])
-
-
-@every
-def test_a_ragged_stack_is_refused_with_the_call_that_pads_it(case):
-    loss, episodes = still(case), [case.batch((5,)), case.batch((3,))]
-    for episode in episodes:
-        episode.batch_size = []
-    with pytest.raises(ValueError, match="pad_episodes"):
-        loss(lazy_stack(episodes))
-
-
-@pytest.mark.parametrize("case", [case for case in CASES if len(case.networks) > 1 and not case.group], ids=str)
-def test_a_critic_may_read_what_the_actor_does_not(case):
-    modules, batch = case.modules(), case.batch()
-    renamed = copy.deepcopy(modules)
-    for critic in renamed[1:]:
-        critic.in_keys = ["state" if name == "observation" else name for name in critic.in_keys]
-    loss, other = still(case, modules=modules), still(case, modules=renamed)
-    other.load_state_dict(loss.state_dict())
-    expected = evaluate(loss, batch)
-    batch["state"], batch["next", "state"] = batch["observation"], batch["next", "observation"]
-    assert_same(evaluate(other, batch), expected, EXACT)
-
-
-# Padding. The other two kinds of mask are in batch/test_masks.py.
-
-
-@every
-@pytest.mark.parametrize("source", [("collector", "mask"), "loss_mask_key", "valid"])
-def test_five_real_steps_and_three_padded_give_the_result_of_the_five(case, source):
-    loss, batch = case.build(), case.batch()
-    if source == "loss_mask_key" or (source == "valid" and not case.bootstraps):
+@each_row("padding")
+@pytest.mark.parametrize("source", [MASK, "own"])
+@pytest.mark.parametrize("padded", ["rows", "steps"])
+def test_padding_has_no_effect(row, source, padded):
+    loss, batch = row.build(), row.grid()
+    twin = copy.deepcopy(loss)
+    if source == "own":
         loss.loss_mask_key = source
-    elif source == "valid":
-        loss.value_estimator.set_keys(valid=source)
-    twin, real = copy.deepcopy(loss), torch.arange(8) < 5
-    twin.loss_mask_key = "auto"
-    if case.bootstraps:
-        twin.value_estimator.set_keys(valid=None)
-    expected = evaluate(twin, batch[:5])
-    assert_same(evaluate(loss, spoil(batch, ~real).set(source, real)), expected, EXACT)
+    if padded == "rows" or row.fixed_steps:
+        real, kept = first_rows(batch, 2), batch[:2]
+    else:
+        real, kept = (torch.arange(row.steps) < row.steps - 1).expand(batch.shape).clone(), batch[:, :-1]
+    assert_same(evaluate(loss, with_padding(batch, real, source)), evaluate(twin, kept), row.tolerance)
     assert_close(loss.state_dict(), twin.state_dict())
 
 
-@multi_step
-def test_a_gap_in_the_mask_cuts_the_trace(case):
-    loss, batch = still(case).make_value_estimator("tdlambda"), case.batch(ends=False)
-    real = torch.arange(8) != 4
-    closed = batch[real].clone()
-    closed["next", "done"][3] = True
-    assert_same(evaluate(loss, spoil(batch, ~real).set(("collector", "mask"), real)), evaluate(loss, closed), EXACT)
-
-
-@every
-def test_with_every_step_masked_loss_and_gradient_are_zero(case):
-    loss, nothing = case.build(), torch.zeros(8, dtype=torch.bool)
+@each_row("padding")
+def test_with_every_step_masked_loss_and_gradient_are_zero(row):
+    loss, batch = row.build(), row.grid()
     before = copy.deepcopy(loss.state_dict())
-    numbers, grads = evaluate(loss, spoil(case.batch(), ~nothing).set(("collector", "mask"), nothing))
+    numbers, grads = evaluate(loss, with_padding(batch, first_rows(batch, 0)))
     assert all(value == 0 if name.startswith("loss") else value.isfinite() for name, value in numbers.items())
     assert not any(grad.any() for grad in grads.values())
     assert_close(loss.state_dict(), before)
 
 
-@every
-def test_unreduced_losses_are_zero_at_masked_steps_and_sum_to_the_sum(case):
-    real = torch.arange(8) < 5
-    batch = spoil(case.batch(), ~real).set(("collector", "mask"), real)
-    results = []
+@each_row("weights")
+def test_a_weight_of_two_counts_a_row_twice(row):
+    loss, batch = row.build().eval(), row.grid()
+    twice = evaluate(loss, batch[[0, 0, 1]])
+    weighted = evaluate(loss, batch.set("loss_weight", torch.tensor([[2.0], [1.0], [0.0]]).expand(batch.shape)))
+    assert_close(
+        *[(loss.total(numbers), grads) for numbers, grads in (weighted, twice)],
+        rtol=10 * row.tolerance,
+        atol=10 * row.tolerance,
+    )
+
+
+@each_row("reduction")
+def test_unreduced_losses_sum_to_the_sum(row):
+    batch, results = row.grid(), []
+    if not has_reduction(row):
+        with pytest.raises(TypeError, match="reduction"):
+            row.build(reduction="sum")
+        return
     for reduction in ("none", "sum"):
         torch.manual_seed(1)
-        loss = still(case, reduction=reduction)
+        loss = row.build(reduction=reduction).eval()
         with FixedNoise():
-            results.append({name: value for name, value in loss(batch.clone()).items() if name.startswith("loss")})
-    assert not any(value.movedim(-1 if case.name == "REDQLoss" else 0, 0)[5:].any() for value in results[0].values())
+            out = outputs(loss(with_padding(batch, first_rows(batch, 2))))
+        results.append({name: out[name] for name in loss.terms_of(out)})
+    by_row = [x.movedim(-2, 0) if row.name == "REDQLoss" else x for x in results[0].values()]
+    assert all(value.numel() > 1 and not value[2:].any() for value in by_row)
     assert_close({name: value.sum() for name, value in results[0].items()}, results[1])
 
 
-# Keys and errors
+@each_row()
+def test_the_batchs_form_means_nothing(row):
+    loss, batch = row.build().eval(), row.grid()
+    expected, flat = evaluate(loss, batch), batch.clone()
+    for name in ("done", "terminated", key(row.group, "reward")):
+        if ("next", name) in batch:
+            stored = batch["next", name].squeeze(-1)
+            flat["next", name] = stored if stored.is_floating_point() else stored.to(torch.uint8)
+    for other in (flat, batch.apply(lambda x: torch.stack([x, x], -1)[..., 0]), lazy_stack(list(batch.unbind(0)))):
+        assert_same(evaluate(loss, other), expected, row.tolerance)
+    numbers, grads = evaluate(loss, batch[0, :1] if row.reads_transitions else batch[:1])
+    assert all(x.isfinite().all() for x in (*numbers.values(), *grads.values()))
+    with pytest.raises(ValueError, match=f"{row.name}.*empty"):
+        loss(batch[:0])
 
 
-@bootstrapping
-@pytest.mark.parametrize("order", ["keys first", "estimator first", "instance"])
-def test_set_keys_before_or_after_the_estimator(case, order):
-    loss, batch = still(case), case.batch()
-    loss.make_value_estimator("td0", gamma=0.8)
-    expected = evaluate(loss, batch)
-    moved = {"done": ("flags", "over"), "terminated": ("flags", "dead"), "reward": ("pay", "now")}
-    for role, name in moved.items():
-        batch["next", name] = batch.pop(("next", key(case.group, role) if role == "reward" else role))
-    if order == "estimator first":
-        loss.make_value_estimator("td0", gamma=0.8)
-    loss.set_keys(**moved)
-    if order == "keys first":
-        loss.make_value_estimator("td0", gamma=0.8)
-    elif order == "instance":
-        loss.value_estimator = objectives.value.TD0Estimator(gamma=0.8, value_network=None)
-    assert_same(evaluate(loss, batch), expected, EXACT)
-    loss.set_keys(done=None)
-    assert loss.tensor_keys.done == loss.value_estimator.tensor_keys.done == "done"
+@each_row()
+def test_a_missing_entry_and_a_misspelling_are_named(row):
+    assert row.required
+    loss = row.build()
+    for name in row.required:
+        path = unravel_key(name)
+        ahead, last = "next.*" * (path[0] == "next"), path if isinstance(path, str) else path[-1]
+        with pytest.raises(KeyError, match=f'{row.name}.*{ahead}"{last}"'):
+            loss(row.grid().exclude(name))
+    with pytest.raises(ValueError, match=f"{row.name}.*Did you mean 'loss_weight'"):
+        loss.set_keys(loss_weights="x")
+    with pytest.raises(TypeError, match=f"{row.name}.*'nonsense'"):
+        row.build(nonsense=1)
+    if has_reduction(row):
+        with pytest.raises(TypeError, match=f"{row.name}.*'reductoin'.*Did you mean 'reduction'"):
+            row.build(reductoin="sum")
 
 
-@every
-def test_a_moved_key_that_the_batch_lacks_is_an_error(case):
-    roles = {"reward", "done", "terminated", "priority_weight", "pad_mask"} & set(vars(case.build().tensor_keys))
-    assert roles
-    for role in roles:
-        loss = case.build()
-        loss.set_keys(**{role: "elsewhere"})
-        with pytest.raises(KeyError, match=f"{case.name}.*elsewhere.*set_keys"):
-            loss(case.batch())
+@each_row()
+def test_the_batch_is_unchanged_and_state_moves_only_in_training(row):
+    loss, batch = row.build(), row.grid()
+    before = copy.deepcopy((loss.state_dict(), batch.to_dict()))
+    with torch.no_grad():
+        loss(batch)
+    loss.eval()(batch.lock_())
+    batch = batch.exclude(getattr(loss.tensor_keys, "priority", "td_error")) if row.reads_transitions else batch
+    assert_close((loss.state_dict(), batch.to_dict()), before, rtol=0, atol=0)
 
 
-@every
-@pytest.mark.parametrize("entry", ["action", "observation", "next reward", "next observation"])
-def test_a_missing_entry_is_named(case, entry):
-    *ahead, name = entry.split()
-    batch = case.batch().exclude((*ahead, key(case.group, name)))
-    if ahead and not case.bootstraps:
-        assert case.build()(batch)["loss_bc"].isfinite()
-        return
-    if entry == "action" and not case.reads_actions:
-        assert case.build()(batch)["loss_value"].isfinite()
-        return
-    with pytest.raises(KeyError, match=f'{case.name}.*no .*{"next.*" * len(ahead)}"{name}"'):
-        case.build()(batch)
-
-
-@every
-def test_misspellings_get_the_nearest_name(case):
-    with pytest.raises(TypeError, match=f"{case.name}.*'reductoin'.*Did you mean 'reduction'"):
-        case.build(reductoin="sum")
-    role = "reward" if case.bootstraps else "action"
-    with pytest.raises(ValueError, match=f"{case.name}.*Did you mean '{role}'"):
-        case.build().set_keys(**{role + "s": "x"})
-
-
-@every
-def test_keywords_give_a_tuple_in_the_order_of_out_keys(case):
-    loss, batch = still(case), case.batch()
-    tensors = dict(batch.flatten_keys("_").items())
-    if not case.bootstraps:
-        tensors = {name: tensors[name] for name in ("observation", "action")}
-    if not case.reads_actions:
-        del tensors["action"]
-    tensors = {
-        name: x for name, x in tensors.items() if "log_prob" not in name or "sample_log_prob" in vars(loss.tensor_keys)
-    }
-    with FixedNoise():
-        expected, result = loss(batch.clone()), loss(**tensors)
-        assert_close(
-            result if isinstance(result, tuple) else (result,),
-            tuple(expected[name] for name in loss.out_keys),
-        )
-        first = loss.out_keys[0]
-        assert list(loss.select_out_keys(first)(batch).keys()) == [first]
-
-
-# Networks and state
-
-
-@every
-def test_the_users_modules_are_the_ones_trained(case):
-    modules = case.modules()
-    loss = case.build(modules=modules)
-    loss.total(loss(case.batch())).backward()
-    trained = {id(p) for p in loss.parameters()}
-    for module in modules:
-        assert all(id(p) in trained and p.grad is not None for p in module.parameters())
-    assert all(p.requires_grad for p in loss.parameters())
-    loss.eval()
-    assert not any(layer.training for module in modules for layer in module.modules())
-
-
-@pytest.mark.parametrize(
-    "case", [case for case in CASES if len(case.networks) > 1 and not case.values_the_team], ids=str
-)
-def test_each_group_reaches_only_its_own_network_and_can_be_stepped_alone(case):
-    loss = case.build(**({"with_lagrange": True} if case.name == "CQLLoss" else {}))
-    owners = {
-        "objective": "actor",
-        "entropy": "actor",
-        "actor_bc": "actor",
-        "cql": "qvalue",
-        "temperature": "raw_duals",
-    }
-    owners.update(alpha="raw_duals" if case.name == "MPOLoss" else "log_alpha", alpha_prime="log_alpha_prime")
-    owners.update(value="critic" if case.name == "ReinforceLoss" else "value")
-    owners.update(critic="qvalue" if case.name == "COMALoss" else "critic")
-    groups = {}
-    for name, value in loss(case.batch()).items():
-        if name.startswith("loss_"):
-            owner = owners.get(name[5:], name[5:])
-            groups[owner] = groups.get(owner, 0) + value
-    for owner, value in groups.items():
-        value.backward()
-        reached = {name: p for name, p in loss.named_parameters() if p.grad is not None}
-        assert reached and all(name.startswith(owner) for name in reached)
-        torch.optim.SGD(reached.values(), lr=0.1).step()
-        loss.zero_grad()
-
-
-@every
-def test_only_the_priority_changes_in_the_batch(case):
-    loss, batch = case.build(), case.batch()
-    priority = getattr(loss.tensor_keys, "priority", None)
-    if priority is not None:
-        batch[priority] = torch.zeros(8, 2, 7)
-    before = batch.clone()
-    loss(batch.lock_())
-    if priority is not None:
-        written = batch[priority]
-        assert written.shape[-1] != 7 and (written > 0).all() and not written.requires_grad
-        batch, before = batch.exclude(priority), before.exclude(priority)
-    assert_close(batch.to_dict(), before.to_dict(), rtol=0, atol=0)
-
-
-@every
+@each_row("parameters")
 @pytest.mark.parametrize("direct", [True, False])
-def test_frozen_parameters_stay_frozen(case, direct):
-    modules = case.modules()
-    frozen = [next(module.parameters()).requires_grad_(False) for module in modules]
-    loss = case.build(modules=modules)
+def test_the_users_modules_are_trained_and_frozen_parameters_stay_frozen(row, direct):
+    networks = row.modules()
+    each = [list(one.parameters()) for one in networks if isinstance(one, torch.nn.Module)]
+    frozen = [held[0].requires_grad_(False) for held in each if len(held) > 1]
+    loss = row.build(modules=networks)
+    given = {id(p) for held in each for p in held}
+    learning = [p for p in loss.parameters() if id(p) in given and p.requires_grad]
+    before = copy.deepcopy((frozen, learning))
     with rlcore.set_direct_calls(direct):
-        rlcore.Learner(loss).step(case.batch())
-    assert not any(p.requires_grad or p.grad is not None for p in frozen)
-    assert all(p is next(module.parameters()) for p, module in zip(frozen, modules, strict=True))
+        rlcore.Learner(loss).step(row.grid())
+    assert frozen and not any(p.requires_grad or p.grad is not None for p in frozen)
+    assert {id(p) for one in networks if isinstance(one, torch.nn.Module) for p in one.parameters()} == given
+    assert all(map(torch.equal, frozen, before[0])) and not all(map(torch.equal, learning, before[1]))
 
 
-@every
-def test_copies_and_saved_states_give_the_same_loss(case):
-    loss, batch = case.build(), case.batch()
-    fresh_keys = list(loss.state_dict())
-    rlcore.Learner(loss).step(batch.clone())
-    assert list(loss.state_dict()) == fresh_keys
-    loaded = case.build()
+@each_row()
+def test_copies_and_saved_states_give_the_same_loss(row):
+    loss, batch, loaded = row.build(), row.grid(), row.build()
+    rlcore.Learner(loss).step(batch.clone()) if row.reads_transitions else evaluate(loss, batch)
+    assert list(loss.state_dict()) == list(loaded.state_dict())
+    torch.manual_seed(0)  # The same networks, for those that a loss uses and does not store.
+    loaded = row.build()
     loaded.load_state_dict(loss.state_dict())
     copies = [loaded, copy.deepcopy(loss), pickle.loads(pickle.dumps(loss))]
-    single = copy.deepcopy(loss).float()
-    expected = evaluate(loss, batch)
+    single, expected = copy.deepcopy(loss).float(), evaluate(loss, batch)
     for other in copies:
-        assert_same(evaluate(other, batch), expected, EXACT)
-    numbers, _ = evaluate(single, batch.apply(lambda x: x.float() if x.is_floating_point() else x))
-    assert_close(numbers, {name: value.float() for name, value in expected[0].items()}, rtol=1e-4, atol=1e-4)
+        assert_same(evaluate(other, batch), expected, row.tolerance)
+    numbers, _ = evaluate(single, cast(batch, torch.float32))
+    close = 1e-4 if row.reads_transitions else 1e-3  # The others have deep networks.
+    assert_close(numbers, {name: value.float() for name, value in expected[0].items()}, rtol=close, atol=close)
 
 
-@every
-def test_state_moves_only_in_training(case):
-    loss = case.build()
-    before = copy.deepcopy(loss.state_dict())
-    with torch.no_grad():
-        loss(case.batch())
-    loss.eval()(case.batch())
-    assert_close(loss.state_dict(), before, rtol=0, atol=0)
-
-
-@pytest.mark.parametrize(
-    "case",
-    [case for case in CASES if case.bootstraps and not case.on_policy and case.name != "CrossQLoss"],
-    ids=str,
-)
-def test_bootstraps_read_the_target_and_it_needs_an_updater(case):
-    loss, batch = still(case), case.batch()
-    before = loss.total(evaluate(loss, batch)[0])
-    loss.network_set.updater.init_()
-    assert loss.total(evaluate(loss, batch)[0]) != before
-    bare = getattr(objectives, case.name)(*case.modules(), **case.options, **case.own_options).double()
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        bare(batch), bare(batch)
-    assert sum("no updater" in str(warning.message) for warning in caught) == 1
-
-
-class Memory(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.lstm = nn.LSTM(3, 3, batch_first=True)
-
-    def forward(self, x):
-        return self.lstm(x)[0]
-
-
-@pytest.mark.parametrize(
-    "case", [case for case in CASES if not case.group and case.name != "DistributionalDQNLoss"], ids=str
-)
-@pytest.mark.parametrize(
-    "layer",
-    [nn.Dropout, lambda: nn.BatchNorm1d(3), Memory, lambda: nn.LazyLinear(3)],
-    ids=["dropout", "batchnorm", "lstm", "lazy"],
-)
-def test_special_layers_need_no_flag(case, layer):
-    modules = case.modules()
-    modules[-1] = with_front(modules[-1], layer())
-    loss = getattr(objectives, case.name)(*modules, **case.options)
-    learner = rlcore.Learner(loss)
-    for _ in range(2):
-        assert loss.total(
-            learner.step(case.batch().apply(lambda x: x.float() if x.is_floating_point() else x))
-        ).isfinite()
-    assert all(p.grad is not None for p in modules[-1].parameters())
-
-
-def with_front(module, layer):
-    """Put a layer on the observation in front of a network."""
-    front = TensorDictModule(layer, ["observation"], ["observation"])
-    return (
-        type(module).__mro__[2](front, *module.module)
-        if hasattr(module, "dist_sample_keys")
-        else TensorDictSequential(front, module)
-    )
-
-
-@pytest.mark.parametrize(
-    "case", [case for case in CASES if not case.group and case.name != "DistributionalDQNLoss"], ids=str
-)
-def test_padding_stays_out_of_batch_norm(case):
-    modules, batch, real = case.modules(), case.batch(), torch.arange(8) < 5
-    modules[-1] = with_front(modules[-1], nn.BatchNorm1d(3))
-    loss = case.build(modules=modules)
-    twin = copy.deepcopy(loss)
-    expected = evaluate(twin, batch[:5])
-    assert_same(evaluate(loss, spoil(batch, ~real).set(("collector", "mask"), real)), expected, 1e-8)
-    assert_close(loss.state_dict(), twin.state_dict())
-
-
-@multi_step
-@pytest.mark.parametrize("form", ["class", "instance", "name"])
-def test_a_users_estimator_works_in_every_loss(case, form):
-    @register_value_estimator("half_step")
-    class HalfStep(ValueEstimatorBase):
-        def estimate(self, trace):
-            return trace.reward + 0.5 * trace.gamma * trace.next_value.masked_fill(trace.terminated, 0)
-
-    loss, batch = still(case), case.batch()
-    expected = evaluate(loss.make_value_estimator("td0", gamma=0.495), batch)
-    loss.make_value_estimator({"class": HalfStep, "instance": HalfStep(), "name": "half_step"}[form])
-    assert_same(evaluate(loss, batch), expected, EXACT)
-
-
-# Precision and speed
-
-
-@every
+@each_row("half")
 @pytest.mark.parametrize("mode", ["bfloat16", "autocast"])
-def test_half_precision_accumulates_in_float32(case, mode):
-    loss, batch = still(case), case.batch()
+def test_half_precision_accumulates_in_float32(row, mode):
+    loss, batch = row.build().eval(), row.grid()
     expected = loss.total(evaluate(loss, batch)[0])
     dtype = torch.bfloat16 if mode == "bfloat16" else torch.float32
     with torch.autocast("cpu", enabled=mode == "autocast"), FixedNoise():
-        total = loss.to(dtype).total(loss(batch.apply(lambda x: x.to(dtype) if x.is_floating_point() else x)))
-    total.backward()
+        total = loss.to(dtype).total(loss(cast(batch, dtype)))
+    if total.requires_grad:
+        total.backward()
     assert total.dtype is torch.float32
-    assert_close(total.double(), expected, rtol=0.1, atol=0.1)
+    assert_close(total.double(), expected.double(), rtol=0.1, atol=0.1)
 
 
-@every
-def test_no_value_is_read_on_the_host(case):
-    """Meta tensors have no values, and are not on the CPU: a stall or a stray CPU tensor would raise."""
-    loss, batch = case.build().to("meta"), case.batch()
-    batch["collector", "mask"] = torch.arange(8) < 5
-    out = outputs(loss(batch.to("meta")))
-    loss.total(out).backward()
-    assert all(value.is_meta for value in out.values())
-
-
-@every
-def test_the_direct_and_the_ordinary_way_agree(case):
-    loss, batch = still(case), case.batch((2, 6))
+@each_row()
+def test_the_direct_and_the_ordinary_way_agree(row):
+    loss, batch = row.build().eval(), row.grid()
     with rlcore.set_direct_calls(False):
         expected = evaluate(loss, batch)
-    assert_same(evaluate(loss, batch), expected, 1e-9)
+    assert_same(evaluate(loss, batch), expected, 10 * row.tolerance)
 
 
-@every
-def test_a_clean_batch_has_no_findings_and_check_changes_nothing(case, capsys):
-    loss, batch = case.build(), case.batch()
-    if case.on_policy:
+@each_row()
+def test_a_clean_batch_has_no_findings_and_check_changes_nothing(row, capsys):
+    loss, batch = row.build(), row.batch()
+    if row.on_policy:
         batch = loss.actor_network(batch).detach()
-    if "bounds" in case.options:
-        batch["action"].clamp_(*case.options["bounds"])
+    if "bounds" in row.options:
+        batch["action"].clamp_(*row.options["bounds"])
     before = copy.deepcopy((loss.state_dict(), batch.to_dict(), torch.get_rng_state()))
     assert loss.check(batch) == []
+    assert "Loss reads:" in capsys.readouterr().out
     assert_close((loss.state_dict(), batch.to_dict(), torch.get_rng_state()), before, rtol=0, atol=0)
     assert all(p.grad is None for p in loss.parameters())
-    assert "observation" in capsys.readouterr().out
 
 
-def test_the_error_for_a_teams_reward_is_the_documented_one():
-    loss = objectives.ClipPPOLoss(rlcore.toy.gaussian_actor("agents"), rlcore.toy.state_critic("agents"))
-    loss.set_keys(value=("agents", "state_value"))
-    with pytest.raises(KeyError) as error:
-        loss(rlcore.toy.batch("agents"))
-    assert str(error.value).startswith(
-        'ClipPPOLoss: no ("next", "reward") in the batch. It has ("next", "agents", "reward"): '
-        'call set_keys(reward=("agents", "reward")) or set_group("agents").'
-    )
+# The rows of transitions meet the last two rules on more kinds of batch, in devices/ and training/.
+
+
+@each_row("device", ROWS)
+def test_it_works_where_its_networks_are_and_does_not_wait_for_them(row):
+    def scenario(device):
+        loss = row.make([x.to(device) if isinstance(x, torch.nn.Module) else x for x in row.modules()])
+        batch = cast(row.grid(), torch.float32)
+        batch = put(batch.set(MASK, first_rows(batch, 2)), device)
+        first = update(loss, batch)  # A module of the user's is probed once.
+        if "host" in row.apart:
+            return first
+        with never_waiting():
+            return first, update(loss, batch)
+
+    on_both(scenario)
+
+
+@each_row("compiled", ROWS)
+@pytest.mark.usefixtures("traced")
+def test_the_compiled_step_is_the_eager_one(row):
+    def batch():
+        data = row.grid()
+        return data.set(MASK, first_rows(data, 3 if "host" in row.apart else torch.randint(1, 4, ())))
+
+    twins = Twins(row.build, tolerance=max(1e-8, 10 * row.tolerance), max_grad_norm=0.5)
+    assert twins.run(batch, steps=5) == []
+    assert twins.counts["compiled"] >= 1

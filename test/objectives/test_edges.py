@@ -6,8 +6,9 @@ import math
 import pytest
 import torch
 import torchrl.objectives as peer
-from cases import CASES, key
+from cases import CASES
 from peers import PercentileValueNorm, PopArtValueNorm, RunningValueNorm
+from row import key
 from support import FixedNoise, assert_same, evaluate, gradients
 from tensordict import TensorDict
 from tensordict.nn import CompositeDistribution, NormalParamExtractor, TensorDictModule, TensorDictSequential

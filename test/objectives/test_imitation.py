@@ -131,7 +131,7 @@ def team(name):
     row, losses = NAMED[name], []
     for group in (("agents",), ()):
         torch.manual_seed(0)
-        losses.append(row.build(makers[name](group), **({"update_fraction": 1.0} if name == "RNDLoss" else {})))
+        losses.append(row.build(modules=makers[name](group), **({"update_fraction": 1.0} if name == "RNDLoss" else {})))
     losses[0].set_group("agents")
     return *losses, row.batch(4)[:, :2]
 
@@ -154,10 +154,10 @@ def test_each_agent_of_a_group_counts_as_a_step_does(name):
 @pytest.mark.parametrize("name", ["GAILLoss", "DiffusionBCLoss", "RNDLoss"])
 def test_padding_stays_out_of_batch_norm(name):
     row = NAMED[name]
-    networks = row.networks()
+    networks = row.modules()
     for mlp in [part for network in networks for part in network.modules() if isinstance(part, rl.MLP)]:
         mlp[1] = nn.BatchNorm1d(16)
-    loss, batch, real = row.build(networks), row.batch()[0], torch.arange(6) < 4
+    loss, batch, real = row.build(modules=networks), row.batch()[0], torch.arange(6) < 4
     twin = copy.deepcopy(loss)
     assert_same(evaluate(loss, spoil(batch.clone(), ~real).set(MASK, real)), evaluate(twin, batch[:4]), 1e-8)
     assert_close(loss.state_dict(), twin.state_dict())
@@ -268,7 +268,7 @@ def test_the_discriminator_reads_nested_observations_of_both_sides(reads):
 @pytest.mark.parametrize(("name", "key"), [("GAILLoss", "observation"), ("RNDLoss", ("next", "observation"))])
 def test_an_encoder_outside_the_loss_gets_torchrls_gradient(name, key):
     row, grads = NAMED[name], []
-    networks, batch = row.networks(), row.data((3, 6))
+    networks, batch = row.modules(), row.data((3, 6))
     for library in ("rlcore", "torchrl"):
         loss, features = row.make(copy.deepcopy(networks), library), batch[key].clone().requires_grad_()
         torch.manual_seed(1)

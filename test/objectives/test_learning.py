@@ -4,7 +4,8 @@ import itertools
 
 import pytest
 import torch
-from cases import CASES, key
+from cases import CASES
+from row import key
 from tensordict import TensorDict
 from tensordict.nn import InteractionType, TensorDictModule, TensorDictSequential, set_interaction_type
 from torchrl import modules as rl

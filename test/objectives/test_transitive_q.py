@@ -6,7 +6,7 @@ import pytest
 import torch
 import torchrl.objectives as peer
 from peers import needs
-from rows import cast
+from row import cast
 from rows.goals import goal_actor, goal_critic, triplets
 from support import assert_same, evaluate, spoil
 from tensordict import TensorDict

@@ -1,9 +1,9 @@
 """Dreamer's three losses."""
 
 import torch
+from row import Row
 
 from rlcore import toy
-from rows import Row
 
 FLOAT32 = "torchrl's prior casts its input to float32"
 
@@ -18,11 +18,12 @@ def imagined(size):
 
 ROWS = [
     Row(
-        "dreamer.DreamerModelLoss",
+        "DreamerModelLoss",
         parts("world_model"),
-        toy.dreamer_batch,
-        {"free_nats": 0.01},
-        {"pixels": "observation", "reco_pixels": "reco_observation"},
+        module="dreamer",
+        data=toy.dreamer_batch,
+        options={"free_nats": 0.01},
+        keys={"pixels": "observation", "reco_pixels": "reco_observation"},
         inputs=(("next", "observation"), ("next", "reward")),
         steps=3,
         dtype=torch.float32,
@@ -33,10 +34,11 @@ ROWS = [
         },
     ),
     Row(
-        "dreamer.DreamerActorLoss",
+        "DreamerActorLoss",
         parts("actor", "critic", "env"),
-        toy.dreamer_batch,
-        {"imagination_horizon": 2},
+        module="dreamer",
+        data=toy.dreamer_batch,
+        options={"imagination_horizon": 2},
         inputs=("belief",),
         dtype=torch.float32,
         apart={
@@ -46,9 +48,10 @@ ROWS = [
         },
     ),
     Row(
-        "dreamer.DreamerValueLoss",
+        "DreamerValueLoss",
         parts("critic"),
-        imagined,
+        module="dreamer",
+        data=imagined,
         variants=({"gamma": 0.5}, {"discount_loss": False, "value_loss": "l1"}),
         inputs=("belief", "lambda_target"),
     ),

@@ -1,9 +1,9 @@
 """DreamerV3's three losses, and their sum."""
 
 import torch
+from row import Row
 
 from rlcore import toy
-from rows import Row
 
 VECTORS = {"pixels": "observation", "reco_pixels": "reco_observation"}
 # Enough of each batch enters the range of returns to change the loss.
@@ -42,11 +42,12 @@ def whole(home, world_model, actor, critic, env, continuation, **options):
 
 ROWS = [
     Row(
-        "dreamer_v3.DreamerV3ModelLoss",
+        "DreamerV3ModelLoss",
         parts("world_model"),
-        real,
-        {"free_bits": 0.03, "lambda_continue": 1.0},
-        VECTORS,
+        module="dreamer_v3",
+        data=real,
+        options={"free_bits": 0.03, "lambda_continue": 1.0},
+        keys=VECTORS,
         variants=(
             {"kl_mode": "separate", "unimix": 0.1, "lambda_kl": 2.0, "continue_target_scale": 0.9},
             {"reco_loss": "l1", "reco_symlog": False, "reward_two_hot": False, "global_average": True, "kl_alpha": 0.3},
@@ -55,10 +56,11 @@ ROWS = [
         steps=4,
     ),
     Row(
-        "dreamer_v3.DreamerV3ActorLoss",
+        "DreamerV3ActorLoss",
         parts("actor", "critic", "env", "continuation"),
-        toy.dreamer_batch,
-        {"entropy_bonus": 0.1},
+        module="dreamer_v3",
+        data=toy.dreamer_batch,
+        options={"entropy_bonus": 0.1},
         variants=(
             {"use_reinforce": True, "return_normalization_quantiles": (0.2, 0.7)},
             {"continues": False, "entropy_bonus": 0.0},
@@ -69,10 +71,11 @@ ROWS = [
         apart=ROLLS_OUT,
     ),
     Row(
-        "dreamer_v3.DreamerV3ValueLoss",
+        "DreamerV3ValueLoss",
         parts("critic"),
-        imagined,
-        {"value_loss": "two_hot", "slow_critic_regularization": 0.5},
+        module="dreamer_v3",
+        data=imagined,
+        options={"value_loss": "two_hot", "slow_critic_regularization": 0.5},
         variants=(
             {"value_loss": "symlog_mse", "gamma": 0.5, "reduction": "none"},
             {"discount_loss": False, "slow_critic_regularization": 0.0, "reduction": "sum"},
@@ -80,9 +83,10 @@ ROWS = [
         inputs=("belief", "lambda_target"),
     ),
     Row(
-        "dreamer_v3.DreamerV3Loss",
+        "DreamerV3Loss",
         parts("world_model", "actor", "critic", "env", "continuation"),
-        real,
+        module="dreamer_v3",
+        data=real,
         variants=({"replay_value_loss_weight": 0.0}, {"continuation_horizon": 3.0, "lmbda": 0.5}),
         keys={"is_init": "first"},
         inputs=("first",),  # Any other is missed by one of the three, under its own name.

@@ -1,11 +1,10 @@
 """Goal-conditioned losses, which read four records of an episode in place of a transition."""
 
 import torch
+from row import Row
 from tensordict import TensorDict
 from tensordict.nn import NormalParamExtractor, TensorDictModule, TensorDictSequential
 from torchrl import modules as rl
-
-from rows import Row
 
 # Both halves exact, each one alone, and neither.
 OFFSETS = torch.tensor([[0, 2, 5, 3], [0, 1, 4, 9], [0, 3, 4, 1], [0, 0, 1, 2], [0, 0, 6, 6], [0, 1, 2, 1]])
@@ -49,7 +48,8 @@ def with_oracle(home, actor, critic, oracle, **options):
 
 
 COMMON = {
-    "path": "transitive_q.TransitiveQLoss",
+    "name": "TransitiveQLoss",
+    "module": "transitive_q",
     "data": triplets,
     "steps": 4,
     "fixed_steps": True,

@@ -3,12 +3,12 @@
 import torch
 import torchrl.modules as rl
 from peers import require
+from row import Row
 from tensordict.nn import TensorDictModule
 from torch import nn
 from torchrl.data import Bounded
 
 from rlcore import toy
-from rows import Row
 
 SUMS = ({"reduction": "sum"}, {"reduction": "none"})
 CHUNK = ("vla_action", "chunk")
@@ -66,24 +66,27 @@ def steps(size):
 
 ROWS = [
     Row(
-        "gail.GAILLoss",
+        "GAILLoss",
         lambda: [discriminator()],
-        both_sides,
-        {"use_grad_penalty": True},
+        module="gail",
+        data=both_sides,
+        options={"use_grad_penalty": True},
         variants=(*SUMS, {"use_grad_penalty": False}, {"gp_lambda": 0.5}),
         inputs=("observation", "action", "collector_observation", "collector_action"),
     ),
     Row(
-        "decision_transformer.DTLoss",
+        "DTLoss",
         lambda: [toy.deterministic_actor()],
-        steps,
+        module="decision_transformer",
+        data=steps,
         variants=(*SUMS, {"loss_function": "l1", "device": "cpu"}),
         inputs=("observation", "action"),
     ),
     Row(
-        "decision_transformer.OnlineDTLoss",
+        "OnlineDTLoss",
         lambda: [bounded_actor()],
-        steps,
+        module="decision_transformer",
+        data=steps,
         variants=(
             *SUMS,
             {"alpha_init": 0.3, "fixed_alpha": True, "samples_mc_entropy": 3},
@@ -92,24 +95,27 @@ ROWS = [
         inputs=("observation", "action"),
     ),
     Row(
-        "act.ACTLoss",
+        "ACTLoss",
         lambda: [chunk_actor()],
-        chunks,
+        module="act",
+        data=chunks,
         variants=(*SUMS, {"kl_weight": 0.5}),
         inputs=("observation", CHUNK),
     ),
     Row(
-        "diffusion_bc.DiffusionBCLoss",
+        "DiffusionBCLoss",
         lambda: [diffusion_actor()],
-        steps,
+        module="diffusion_bc",
+        data=steps,
         variants=SUMS,
         inputs=("observation", "action"),
     ),
     Row(
-        "rnd.RNDLoss",
+        "RNDLoss",
         lambda: [rl.MLP(3, 4, num_cells=[16]) for _ in range(2)],
-        steps,
-        {"update_fraction": 0.8},
+        module="rnd",
+        data=steps,
+        options={"update_fraction": 0.8},
         variants=(*SUMS, {"update_fraction": 1.0}),
         inputs=(("next", "observation"),),
     ),

@@ -2,12 +2,12 @@
 
 import torch
 from peers import require
+from row import Row
 from tensordict import TensorDict
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torchrl.modules import MLP
 
 from rlcore import toy
-from rows import Row
 
 ALL_TERMS = ["reward", "done", "reconstruction", "latent"]
 
@@ -85,7 +85,8 @@ def with_one_end(size):
 
 
 TDMPC2 = {
-    "path": "tdmpc2.TdMpc2Loss",
+    "name": "TdMpc2Loss",
+    "module": "tdmpc2",
     "networks": tdmpc2_networks,
     "data": with_one_end,
     "inputs": ("observation", "action", ("next", "observation"), ("next", "reward")),
@@ -94,10 +95,11 @@ TDMPC2 = {
 }
 ROWS = [
     Row(
-        "world_model_loss.WorldModelLoss",
+        "WorldModelLoss",
         lambda: (one_step_model(),),
-        with_one_end,
-        {"losses": ALL_TERMS},
+        module="world_model_loss",
+        data=with_one_end,
+        options={"losses": ALL_TERMS},
         variants=(
             {"losses": ["reward"], "reward_loss": "l1", "reward_weight": 2.0},
             {"done_loss": "smooth_l1", "reconstruction_loss": "l1", "latent_loss": "l1", "latent_weight": 0.3},
@@ -105,9 +107,10 @@ ROWS = [
         inputs=("observation", "action", ("next", "observation"), ("next", "reward")),
     ),
     Row(
-        "pilco.ExponentialQuadraticCost",
+        "ExponentialQuadraticCost",
         lambda: (torch.ones(3), torch.tensor([[1.0, 0.3, 0.0], [0.3, 0.5, 0.0], [0.0, 0.0, 0.0]])),
-        beliefs,
+        module="pilco",
+        data=beliefs,
         variants=({"reduction": "none"}, {"reduction": "sum"}),
         inputs=(("observation", "mean"), ("observation", "var")),
         apart=dict.fromkeys(("parameters", "compiled", "ranks"), "it has no parameters"),
