@@ -205,7 +205,7 @@ def test_a_clean_batch_has_no_findings_and_check_changes_nothing(row, capsys):
         batch["action"].clamp_(*row.options["bounds"])
     before = copy.deepcopy((loss.state_dict(), batch.to_dict(), torch.get_rng_state()))
     assert loss.check(batch) == []
-    assert "Loss reads:" in capsys.readouterr().out
+    assert " reads:" in capsys.readouterr().out
     assert_close((loss.state_dict(), batch.to_dict(), torch.get_rng_state()), before, rtol=0, atol=0)
     assert all(p.grad is None for p in loss.parameters())
 

@@ -133,7 +133,7 @@ def team(name):
         torch.manual_seed(0)
         losses.append(row.build(modules=makers[name](group), **({"update_fraction": 1.0} if name == "RNDLoss" else {})))
     losses[0].set_group("agents")
-    return *losses, row.batch(4)[:, :2]
+    return *losses, row.batch((4, 6))[:, :2]
 
 
 @pytest.mark.parametrize("name", ["GAILLoss", "DTLoss", "OnlineDTLoss", "ACTLoss", "DiffusionBCLoss", "RNDLoss"])
@@ -310,7 +310,7 @@ def test_positional_tensors_come_in_torchrls_order(name):
     ],
 )
 def test_a_named_key_that_is_nowhere_is_refused(name, network, role):
-    loss = NAMED[name].build([network()])
+    loss = NAMED[name].build(modules=[network()])
     loss.set_keys(**{role: "nowhere"})
     with pytest.raises((KeyError, ValueError), match=f'{name}.*"nowhere"'):
         loss(NAMED[name].batch().set("state", torch.zeros(3, 6, 3).double()))
