@@ -101,7 +101,7 @@ class CoefficientSet:
         alike = [
             name for name, x in outputs.items() if isinstance(x, Tensor) and not x.requires_grad and x.numel() == 1
         ]
-        if not (alike and self._shown) or is_traced():
+        if is_traced() or not (alike and self._shown):  # In this order, or torch.compile would guard on the count.
             return outputs
         memory = {address_of(buffer) for buffer, _ in self._shown.values()} - {None}
         return {**outputs, **{name: outputs[name].clone() for name in alike if address_of(outputs[name]) in memory}}
