@@ -248,6 +248,11 @@ class Reducer:
         """Draw an order of ``count`` things, which is the same on all ranks."""
         return self.from_first_rank(torch.randperm(count, device=device))
 
+    def order(self, count: int, device: torch.device) -> list[int]:
+        """``permutation`` as a list. Only the ranks' exchange needs the device, and waits for it."""
+        drawn = torch.randperm(count)
+        return (self.from_first_rank(drawn.to(device)) if self.distributed else drawn).tolist()
+
     def gather(self, rows: Tensor) -> Tensor:
         """Return the rows of every rank, joined along the first dimension."""
         return collectives.joined(rows) if self.distributed else rows

@@ -220,7 +220,7 @@ def take_turns(loss: nn.Module, batch: TensorDictBase) -> Generator[tuple[str, T
     agents = [(name, i) for name in learning for i in range(ratios[name].shape[batch.ndim :].numel())]
     name, first = next(iter(groups.items()))
     steps, device = first.batch_reader.steps(), first.tensor_placement.device
-    order = range(len(agents)) if first.fixed_order else steps.permutation(len(agents), device).tolist()
+    order = range(len(agents)) if first.fixed_order else steps.order(len(agents), device)
 
     log_factor = torch.zeros_like(sum_to(ratios[name], batch.ndim))
     for name, index in [agents[position] for position in order]:
