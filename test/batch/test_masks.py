@@ -140,6 +140,8 @@ def test_an_action_that_was_not_taken_may_be_anything(case):
 def test_numbers_that_are_not_finite_become_zeros(case, how, mode):
     loss, batch = case.build("agents").eval(), case.batch(group="agents")
     batch = with_turns(batch) if how == "mask" else leave_out(loss, batch, how, ACTS[:-1])
+    if how != "mask":  # Were the steps chained, zeros on one side of a link would rightly cut the trace there.
+        batch["next", "agents", "observation"].normal_()
     results = []
     for junk in (0.0, torch.nan, -torch.inf):
         for name, value in batch.items(True, True):
