@@ -8,10 +8,17 @@ BIN := $(VENV)/bin
 OLDEST ?= torchrl==0.11.0 tensordict==0.11.0
 OLDEST_FOLDER := .venv-$(subst $() ,-,$(subst ==,-,$(OLDEST)))
 # Each loss's formula and contract, and the ways to call torchrl's modules. It is what fits into CI's time.
-OLDEST_TESTS ?= test/formulas test/objectives/test_contract.py test/objectives/test_transitions.py test/compat/test_compat/patch.py test/compat/test_versions.py test/test_internals.py \
+OLDEST_TESTS ?= test/formulas test/objectives/test_contract.py test/objectives/test_transitions.py \
+	test/compat/test_patch.py test/compat/test_versions.py test/test_internals.py \
 	$(addprefix test/networks/test_,zoo.py calling.py ordinary_call.py policies.py targets.py)
 
-.PHONY: install train test test-oldest test-oldest-all lint docs
+# What `make test-quick` runs: every loss's formula, contract and example, and the core of each layer.
+QUICK_TESTS := rlcore test/formulas test/objectives/value test/objectives/test_contract.py test/compat/test_parity.py \
+	test/test_internals.py test/test_structure.py $(addprefix test/batch/test_,flags.py games.py order.py) \
+	$(addprefix test/networks/test_,ordinary_call.py recurrent.py replicas.py targets.py) \
+	$(addprefix test/training/test_,checkpoint.py learner.py stored.py)
+
+.PHONY: install train test test-quick test-oldest test-oldest-all lint docs
 
 install: $(VENV)/installed
 
@@ -27,6 +34,9 @@ train: install
 
 test: install
 	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal $(ARGS)
+
+test-quick:
+	$(MAKE) test ARGS="$(QUICK_TESTS) $(ARGS)"
 
 $(OLDEST_FOLDER)/installed: | install
 	$(BIN)/pip install --quiet --no-deps --upgrade --target $(OLDEST_FOLDER) $(OLDEST)
