@@ -212,22 +212,29 @@ class Timeline:
         ]
 
     @once
-    def _mismatches(self) -> tuple[Tensor, Tensor] | None:
-        """The unflagged steps whose next observation is not the following step's, and all unflagged steps."""
+    def _mismatches(self) -> tuple[Tensor, Tensor, Tensor] | None:
+        """Of the unflagged steps: those whose next observation is not the following step's, those where it is, and all.
+
+        A NaN is unknown. It contradicts nothing, and a step that has nothing else is in neither of the first two.
+        """
         if self.spans is not None or not self._observed:
             return None
         inside, chained = self._inside & ~any_to(self.flags.own, self.ndim), ~self.entries.never()
         shown = None if self.trusted is None else self.following(self.trusted)
+        witnessed = self.entries.never()
         for key in self._observed:
             after, ahead = self.following(self.entries.lookup(key)), self.entries.lookup(key, True)
-            same = (ahead == after) | (ahead != ahead) | (after != after)
+            exact = ahead == after
+            same = exact | (ahead != ahead) | (after != after)
             if shown is not None and same.shape[: shown.ndim] == shown.shape:
                 same = all_to(same, shown.ndim) | ~shown
+                exact = any_to(exact, shown.ndim) & shown
+            witnessed = witnessed | any_to(exact, self.ndim)
             chained = chained & all_to(same, self.ndim)
         inside = inside if shown is None else inside & any_to(shown, self.ndim)
         for flag in self.flags.groups.values():  # An agent that ends or joins may show another observation.
             inside = inside & ~any_to(flag, self.ndim)
-        return inside & ~chained, inside
+        return inside & ~chained, inside & chained & witnessed, inside
 
     @once
     def cuts(self) -> Tensor:
@@ -238,15 +245,15 @@ class Timeline:
         cuts = self.jumps & self._inside
         if self._mismatches is None:
             return cuts
-        differs, inside = self._mismatches
-        return cuts | (differs & (inside & ~differs).any())
+        differs, matches, _ = self._mismatches
+        return cuts | (differs & matches.any())
 
     @once
     def lost_order(self) -> Tensor:
         """``shuffled``, or shown to be by the observations."""
         if self._mismatches is None:
             return self.shuffled
-        differs, inside = self._mismatches
+        differs, _, inside = self._mismatches
         if is_readable(differs) and not differs.any():
             return self.shuffled
         # Two steps in a row that lead elsewhere in the batch, and not to their successors.
