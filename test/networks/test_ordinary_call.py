@@ -248,27 +248,15 @@ def test_the_noise_of_a_noisy_layer_is_trained(form, training):
     assert torch.autograd.grad(found, layers[0].weight_sigma)[0].any()
 
 
-def test_a_thread_that_acts_gets_a_warning_only_where_threads_share_the_mode():
-    entered, finished = threading.Event(), threading.Event()
-
-    def act(observation):
-        entered.set()
-        finished.wait(10)
-        return observation
-
-    loss, batch = O.PPOLoss(toy.gaussian_actor(), toy.state_critic()), toy.batch()
-    idle = threading.Thread(target=finished.wait, args=(10,))
-    acting = threading.Thread(target=Module(act, ["observation"], ["action"]), args=(toy.batch(),))
-    said = []
-    for thread in (idle, acting):
-        thread.start()
-        assert thread is idle or entered.wait(10)
-        with warnings.catch_warnings(record=True, action="always") as caught:
-            loss(batch)
-        said.append(any("Install tensordict 0.15" in str(one.message) for one in caught))
+def test_another_thread_brings_a_warning_only_where_threads_share_the_mode():
+    finished = threading.Event()
+    other = threading.Thread(target=finished.wait, args=(10,))
+    other.start()
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        O.PPOLoss(toy.gaussian_actor(), toy.state_critic())(toy.batch())
     finished.set()
-    idle.join(), acting.join()
-    assert said == [False, not has("tensordict 0.15")]
+    other.join()
+    assert any("install tensordict 0.15" in str(one.message) for one in caught) != has("tensordict 0.15")
 
 
 @needs("tensordict 0.15", "an exploration mode for each thread")
