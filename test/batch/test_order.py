@@ -121,3 +121,12 @@ def test_check_says_how_to_mask_the_filler_of_a_next_step_autoreset():
     assert finding.kind == "filler_step" and "auto_reset_env" not in finding.fix
     batch["collector", "mask"] = ~batch["next", "done"][:, 0].roll(1)
     assert not loss.check(batch, verbose=False)
+
+
+def test_a_nan_is_no_sign_that_next_observations_are_the_following_ones():
+    batch = toy.batch(size=(6,))
+    batch["next", "observation"] = torch.randn(6, 3)  # They are of another kind, and so show nothing.
+    estimator = gae()
+    expected = estimator(batch.clone())["advantage"][1:]
+    batch["next", "observation"][0] = torch.nan
+    assert_close(estimator(batch)["advantage"][1:], expected)
