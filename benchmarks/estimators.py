@@ -1,6 +1,6 @@
 """Times the estimator functions against TorchRL's, and against two elementwise passes.
 
-It prints the tables under "Estimators" in docs/performance.md.
+It prints the tables under "Estimators" in docs/results.md.
 
 python benchmarks/estimators.py
 """

@@ -2,7 +2,7 @@
 
 python benchmarks/teams.py [--algorithms HAPPO QPLEX] [--tasks navigation] [--seeds 3] [--jobs 2] [--chart teams.png]
 
-It prints the table in docs/teams.md. A finished run stays in ``--folder`` and is not repeated.
+It prints the table in docs/results.md. A finished run stays in ``--folder`` and is not repeated.
 """
 
 from __future__ import annotations
