@@ -24,6 +24,7 @@ def site(monkeypatch):
         parse=lambda text: publish_doctree(
             "\n".join(docstrings.to_rst(text.splitlines(), {})), settings_overrides={"halt_level": 2}
         ),
+        groups=config.reference_groups,
         front_page=front_page.front_page,
         pages=lambda: {name: "\n".join(x) for name, x in reference.Reference(config, DOCS).pages().items()},
     )
@@ -73,3 +74,8 @@ def test_the_reference_has_our_members_and_not_torchs(site):
 def test_the_menu_has_every_page(site):
     front = site.front_page((DOCS.parent / "README.md").read_text())
     assert all(f"<{page.stem}>" in front for page in DOCS.glob("*.md") if page.stem != "index")
+
+
+def test_each_public_member_of_the_base_class_is_in_one_group(site):
+    own = {name for name in vars(rlcore.LossModule) if not name.startswith("_")} - {"register_buffer"}  # torch's
+    assert sorted(" ".join(site.groups.values()).split()) == sorted(own)

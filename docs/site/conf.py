@@ -43,6 +43,26 @@ reference_handed = [
     "rlcore.networks.network.Network",
     "rlcore.networks.policy.Policy",
 ]
+# The members of LossModule, in the groups in which the reference shows them.
+reference_groups = {
+    "For users": """
+        forward total terms_of check set_keys set_group tensor_keys in_keys out_keys select_out_keys reset_out_keys
+        value_estimator make_value_estimator n_step warm_start reset train named_parameters reduction loss_mask_key
+        burn_in encoder_trained_by
+    """,
+    "For a subclass to write": """
+        compute list_outputs list_inputs list_actions critic_for_estimator pack_outputs return_all_terms visit_losses
+        default_value_estimator learns value_role actor_terms excluded_terms deterministic_sampling_mode
+    """,
+    "For a subclass to call": """
+        add_network add_optional_network add_coefficients adopt_keys refuse_changes warn_of_assigning is_adapting adapt
+        write_priority read_batch run_in_loss_modes sync_networks network_modules
+    """,
+    "For programs that were written for TorchRL": """
+        separate_losses default_keys functional SUPPORTED_VALUE_ESTIMATORS convert_to_functional register_coeff_buffer
+        get_stateful_net from_stateful_net set_vmap_randomness
+    """,
+}
 reference_handed_pages = ["extending.md", "networks.md"]
 
 html_theme = "furo"

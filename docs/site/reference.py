@@ -117,6 +117,7 @@ class Reference:
 
     def __init__(self, config: Config, manual: Path) -> None:
         self.modules = config.reference_modules
+        self.groups = config.reference_groups
         self.entries = exported(self.modules)
         self.handed = []
         for path in config.reference_handed:
@@ -214,13 +215,20 @@ class Reference:
         self.classes.add(cls)
         return self._unbuilt(Entry(cls.__module__, cls.__name__, cls), described_members(cls, self.classes))
 
+    def _grouped(self, cls: type) -> list[tuple[str, list[str]]]:
+        """Return a class's members under their headings. Only ``LossModule`` has enough of them for that."""
+        if cls is LossModule:
+            return [(title, names.split()) for title, names in self.groups.items()]
+        return [("", described_members(cls, self.classes))]
+
     def _object(self, entry: Entry) -> list[str]:
         value, lines = entry.value, [f".. py:currentmodule:: {entry.module}", ""]
         if inspect.isclass(value):
             options = [":members:", ":undoc-members:"] if issubclass(value, enum.Enum) else []
             parent = next((self.links.get(b.__name__) for b in value.__mro__[1:] if b in self.classes), None)
             more = ["", f"It also has the members of :py:class:`~{parent}`."] if parent else []
-            more += ["", *_members(entry, described_members(value, self.classes))]
+            for title, names in self._grouped(value):
+                more += ["", *([f".. rubric:: {title}", ""] if title else []), *_members(entry, names)]
             kind = "exception" if issubclass(value, Exception) else "class"
             return [*lines, f".. auto{kind}:: {entry.name}", *_indented([*options, *more]), ""]
         if inspect.isfunction(value) and value.__name__ != entry.name and value.__name__ in self.entries:
@@ -263,6 +271,7 @@ def _write(app: Sphinx, config: Config) -> None:
 def setup(app: Sphinx) -> None:
     for name in ("reference_modules", "reference_handed", "reference_handed_pages"):
         app.add_config_value(name, [], "env")
+    app.add_config_value("reference_groups", {}, "env")
     app.connect("autodoc-process-signature", _constructor)
     app.connect("doctree-read", _link_names)
     app.connect("config-inited", _write)

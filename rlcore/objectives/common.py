@@ -91,6 +91,7 @@ class LossModule(TensorDictModuleBase):
     actor_terms: Sequence[str] = ("loss_actor",)
     #: The outputs that are named like a term, and that ``total`` leaves out.
     excluded_terms: Sequence[str] = ()
+    #: The exploration mode in which the loss calls its networks.
     deterministic_sampling_mode: InteractionType = InteractionType.DETERMINISTIC
     gamma: FactorCoefficient
     lmbda: FactorCoefficient
@@ -103,7 +104,9 @@ class LossModule(TensorDictModuleBase):
     separate_losses = Forwarded[bool, bool]("network_set", 'TorchRL\'s name for ``encoder_trained_by == "actor"``.')
 
     # For programs that were written for TorchRL.
+    #: The class of ``tensor_keys``, which has each key's default.
     default_keys: ClassVar[type] = _AcceptedKeys
+    #: Always true. It changes nothing.
     functional = True
     actor_network_params: TensorDictParams
     critic_network_params: TensorDictParams
