@@ -228,7 +228,10 @@ class Masks:
     @once
     def _stored_next(self) -> Tensor | None:
         stored = None if self.acting is None else self.entries.lookup(join(self.group, "mask"), ahead=True)
-        return None if stored is None else per_step(as_flag(stored), self.ndim)
+        if stored is None:
+            return None
+        self.entries.note("mask", join(self.group, "mask"), stored, ahead=True)
+        return per_step(as_flag(stored), self.ndim)
 
     @once
     def next_mask_is_unknown(self) -> Tensor | None:

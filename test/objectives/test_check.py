@@ -6,6 +6,7 @@ from torchrl.modules import QValueActor
 
 import rlcore
 from rlcore import objectives, toy
+from rlcore import objectives as O
 
 
 def ppo():
@@ -114,3 +115,11 @@ def test_vmas_max_steps_is_found_to_be_a_time_limit():
     loss = objectives.DDPGLoss(actor, critic, delay_value=False)
     loss.set_group("agents")
     assert kinds(loss, env.rollout(12, actor, break_when_any_done=False).detach()) == ["time_limit_as_termination"]
+
+
+def test_the_next_mask_is_among_the_entries_that_were_read(capsys):
+    loss, batch = O.DQNLoss(toy.q_network("agents"), delay_value=False), toy.batch("agents", discrete=True)
+    loss.set_group("agents")
+    batch["agents", "mask"] = batch["next", "agents", "mask"] = torch.ones(8, 2, dtype=torch.bool)
+    loss.check(batch)
+    assert '("next", "agents", "mask")' in capsys.readouterr().out
