@@ -97,6 +97,15 @@ class KeyLists:
         self.check(self.selected, [*outputs, *self.declared])
         return {name: value for name, value in outputs.items() if name in self.selected}
 
+    def refuse_unlisted(self, terms: Iterable[Key]) -> None:
+        """Refuse a term that a call with keywords would drop, unless the user chose the outputs."""
+        for name in () if self.selected or self._assigned["out_keys"] else terms:
+            if name not in self.out_keys:
+                raise UnknownNameError(
+                    f"{self._owner}: {name} is not in out_keys, so a call with keywords would not return it. "
+                    "Add it in list_outputs(), or pass a TensorDict."
+                )
+
     @staticmethod
     def as_tuple(
         out: TensorDictBase | tuple[TensorDictBase, TensorDictBase], keys: Sequence[Key]

@@ -289,7 +289,10 @@ class LossModule(TensorDictModuleBase):
         if tensordict is None or isinstance(tensordict, Tensor):
             given, also = () if tensordict is None else (tensordict, *args), reads(*self.network_modules())
             batch = self.batch_reader.from_keywords(given, tensors, self.in_keys, also)
-            return self.key_lists.as_tuple(LossModule.forward(self, batch), self.out_keys)
+            out = LossModule.forward(self, batch)
+            names = [name for name, _ in self.key_lists.by_name(out, lambda: self.out_keys)]
+            self.key_lists.refuse_unlisted(one for one in names if is_term_name(one) and one not in self.excluded_terms)
+            return self.key_lists.as_tuple(out, self.out_keys)
         if args or tensors:
             raise TypeError(f"{type(self).__name__}: pass a TensorDict or tensors as keywords, not both.")
         result = self.run_in_loss_modes(lambda: self._computed(self.read_batch(tensordict)))

@@ -15,6 +15,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from rlcore import CombinedLoss, Learner, LossModule, NonFiniteGradientError, term, toy
+from rlcore import objectives as O
 from rlcore.objectives import (
     BCLoss,
     ClipPPOLoss,
@@ -310,3 +311,18 @@ def test_the_learner_clips_a_sparse_gradient():
     (gradient,) = torch.autograd.grad((before[batch["token"]] - batch["action"]).square().mean(), before)
     out = Learner(loss, torch.optim.SGD(loss.parameters(), 1.0), max_grad_norm=0.01).step(batch)
     assert_close((out["grad_norm"], table.weight), (gradient.norm(), before - 0.01 * gradient / gradient.norm()))
+
+
+def test_a_call_with_keywords_drops_no_term_of_a_subclass():
+    class Unlisted(O.BCLoss):
+        def compute(self, step):
+            return {**super().compute(step), "loss_size": step.reduce(self.actor.run(step.now)["action"].square())}
+
+    class Listed(Unlisted):
+        def list_outputs(self):
+            return [*super().list_outputs(), "loss_size"]
+
+    actor, tensors = toy.deterministic_actor(), dict(toy.batch().select("observation", "action").items())
+    with pytest.raises(ValueError, match="Unlisted: loss_size is not in out_keys.*list_outputs"):
+        Unlisted(actor)(**tensors)
+    assert_close(Listed(actor)(**tensors)[1], actor.module(tensors["observation"]).square().mean())
