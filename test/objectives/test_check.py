@@ -2,7 +2,7 @@ import pytest
 import torch
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
-from torchrl.modules import QValueActor
+from torchrl.modules import QValueActor, VDNMixer
 
 import rlcore
 from rlcore import objectives, toy
@@ -118,7 +118,8 @@ def test_vmas_max_steps_is_found_to_be_a_time_limit():
 
 
 def test_the_next_mask_is_among_the_entries_that_were_read(capsys):
-    loss, batch = O.DQNLoss(toy.q_network("agents"), delay_value=False), toy.batch("agents", discrete=True)
+    loss = O.QMixerLoss(toy.q_network("agents"), VDNMixer(2, "cpu"), delay_value=False, reward_aggregation="sum")
+    batch = toy.batch("agents", discrete=True)
     loss.set_group("agents")
     batch["agents", "mask"] = batch["next", "agents", "mask"] = torch.ones(8, 2, dtype=torch.bool)
     loss.check(batch)
