@@ -43,6 +43,7 @@ def td0_return_estimate(
 ) -> Tensor:
     """The one-step target ``r + gamma V'`` (Sutton, 1988). ``done`` stands in for a missing ``terminated``.
 
+    >>> import torch
     >>> td0_return_estimate(0.5, torch.tensor([10.0, 20.0]), torch.ones(2), torch.tensor([False, True]))
     tensor([6., 1.])
     """
@@ -84,6 +85,7 @@ def td_lambda_return_estimate(
     With per-step factors each step discounts by its own. ``rolling_gamma=False`` instead applies a step's
     gamma and lambda to that step's whole future, which takes time quadratic in the number of steps.
 
+    >>> import torch
     >>> reward, next_value = torch.tensor([1.0, 2.0, 3.0]), torch.tensor([10.0, 20.0, 30.0])
     >>> td_lambda_return_estimate(0.5, 0.5, next_value, reward, torch.tensor([0, 1, 0]), time_dim=0)
     tensor([ 4.,  2., 18.])
@@ -155,6 +157,7 @@ def generalized_advantage_estimate(
 ) -> tuple[Tensor, Tensor]:
     """Return ``A = r + gamma V' - V + gamma lambda A'`` and the target ``A + V`` (Schulman et al., 2015).
 
+    >>> import torch
     >>> reward, next_value = torch.tensor([1.0, 2.0, 3.0]), torch.tensor([10.0, 20.0, 30.0])
     >>> done = torch.tensor([False, True, False])
     >>> generalized_advantage_estimate(0.5, 0.5, torch.zeros(3), next_value, reward, done, time_dim=0)[0]
@@ -188,6 +191,7 @@ def vtrace_advantage_estimate(
     ``v = V + rho (r + gamma V' - V) + gamma c (v' - V')``, where ``rho`` and ``c`` are ``pi / mu`` of the
     stored action, capped at their thresholds.
 
+    >>> import torch
     >>> pi, mu, zero = torch.tensor([[0.1]]), torch.tensor([[0.5]]), torch.zeros(1, 1)
     >>> vtrace_advantage_estimate(0.9, pi.log(), mu.log(), zero, zero, zero + 1, zero)[1]
     tensor([[0.2000]])
@@ -221,6 +225,7 @@ def retrace_estimate(
 
     ``V'`` is the policy's expected next Q, and ``c = lambda min(1, pi / mu)`` of the stored action.
 
+    >>> import torch
     >>> pi, mu, zero = torch.full((2, 1), 0.1), torch.full((2, 1), 0.5), torch.zeros(2, 1)
     >>> retrace_estimate(0.5, 1.0, pi.log(), mu.log(), zero, zero, zero + 1, zero).flatten()
     tensor([1.1000, 1.0000])
@@ -239,6 +244,7 @@ def retrace_estimate(
 def reward2go(reward: Tensor, done: Tensor, gamma: Factor, *, time_dim: int = -2) -> Tensor:
     """The discounted sum of the episode's remaining rewards, ``G = r + gamma G'``, with no bootstrap.
 
+    >>> import torch
     >>> reward2go(torch.ones(3), torch.tensor([False, True, False]), 0.5, time_dim=0)
     tensor([1.5000, 1.0000, 1.0000])
     """
