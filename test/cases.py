@@ -227,5 +227,5 @@ COMPILES_ALL = "RLCORE_COMPILE_ALL" in os.environ
 
 
 def sample_of_cases(*names):
-    """Return the first row of each name, for a test that takes seconds for each; with RLCORE_COMPILE_ALL, every row."""
+    """Return the first row of each name, for a test that takes Inductor; with RLCORE_COMPILE_ALL, every row."""
     return CASES if COMPILES_ALL else [next(case for case in CASES if case.name == name) for name in names]

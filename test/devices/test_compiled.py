@@ -4,7 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
-from cases import CASES, sample_of_cases
+from cases import CASES
 from devices.pretend import DEVICE, on_both, pretend, put
 from devices.scenes import build, data
 from networks import zoo
@@ -23,13 +23,8 @@ def learner_on(case, device, **options):
     return rlcore.Learner(loss, optimizer, max_grad_norm=0.5, compile=device == DEVICE, **options)
 
 
-# Skipping allows no read at all, so that way shows every loss's own.
-WAYS = [(case, True) for case in CASES] + [
-    (case, False) for case in sample_of_cases("KLPENPPOLoss", "SACLoss", "HAPPOLoss")
-]
-
-
-@pytest.mark.parametrize(("case", "skip"), WAYS, ids=str)
+@pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.parametrize("skip", [False, True])
 def test_reads_of_the_host(case, skip):
     with pretend() as faults:
         learner, batch = learner_on(case, DEVICE, skip_non_finite=skip), data(case, DEVICE)

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from cases import CASES, sample_of_cases
+from cases import CASES
 from peers import PopArtValueNorm, needs
 from support import gradients
 from tensordict.nn import TensorDictModule
@@ -45,13 +45,7 @@ def assert_compiles(loss, batch):
         anneal(loss), anneal(eager)
 
 
-FAMILIES = sample_of_cases(
-    *("ClipPPOLoss", "KLPENPPOLoss", "MAPPOLoss", "DQNLoss", "DistributionalDQNLoss", "QMixerLoss", "MADDPGLoss"),
-    *("DDPGLoss", "SACLoss", "DiscreteSACLoss", "IQLLoss", "CQLLoss", "BCLoss"),
-)
-
-
-@pytest.mark.parametrize("case", FAMILIES, ids=str)
+@pytest.mark.parametrize("case", CASES, ids=str)
 def test_each_loss(case):
     batch = case.batch().set(("collector", "mask"), torch.arange(8) < 6)
     assert_compiles(case.build(), batch.set(("collector", "traj_ids"), torch.zeros(8, dtype=torch.long)))
@@ -98,7 +92,8 @@ class OwnCritic(torch.nn.Module):
         return self.layers(torch.cat([observation, action], -1))
 
 
-@pytest.mark.parametrize(("name", "direct"), [("SACLoss", True), ("SACLoss", False), ("CrossQLoss", True)])
+@pytest.mark.parametrize("name", ["SACLoss", "CrossQLoss"])
+@pytest.mark.parametrize("direct", [True, False])
 def test_a_module_of_the_users_own(name, direct):
     critic = TensorDictModule(OwnCritic(), ["observation", "action"], ["state_action_value"])
     loss = getattr(objectives, name)(toy.gaussian_actor(), critic)

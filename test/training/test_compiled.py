@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import stored
 import torch
-from cases import CASES, COMPILES_ALL
+from cases import CASES, COMPILES_ALL, sample_of_cases
 from networks import zoo
 from peers import needs
 from tensordict.nn import NormalParamExtractor, TensorDictModule, TensorDictSequential
@@ -362,17 +362,19 @@ def test_the_real_compiler(name, caplog):
     twins.run(batch, steps=2)
 
 
-every_compile = pytest.mark.skipif(not COMPILES_ALL, reason="set RLCORE_COMPILE_ALL; it is slow")
+FAMILIES = sample_of_cases(
+    *("KLPENPPOLoss", "MAPPOLoss", "HAPPOLoss", "COMALoss", "DistributionalDQNLoss", "QMixerLoss", "MADDPGLoss"),
+    *("TD3Loss", "DiscreteSACLoss", "CrossQLoss", "IQLLoss", "BCLoss"),
+)
 
 
-@every_compile
-@pytest.mark.parametrize("case", CASES, ids=repr)
-def test_inductor_on_every_loss(case):
+@pytest.mark.parametrize("case", FAMILIES, ids=repr)
+def test_inductor_on_each_family(case):
     twins = Twins(lambda: case.build().float(), max_grad_norm=0.5, tolerance=1e-4)
     assert twins.run(lambda: single(padded(case))) == [] and twins.counts["compiled"] >= 2
 
 
-@every_compile
+@pytest.mark.skipif(not COMPILES_ALL, reason="set RLCORE_COMPILE_ALL; it is slow")
 @pytest.mark.parametrize("kind", [kind for kind in zoo.KINDS if kind not in (*EAGER_KINDS, "complex")])
 def test_inductor_on_every_kind_of_network(kind):
     twins = Twins(lambda: zoo_loss("dqn", zoo.KINDS[kind]).float(), tolerance=1e-4)
