@@ -290,8 +290,8 @@ class LossModule(TensorDictModuleBase):
             given, also = () if tensordict is None else (tensordict, *args), reads(*self.network_modules())
             batch = self.batch_reader.from_keywords(given, tensors, self.in_keys, also)
             out = LossModule.forward(self, batch)
-            names = [name for name, _ in self.key_lists.by_name(out, lambda: self.out_keys)]
-            self.key_lists.refuse_unlisted(one for one in names if is_term_name(one) and one not in self.excluded_terms)
+            named = self.key_lists.by_name(out, lambda: self.out_keys)
+            self.key_lists.refuse_unlisted(name for name, _ in named if self._is_minimised(name))
             return self.key_lists.as_tuple(out, self.out_keys)
         if args or tensors:
             raise TypeError(f"{type(self).__name__}: pass a TensorDict or tensors as keywords, not both.")
@@ -308,7 +308,7 @@ class LossModule(TensorDictModuleBase):
             return result
         outputs = result[0] if isinstance(result, tuple) else result
         for name, value in list(outputs.items()):
-            if is_term_name(name) and value.numel() > 1 and name not in self.excluded_terms:
+            if self._is_minimised(name) and value.numel() > 1:
                 if value.shape[: step.ndim] != step.batch_size:
                     raise InputError(
                         f"{name} has shape {list(value.shape)}, and the batch has a mask. Return step.reduce({name})."
@@ -332,8 +332,11 @@ class LossModule(TensorDictModuleBase):
                     f"{type(self).__name__}: {name} has a gradient and would not be trained. Start its name with "
                     "'loss_', or detach it."
                 )
-        terms = {str(name): value for name, value in named if is_term_name(name) and name not in self.excluded_terms}
+        terms = {str(name): value for name, value in named if self._is_minimised(name)}
         return {name: self._mean_of(value) if value.ndim else value for name, value in terms.items()}
+
+    def _is_minimised(self, name: Key) -> bool:
+        return is_term_name(name) and name not in self.excluded_terms
 
     def _mean_of(self, term: Tensor) -> Tensor:
         return self.batch_reader.steps().reduce(term, "mean")
