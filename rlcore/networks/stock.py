@@ -66,15 +66,14 @@ def essence(module: Any) -> Hashable:
 def acts_as_its_members(module: Any) -> bool:
     """Say whether a policy, of any subclass, keeps the ways of the sequences that this file knows."""
     kind = type(module)
-    if not isinstance(module, SEQUENCES):
+    if not isinstance(module, SEQUENCES) or not is_untouched(module) or "get_dist" in module.__dict__:
         return False
     if kind in SEQUENCES or kind in POLICIES:
-        return is_untouched(module) and "get_dist" not in module.__dict__
+        return True
     methods = ("forward", "get_dist", "get_dist_params", "build_dist_from_params")
-    kept = any(
+    return any(
         all(getattr(kind, m, None) is getattr(known, m, None) for m in methods) for known in SEQUENCES + POLICIES
     )
-    return kept and is_untouched(module) and "get_dist" not in module.__dict__
 
 
 def has_ways_of_its_own(policy: Any) -> bool:

@@ -289,7 +289,7 @@ class CompiledStep:
         return done or self._eager(batch)
 
     def _compile(self, graph: Graph, inputs: Sequence[Tensor]) -> None:
-        (examples, key) = graph.examples(inputs)
+        examples, key = graph.examples(inputs)
         graph.is_final = True
         if key not in self._compiled and self._can_compile:
             if len(self._compiled) >= MOST_GRAPHS:
