@@ -10,6 +10,7 @@ import torch
 import torchrl.objectives as peer
 import torchrl.objectives.multiagent as peer_multiagent
 from cases import CASES
+from row import cast
 from tensordict import TensorDictBase
 from tensordict.nn import InteractionType, TensorDictModule, TensorDictModuleBase
 from tensordict.nn.probabilistic import interaction_type
@@ -63,7 +64,7 @@ def recording(kind, names, called):
 @pytest.mark.parametrize("case", TWINS, ids=repr)
 def test_every_public_method_that_torchrl_calls_is_called_and_changes_nothing(case):
     options, modules = ALL_TERMS.get(case.name, {}), case.modules()
-    batch = case.batch().apply(lambda x: x.float() if x.is_floating_point() else x)
+    batch = cast(case.batch(), torch.float32)
     loss = case.build(modules=copy.deepcopy(modules), **options).float()
     twin = case.peer(peer if hasattr(peer, case.name) else peer_multiagent, modules, **{**options, **case.options})
     theirs = batch.clone()

@@ -4,6 +4,7 @@ import torch
 from cases import CentralQ
 from devices.pretend import never_waiting, put
 from flows import StandIn
+from row import cast
 from support import gradients, outputs
 
 from rlcore import objectives
@@ -24,7 +25,7 @@ def build(case, device, group=None, dtype=torch.float32, modules=None, **options
 
 
 def data(case, device, group=None, dtype=torch.float32, size=(8,)):
-    return put(case.batch(size, group).apply(lambda x: x.to(dtype) if x.is_floating_point() else x), device)
+    return put(cast(case.batch(size, group), dtype), device)
 
 
 def update(loss, batch):

@@ -9,6 +9,7 @@ from devices.pretend import DEVICE, on_both, pretend, put
 from devices.scenes import build, data
 from networks import zoo
 from peers import needs
+from row import cast
 
 import rlcore
 from rlcore.training.compiled import inductor
@@ -60,7 +61,7 @@ def test_a_recurrent_network_with_a_target_compiles(kind):
         loss = rlcore.objectives.DQNLoss(network, action_space="categorical")
         learners.append(rlcore.Learner(loss, torch.optim.Adam(loss.parameters(), 0.01, eps=1e-2), compile=True))
         for _ in range(6):
-            batch = zoo.episodes(discrete=True).apply(lambda x: x.float() if x.is_floating_point() else x)
+            batch = cast(zoo.episodes(discrete=True), torch.float32)
             learners[-1].step(put(batch, device))
         return loss.state_dict()
 

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from networks import zoo
+from row import cast
 from torch import nn
 from torch.testing import assert_close
 from torchrl.modules import QValueActor
@@ -44,7 +45,7 @@ CASES = {
 
 def batch_for(loss):
     dtype = torch.float64 if next(loss.parameters()).dtype is torch.float64 else torch.float32
-    return zoo.episodes(discrete=True).apply(lambda x: x.to(dtype) if x.is_floating_point() else x)
+    return cast(zoo.episodes(discrete=True), dtype)
 
 
 def assert_steps_alike(learner, reference, optimizer):

@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from networks import zoo
 from networks.pairs import Pair, episodes
+from row import cast
 from tensordict import TensorDict
 from tensordict.nn import TensorDictModule as Module
 from tensordict.nn import TensorDictSequential as Sequence
@@ -169,7 +170,7 @@ def test_memory_ends_with_the_episode(make, steps, flat, precision):
         dtype = torch.bfloat16 if precision == "bfloat16" else torch.float32
         critic.to(dtype)
         with torch.autocast("cpu", enabled=precision == "autocast"):
-            estimator(batch.apply(lambda x: x.to(dtype) if x.is_floating_point() else x))
+            estimator(cast(batch, dtype))
         assert all(found.time == "past" for found in estimator.held_networks["value_network"].facts.behaviours)
         critic.double()
     expected = torch.cat([zoo.call(critic, one[None])[V][0] for one in made])

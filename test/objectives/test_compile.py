@@ -6,6 +6,7 @@ import pytest
 import torch
 from cases import CASES
 from peers import PopArtValueNorm, needs
+from row import cast
 from support import gradients
 from tensordict.nn import TensorDictModule
 from torch.testing import assert_close
@@ -66,7 +67,7 @@ def test_each_estimator(name):
     options.update({"actor_network": toy.gaussian_actor()} if "race" in name else {})
     estimator = value.registry.build(name, options)
     compiled = torch.compile(estimator, fullgraph=True, backend="aot_eager")
-    batch = CASES[0].batch((2, 6)).apply(lambda x: x.float() if x.is_floating_point() else x)
+    batch = cast(CASES[0].batch((2, 6)), torch.float32)
     reward = batch["next", "reward"].requires_grad_()
     for estimator.gamma in (0.9, 0.8):
         results = []

@@ -8,7 +8,7 @@ import torch
 import torchrl.objectives as peer
 from cases import CASES
 from peers import PercentileValueNorm, PopArtValueNorm, RunningValueNorm
-from row import key
+from row import cast, key
 from support import FixedNoise, assert_same, evaluate, gradients
 from tensordict import TensorDict
 from tensordict.nn import CompositeDistribution, NormalParamExtractor, TensorDictModule, TensorDictSequential
@@ -106,7 +106,7 @@ def test_extreme_logits_stay_finite(name, extreme):
 @pytest.mark.parametrize("case", [case for case in CASES if case.networks[0] is toy.gaussian_actor], ids=str)
 def test_an_action_on_its_bound_and_a_log_ratio_of_100_stay_finite(case):
     batch, place = (
-        case.batch().apply(lambda x: x.float() if x.is_floating_point() else x),
+        cast(case.batch(), torch.float32),
         (case.group,) * bool(case.group),
     )
     batch[*place, "action"][:2] = batch[*place, "action"][:2].sign()

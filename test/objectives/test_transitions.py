@@ -6,7 +6,7 @@ import warnings
 import pytest
 import torch
 from cases import CASES
-from row import key
+from row import cast, key
 from support import FixedNoise, assert_same, evaluate, outputs, spoil
 from tensordict import lazy_stack
 from tensordict.nn import TensorDictModule, TensorDictSequential
@@ -347,9 +347,7 @@ def test_special_layers_need_no_flag(case, layer):
     loss = getattr(objectives, case.name)(*modules, **case.options)
     learner = rlcore.Learner(loss)
     for _ in range(2):
-        assert loss.total(
-            learner.step(case.batch().apply(lambda x: x.float() if x.is_floating_point() else x))
-        ).isfinite()
+        assert loss.total(learner.step(cast(case.batch(), torch.float32))).isfinite()
     assert all(p.grad is not None for p in modules[-1].parameters())
 
 

@@ -11,6 +11,7 @@ import torch
 from cases import CASES, COMPILES_ALL, sample_of_cases
 from networks import zoo
 from peers import needs
+from row import cast
 from tensordict.nn import NormalParamExtractor, TensorDictModule, TensorDictSequential
 from torch import nn
 from torch.testing import assert_close
@@ -334,7 +335,7 @@ def crossq():
 
 
 def single(batch):
-    return batch.apply(lambda x: x.float() if x.is_floating_point() else x)
+    return cast(batch, torch.float32)
 
 
 REAL = {

@@ -3,6 +3,7 @@ import copy
 import pytest
 import torch
 from peers import PopArtValueNorm
+from row import cast
 from support import FixedNoise
 from torch.testing import assert_close
 from torchrl.data import LazyTensorStorage, TensorDictPrioritizedReplayBuffer
@@ -85,7 +86,7 @@ def test_priorities_and_weights_with_the_real_prioritised_buffer(name):
 
     case = next(case for case in CASES if case.name == name)
     buffer = TensorDictPrioritizedReplayBuffer(alpha=1.0, beta=1.0, storage=LazyTensorStorage(16), batch_size=256)
-    data, loss = case.batch((16,)).apply(lambda x: x.float() if x.is_floating_point() else x), case.build().float()
+    data, loss = cast(case.batch((16,)), torch.float32), case.build().float()
     data["next", key(case.group, "reward")][5] = 1000
     buffer.extend(data)
     sample = buffer.sample()
