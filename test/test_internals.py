@@ -213,7 +213,7 @@ def owners():
     torch.optim.lr_scheduler.StepLR(optimizer, 1)
     optimizer.step()
     listed = [
-        (torch, "_C _fused_adam_ _fused_adamw_ _foreach_add_ _inductor _ops"),
+        (torch, "_C _fused_adam_ _fused_adamw_ _foreach_add_ _inductor _functorch _ops"),
         (torch._C, "_DisableAutocast _is_any_autocast_enabled _dispatch_tls_is_dispatch_key_excluded _dynamo"),
         (torch.utils, "_pytree _python_dispatch"),
         (torch.utils._python_dispatch, "_disable_current_modes"),

@@ -17,6 +17,7 @@ def traced(monkeypatch):
     """Run each graph as it would go to the compiler, with no compiler."""
     require("torch 2.13", "the compiled step")
     monkeypatch.setattr(inductor, "compile_graph", lambda graph, _: rewritten(graph))
+    monkeypatch.setattr(inductor, "compile_body", lambda graph, _: lambda x, body=rewritten(graph): body(*x))  # noqa: B008
     monkeypatch.setattr(inductor, "lacks_compiler", lambda: False)
 
 

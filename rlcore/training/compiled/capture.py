@@ -22,6 +22,9 @@ from rlcore.training.update import Outcome, Update
 
 DONE, BAD_GRADIENT, BROKEN_ASSUMPTION = 1, 0, -1  # A graph's first output. Unless it is DONE, nothing has changed.
 
+# Beside this many operators an optimiser's own step takes little time, and compiling it would take a third of the wait.
+_LONG = 4000
+
 
 @dataclass
 class Results:
@@ -32,12 +35,14 @@ class Results:
         handed_on: the layout of that data.
         written: the entries that go into the batch.
         gradients: the positions in the snapshot of the parameters whose gradients follow, if the graph stops at them.
+        descends: whether it goes on, and does the optimisers' work.
     """
 
     metrics: list[tuple[str, Layout | None]]
     handed_on: Layout | None
     written: list[Key]
     gradients: list[int]
+    descends: bool
 
     def of_eager(self, outcome: Outcome, batch: TensorDictBase, state: Sequence[Tensor]) -> list[tuple[str, object]]:
         """Return the name of each output, and what an eager step has left in its place."""
@@ -147,7 +152,9 @@ def capture(
     if any(take_apart(part, nested) is None for part in parts):
         recorder.give_up("an output is not made of tensors")
     reason = recorder.problem or _python_problem(recorder, before, after, trained.all + trained.stepped())
-    if reason or recorder.is_one_off or not (descent.key is None or descent.has_state_for_the_gradients()):
+    is_long = recorder.length > _LONG and update.loss.tensor_placement.device.type == "cpu"
+    taken = None if descent.key is None or is_long else descent
+    if reason or recorder.is_one_off or not (taken is None or taken.has_state_for_the_gradients()):
         for key, value in written.items():
             put(batch, key, value)
         return NotCaptured(outcome, None if recorder.is_one_off else reason)
@@ -160,9 +167,10 @@ def capture(
         twins = {i: before.tensors[i].detach().clone() for i in rewritten}
         for position, twin in twins.items():
             recorder.stand_in(before.tensors[position], twin)
+        recorder.pass_the_gradients()
         with recorder.running():
             outputs, results = _finish(
-                recorder, update, descent, outcome, written, [(twins[i], after.tensors[i]) for i in rewritten], before
+                recorder, update, taken, outcome, written, [(twins[i], after.tensors[i]) for i in rewritten], before
             )
     for position, twin in twins.items():
         before.put(position, twin)
@@ -178,7 +186,7 @@ def capture(
 def _finish(
     recorder: Recorder,
     update: Update,
-    descent: Descent,
+    descent: Descent | None,
     outcome: Outcome,
     written: dict[Key, Tensor],
     replaced: Sequence[tuple[Tensor, Tensor]],
@@ -196,7 +204,7 @@ def _finish(
     outputs = [x if recorder.has_made(x) else x.clone() for x in (*outputs, *written.values())]
     for (old, _), value in zip(replaced, [new.clone() for _, new in replaced], strict=True):
         old.copy_(value)
-    norms, scales = ({}, {}) if descent.key is None else descent.measure()
+    norms, scales = ({}, {}) if descent is None else descent.measure()
     # The compiler's derivative of Huber's loss, for one, is finite where the loss is NaN. An eager step then decides.
     is_usable = (update.loss.total(metrics) + norms.get("grad_norm", 0)).isfinite()
     status = torch.where(is_usable, DONE, BAD_GRADIENT)
@@ -204,11 +212,11 @@ def _finish(
         status = torch.where(holds.to(status.device), status, BROKEN_ASSUMPTION)
         is_usable = status == DONE
     recorder.keep_writes_if(is_usable)
-    if descent.key is None:
+    if descent is None:
         learning = [(i, x.grad) for i, x in enumerate(snapshot.tensors) if x.is_leaf and x.requires_grad]
         grads = {position: grad for position, grad in learning if grad is not None}
-        return [status, *outputs, *grads.values()], Results(layouts, handed_on, [*written], [*grads])
+        return [status, *outputs, *grads.values()], Results(layouts, handed_on, [*written], [*grads], False)
     descent.apply(scales, is_usable)
     norms.update({"skipped": (~is_usable).to(norms["grad_norm"].dtype)} if update.skip_non_finite else {})
     layouts[:0] = [(name, None) for name in norms]
-    return [status, *norms.values(), *outputs], Results(layouts, handed_on, [*written], [])
+    return [status, *norms.values(), *outputs], Results(layouts, handed_on, [*written], [], True)

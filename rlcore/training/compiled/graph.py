@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from rlcore.training.compiled.call_outs import Running
 from rlcore.training.compiled.capture import Captured
 from rlcore.training.compiled.inductor import Runnable
 from rlcore.training.compiled.trust import Trust
@@ -25,6 +26,7 @@ class Graph:
         compiled: the compiled code, or ``None`` while the operators are replayed one by one.
         is_final: whether compiling was tried.
         written: for each input that it writes into, its place and its source.
+        misses: how many batches broke its assumptions.
         trust: when it must next be compared with the eager update.
     """
 
@@ -32,11 +34,13 @@ class Graph:
         recording = captured.recording
         self.module = recording.graph
         self.draws = recording.draws
+        self.call_outs = recording.call_outs
         self.assumes_values = recording.assumes_values
         self.results = captured.results
         self.rewritten = captured.rewritten
         self.compiled: Runnable | None = None
         self.is_final = False
+        self.misses = 0
         self.written = [(place, captured.sources[place]) for place in recording.written]
         self.precision = captured.precision
         self.trust = Trust(captured.batch)
@@ -65,12 +69,10 @@ class Graph:
             inputs[place] = leaves[leaf].contiguous()
         return inputs
 
-    def examples(self, inputs: Sequence[Tensor]) -> tuple[list[Tensor], Hashable]:
-        """Return all that a compiler needs to see, and what is equal for graphs that compile to the same."""
-        examples = [*inputs, *[draw.example() for draw in self.draws]]
-        layouts = [(x.shape, x.stride(), x.dtype, x.device) for x in examples]
-        return examples, (self.module.code, *layouts, torch.get_num_threads())
+    def with_noise(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """Return all that a compiler needs to see."""
+        return [*inputs, *[draw.example() for draw in self.draws]]
 
     def __call__(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        with torch.no_grad(), without_autocast():
+        with torch.no_grad(), without_autocast(), Running(self.call_outs):
             return (self.compiled or self.module.forward)(*inputs, *[draw() for draw in self.draws])

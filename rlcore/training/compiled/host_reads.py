@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
+
+from rlcore.training.compiled.lstm import as_cells
 
 _LEAVE_TORCH = ("numpy", "__array__", "__dlpack__", "data_ptr")
 _FROM_LISTS = ("tensor", "as_tensor", "asarray", "new_tensor", "new")
@@ -40,10 +42,12 @@ class HostReads(TorchFunctionMode):
         ):  # A mode is off within the call that it handles, and these run the user's code.
             with self:
                 return torch.overrides.redispatch_function(func, types, args, kwargs)
+        if func is torch.lstm and not kwargs and (stepped := as_cells(*cast(Any, args))) is not None:
+            return stepped
         lists = (
             [one for one in (*args, *kwargs.values()) if isinstance(one, list | tuple)] if name in _FROM_LISTS else []
         )
-        for tensor in pytree.tree_leaves(args[0] if name == "tolist" else lists):
+        for tensor in pytree.tree_leaves(args[0] if name == "tolist" else lists) if lists or name == "tolist" else ():
             if isinstance(tensor, Tensor):
                 self._on_read(tensor)
         is_hidden = name in _TO_NUMBERS and torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.Python)

@@ -6,6 +6,7 @@ both biases, neither of which a compiler knows.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -49,3 +50,23 @@ def make_opaque(node: fx.Node, result: Any) -> None:
         node.args = (*node.args, result[3].numel())
     elif node.target is _BACKWARD:
         node.target = torch.ops.rlcore.lstm_backward.default
+
+
+def as_cells(
+    x: Tensor, state: Sequence[Tensor], weights: Sequence[Tensor], *options: Any
+) -> tuple[Tensor, Tensor, Tensor] | None:
+    """Return what ``torch.lstm`` gives on one step, from plain operators; ``None`` for any other call.
+
+    The fused layer prepares its weights in each call, which takes many times as long as one step.
+    """
+    if isinstance(state, Tensor):  # A packed sequence.
+        return None
+    has_biases, layers, dropout, is_training, is_bidirectional, batch_first = options
+    count = 4 if has_biases else 2
+    if x.shape[batch_first] != 1 or is_bidirectional or (dropout and is_training) or len(weights) != count * layers:
+        return None
+    x, states = x.squeeze(int(batch_first)), []
+    for layer, before in enumerate(zip(*state, strict=True)):
+        states.append(torch.lstm_cell(x, before, *weights[layer * count : (layer + 1) * count]))
+        x = states[-1][0]
+    return x.unsqueeze(int(batch_first)), torch.stack([h for h, _ in states]), torch.stack([c for _, c in states])

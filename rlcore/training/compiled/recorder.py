@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,7 +18,10 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from rlcore.functional.host import recording
+from rlcore.training.compiled.call_outs import CallOut
+from rlcore.training.compiled.forms import form_of
 from rlcore.training.compiled.host_reads import HostReads
+from rlcore.training.compiled.loops import rolled
 from rlcore.training.compiled.lstm import make_opaque
 
 aten = torch.ops.aten
@@ -24,6 +29,7 @@ _BATCH_NORMS = (aten.native_batch_norm, aten.cudnn_batch_norm, aten.miopen_batch
 _INDEXING = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
 _FILLS = (aten.normal_, aten.uniform_, aten.bernoulli_, aten.exponential_, aten.random_, aten.cauchy_, aten.geometric_)
 _WRITABLE = (
+    Tensor,
     type(None),
     int,
     float,
@@ -35,15 +41,16 @@ _WRITABLE = (
     torch.memory_format,
     torch.Generator,
 )
+_RESHAPES = {
+    aten.squeeze_.default: aten.squeeze.default,
+    aten.squeeze_.dim: aten.squeeze.dim,
+    aten.squeeze_.dims: aten.squeeze.dims,
+    aten.unsqueeze_.default: aten.unsqueeze.default,
+    aten.transpose_.default: aten.transpose.int,
+    aten.t_.default: aten.t.default,
+    aten.detach_.default: aten.detach.default,
+}
 _LIKES = (aten.randn_like, aten.rand_like, aten.randint_like)
-
-
-class Form(NamedTuple):
-    """What ``meta["given"]`` of a node says about each of its tensors."""
-
-    shape: torch.Size
-    dtype: torch.dtype
-    is_cpu: bool
 
 
 @dataclass
@@ -54,6 +61,7 @@ class Recording:
         draws: they make the graph's noise in the order in which an eager step does, which a compiler would not keep.
         assumes_values: whether some Python branch or shape came from a tensor's values.
         written: the places of the ``tensors`` that it writes into.
+        call_outs: the Python that it calls, such as its loops.
     """
 
     graph: fx.GraphModule
@@ -61,6 +69,7 @@ class Recording:
     draws: list[Draw]
     assumes_values: bool
     written: list[int]
+    call_outs: list[CallOut]
 
 
 @dataclass
@@ -90,8 +99,13 @@ def _dropout_mask(x: Tensor, share: float, is_training: bool | None) -> Tensor:
     return torch.native_dropout(x, share, is_training)[1]
 
 
-def _tensors_in(values: object) -> list[Tensor]:
-    return [x for x in pytree.tree_leaves(values) if isinstance(x, Tensor)]
+def _flat(values: Iterable[object]) -> list[object]:
+    """Return an operator's arguments or results, with their lists opened."""
+    return [x for one in values for x in (one if isinstance(one, (list, tuple)) else (one,))]
+
+
+def _tensors_in(*values: object) -> list[Tensor]:
+    return [x for x in _flat(values) if isinstance(x, Tensor)]
 
 
 def _noise_state() -> list[Tensor]:
@@ -99,11 +113,45 @@ def _noise_state() -> list[Tensor]:
         return [torch.get_rng_state(), *(torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else ())]
 
 
+class _Traits(NamedTuple):
+    """What an operator's schema and tags say. ``writes`` has the place and name of each argument that it changes."""
+
+    writes: list[tuple[int, str]]
+    aliases: bool
+    draws: bool
+    reshapes: bool
+    reads_values: bool
+
+
+@functools.cache
+def _traits(op: OpOverload) -> _Traits:
+    shapes_by_values = torch.Tag.dynamic_output_shape in op.tags and op.overloadpacket not in _INDEXING
+    return _Traits(
+        [(i, one.name) for i, one in enumerate(op._schema.arguments) if one.alias_info and one.alias_info.is_write],
+        any(one.alias_info is not None for one in op._schema.returns),
+        torch.Tag.nondeterministic_seeded in op.tags,
+        torch.Tag.inplace_view in op.tags,
+        torch.Tag.data_dependent_output in op.tags or shapes_by_values,
+    )
+
+
 def _written_by(op: OpOverload, args: Sequence[object], kwargs: Mapping[str, object]) -> list[Tensor]:
     if op.overloadpacket in _BATCH_NORMS:
-        return _tensors_in(args[3:5]) if args[5] else []
-    writes = [(i, one.name) for i, one in enumerate(op._schema.arguments) if one.alias_info and one.alias_info.is_write]
-    return _tensors_in([args[i] if i < len(args) else kwargs.get(name) for i, name in writes])
+        return _tensors_in(*args[3:5]) if args[5] else []
+    writes = _traits(op).writes
+    return _tensors_in(*[args[i] if i < len(args) else kwargs.get(name) for i, name in writes]) if writes else []
+
+
+def _has_effects(node: fx.Node) -> bool:
+    return bool(node.meta.get("writes")) or node.is_impure()
+
+
+class _Known(NamedTuple):
+    """A tensor's node. ``whole`` is the input that it is, or is a view of."""
+
+    tensor: weakref.ref[Tensor]
+    node: fx.Node
+    whole: Tensor | None
 
 
 class Recorder(TorchDispatchMode):
@@ -129,8 +177,10 @@ class Recorder(TorchDispatchMode):
         self._graph = fx.Graph()
         self._written: set[fx.Node] = set()
         self._raw = WeakTensorKeyDictionary()  # What was laid over a storage, and its views.
-        self._nodes = WeakTensorKeyDictionary()
-        self._views_of = WeakTensorKeyDictionary()  # For an input or a view of one, that input.
+        self._known: dict[int, _Known] = {}
+        self._call_outs: list[CallOut] = []
+        self._is_past_gradients = False
+        self._keeps_shapes = True
         self._inputs: list[tuple[fx.Node, Tensor]] = []
         self._draws: list[tuple[fx.Node, Draw]] = []
         self._originals: dict[int, tuple[Tensor, Tensor]] = {}
@@ -162,15 +212,36 @@ class Recorder(TorchDispatchMode):
         """Let the run go on unrecorded."""
         self.problem = self.problem or reason
 
+    def _find(self, tensor: Tensor) -> _Known | None:
+        known = self._known.get(id(tensor))
+        return known if known is not None and known.tensor() is tensor else None
+
+    def _note(self, tensor: Tensor, node: fx.Node, whole: Tensor | None = None) -> None:
+        self._known[id(tensor)] = _Known(weakref.ref(tensor), node, whole)
+        if tensor.layout is not torch.strided or tensor.is_nested:
+            return self.give_up("a tensor is sparse or nested")
+        node.meta["form"] = form_of(tensor)
+
     def has_made(self, tensor: Tensor) -> bool:
         """Say whether a tensor is a result with memory of its own."""
-        return tensor in self._nodes and tensor not in self._views_of
+        known = self._find(tensor)
+        return known is not None and known.whole is None
 
     def stand_in(self, tensor: Tensor, twin: Tensor) -> None:
         """Make an equal tensor take the place of an input, if that is one."""
         for index, (node, known) in enumerate(self._inputs):
             if known is tensor:
-                self._inputs[index], self._nodes[twin], self._views_of[twin] = (node, twin), node, twin
+                self._inputs[index] = node, twin
+                self._note(twin, node, twin)
+
+    @property
+    def length(self) -> int:
+        """How many nodes there are so far."""
+        return len(self._graph.nodes)
+
+    def pass_the_gradients(self) -> None:
+        """Say that the optimiser's work follows. Alike parameters are no reason to make a loop of that."""
+        self._is_past_gradients = True
 
     def assume_unchanged(self, tensor: Tensor) -> None:
         """Make the graph check that a tensor has its present values. Call it while recording."""
@@ -193,15 +264,18 @@ class Recorder(TorchDispatchMode):
             tensor.copy_(torch.where(condition.to(tensor.device), tensor, original))
 
     def __torch_dispatch__(self, op: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None) -> object:
-        kwargs = kwargs or {}
+        with torch._C.DisableTorchFunction():  # A backward pass would show each look at a tensor to HostReads.
+            return self._handle(op, args, kwargs or {})
+
+    def _handle(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> object:
         if not isinstance(op, OpOverload):
             self.give_up(f"it uses the control-flow operator {op.name()}")
         if self.problem is not None or self.is_one_off or op.namespace == "profiler":
             return op(*args, **kwargs)
         if op.overloadpacket is aten._cudnn_rnn:  # With no buffer of all weights, cuDNN copies them into one.
             args = (*args[:3], None, *args[4:])
-        leaves = pytree.tree_leaves((args, kwargs))
-        if not all(x not in self._raw if isinstance(x, Tensor) else isinstance(x, _WRITABLE) for x in leaves):
+        leaves, traits = _flat((*args, *kwargs.values())), _traits(op)
+        if not all(isinstance(x, _WRITABLE) for x in leaves) or (self._raw and any(map(self._is_raw, leaves))):
             return self._unrecorded(op, args, kwargs)
         if op.namespace in ("c10d", "_c10d_functional"):
             self.give_up("the loss takes statistics across ranks")
@@ -213,13 +287,13 @@ class Recorder(TorchDispatchMode):
         if op is aten.equal.default and args[0].shape == args[1].shape:
             with self:
                 return bool((args[0] == args[1]).all())
-        if torch.Tag.data_dependent_output in op.tags or (
-            torch.Tag.dynamic_output_shape in op.tags and op.overloadpacket not in _INDEXING
-        ):
+        if traits.reads_values:
             return self._as_constant(op, args, kwargs)
+        if traits.reshapes:
+            return self._reshape(op, args, kwargs)
         for tensor in _written_by(op, args, kwargs):
             self._keep_original(tensor)
-        if torch.Tag.nondeterministic_seeded in op.tags:
+        if traits.draws:
             if kwargs.get("generator") is not None:
                 self.give_up("it draws random numbers with a torch.Generator of its own")
             self._check_noise_runs_on()
@@ -238,58 +312,83 @@ class Recorder(TorchDispatchMode):
             self.give_up(f"{op.overloadpacket} is given a storage, or an object that is no tensor")
         return result
 
+    def _is_raw(self, x: object) -> bool:
+        return isinstance(x, Tensor) and x in self._raw
+
     def is_stored(self, tensor: Tensor) -> bool:
         """Say whether a tensor's memory was there before the step."""
         return tensor in self._raw or not self.has_made(tensor)
 
-    def _node_of(self, tensor: Tensor) -> fx.Node:
-        if tensor not in self._nodes:
-            with self._graph.inserting_before(None):
-                self._nodes[tensor] = self._graph.placeholder(f"input_{len(self._inputs)}")
-            self._inputs.append((self._nodes[tensor], tensor))
-            self._views_of[tensor] = tensor
-        node: fx.Node = self._nodes[tensor]
+    def _know(self, tensor: Tensor) -> _Known:
+        """Return what is known of a tensor. One that no operator has made becomes an input."""
+        if (known := self._find(tensor)) is not None:
+            return known
+        with self._graph.inserting_before(None):
+            node = self._graph.placeholder(f"input_{len(self._inputs)}")
+        self._inputs.append((node, tensor))
+        self._note(tensor, node, tensor)
+        return self._known[id(tensor)]
+
+    def _as_argument(self, value: Any) -> Any:
+        if isinstance(value, (list, tuple)):
+            return [self._as_argument(one) for one in value]
+        return self._know(value).node if isinstance(value, Tensor) else value
+
+    def _add_node(self, op: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]) -> fx.Node:
+        node = self._graph.create_node("call_function", op, name="step")  # It would spend long on checking arguments.
+        node.args = tuple(self._as_argument(args))
+        if kwargs:
+            node.kwargs = {name: self._as_argument(value) for name, value in kwargs.items()}
+        node.meta["final"] = self._is_past_gradients
         return node
 
     def _emit(self, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        given = _tensors_in((args, kwargs))
-        node = self._graph.call_function(op, *pytree.tree_map_only(Tensor, self._node_of, (tuple(args), dict(kwargs))))
+        node, given = self._add_node(op, args, kwargs), _tensors_in(*args, *kwargs.values())
         result = op(*args, **kwargs)
         make_opaque(node, result)
-        node.meta["given"] = [Form(x.shape, x.dtype, x.is_cpu) for x in given]
+        if self.problem is not None:
+            return result
+        known, written = [self._known[id(x)] for x in given], _written_by(op, args, kwargs)
+        node.meta["given"] = [one.node.meta["form"] for one in known]
+        node.meta["writes"] = [at for at, x in enumerate(given) if any(x is one for one in written)] if written else ()
         if torch.is_grad_enabled() and op is not aten.detach.default:
-            self.differentiated.update(id(x) for x in given if x.requires_grad and self._views_of.get(x) is x)
-        is_view = any(one.alias_info is not None for one in op._schema.returns) and given[0] in self._views_of
-        for index, tensor in enumerate(result if isinstance(result, tuple | list) else [result]):
-            if isinstance(tensor, Tensor) and not any(tensor is one for one in given):
-                self._nodes[tensor] = (
-                    node if tensor is result else self._graph.call_function(operator.getitem, (node, index))
+            self.differentiated.update(
+                [id(x) for x, one in zip(given, known, strict=True) if one.whole is x and x.requires_grad]
+            )
+        whole = known[0].whole if _traits(op).aliases else None
+        for index, tensor in enumerate(result if isinstance(result, (list, tuple)) else [result]):
+            if isinstance(tensor, Tensor) and id(tensor) not in map(id, given):
+                self._note(
+                    tensor, node if tensor is result else self._add_node(operator.getitem, (node, index), {}), whole
                 )
                 if tensor.is_floating_point():
                     self.precision = max(self.precision, torch.finfo(tensor.dtype).eps)
-                if is_view:
-                    self._views_of[tensor] = self._views_of[given[0]]
-        if any(x.layout is not torch.strided or x.is_nested for x in given + _tensors_in(result)):
-            self.give_up("a tensor is sparse or nested")
-        if (
-            torch.Tag.inplace_view in op.tags
-            and op is not aten.detach_.default
-            and self._views_of.get(given[0]) is given[0]
-        ):
+        return result
+
+    def _reshape(self, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> object:
+        """Run an operator that changes a tensor's shape in place. In the graph, the tensor goes on as a view."""
+        tensor, whole = args[0], self._know(args[0]).whole
+        if whole is tensor and op is not aten.detach_.default:
             self.give_up("the shape of a stored tensor changes")
+        if op not in _RESHAPES:
+            self._keeps_shapes = False
+            self._keep_original(tensor)
+            return self._emit(op, args, kwargs)
+        node, result = self._add_node(_RESHAPES[op], args, kwargs), op(*args, **kwargs)
+        if whole is not tensor:
+            self._note(tensor, node, whole)
         return result
 
     def _keep_original(self, written: Tensor) -> None:
-        self._node_of(written)
-        whole = self._views_of.get(written)
+        whole = self._know(written).whole
         if whole is not None:
-            self._written.add(self._nodes[whole])
+            self._written.add(self._know(whole).node)
         if self._keeps_originals and whole is not None and id(whole) not in self._originals:
             self._originals[id(whole)] = (whole, self._emit(aten.clone.default, [whole], {}))
 
     def _as_constant(self, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> object:
         """Run an operator whose result is a Python number or has a shape that depends on values. It is no node."""
-        given = _tensors_in((args, kwargs))
+        given = _tensors_in(*args, *kwargs.values())
         if any(x.requires_grad for x in given) and torch.Tag.dynamic_output_shape in op.tags:
             self.give_up(f"the shape of the result of {op.overloadpacket} depends on the data")
         with self:
@@ -312,7 +411,7 @@ class Recorder(TorchDispatchMode):
             return op(args[0], indices, *args[2:], **kwargs)
 
     def _noise(self, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> object:
-        given = _tensors_in((args, kwargs))
+        given = _tensors_in(*args, *kwargs.values())
         if op.overloadpacket is aten.normal and given:
             with self:  # This is how torch draws it, with the noise apart from the moments.
                 shape = torch.broadcast_shapes(*[x.shape for x in given])
@@ -341,29 +440,28 @@ class Recorder(TorchDispatchMode):
         self._draws.append(
             (node, Draw(op, args[given is not None :], kwargs, like, None if given is None else given.dtype))
         )
+        node.meta["form"] = form_of(result)
         if given is not None and result is given:
-            self._graph.call_function(aten.copy_.default, (self._node_of(result), node))
+            self._add_node(aten.copy_.default, (result, node), {}).meta["writes"] = [0]
         else:
-            self._nodes[result] = self._graph.call_function(aten.clone.default, (node,))
+            self._note(result, self._add_node(aten.clone.default, (node,), {}))
         return result
 
     def finish(self, outputs: Sequence[Tensor]) -> Recording:
         """Return the graph that computes these tensors and does all recorded writes."""
         graph = self._graph
-        graph.output([self._node_of(x) for x in outputs])
-        for node in graph.find_nodes(op="call_function", target=aten.detach.default):
-            tags = [tag for user in (*node.users, *node.args[0].users) for tag in getattr(user.target, "tags", ())]
-            if torch.Tag.inplace_view not in tags:
-                node.replace_all_uses_with(node.args[0])
-        graph.eliminate_dead_code(
-            lambda node: node.is_impure() or getattr(node.target, "overloadpacket", None) in _BATCH_NORMS
-        )
+        graph.output(self._as_argument(outputs))
+        for node in graph.find_nodes(op="call_function", target=aten.detach.default) if self._keeps_shapes else ():
+            node.replace_all_uses_with(node.args[0])
+        for node in reversed(graph.nodes):
+            if node.op == "call_function" and not (node.users or _has_effects(node)):
+                graph.erase_node(node)
         inputs = [(node, tensor) for node, tensor in self._inputs if node.users]
         for node in [node for node, _ in self._inputs if not node.users]:
             graph.erase_node(node)
         for node, _ in reversed([*inputs, *self._draws]):
             next(iter(graph.nodes)).prepend(node)
-        module = fx.GraphModule(nn.Module(), graph)
+        module = fx.GraphModule(nn.Module(), rolled(graph, self._call_outs) if self._keeps_shapes else graph)
         written = [place for place, (node, _) in enumerate(inputs) if node in self._written]
         tensors, draws = [tensor for _, tensor in inputs], [draw for _, draw in self._draws]
-        return Recording(module, tensors, draws, bool(self._assumptions), written)
+        return Recording(module, tensors, draws, bool(self._assumptions), written, self._call_outs)

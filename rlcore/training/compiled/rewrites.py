@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor, fx
 
-from rlcore.training.compiled.recorder import Form
+from rlcore.training.compiled.forms import Form
 
 aten = torch.ops.aten
 # Eigen's rational approximation of tanh, from the highest power down. It is exact to float32's rounding.
@@ -37,13 +37,15 @@ def rational_tanh(x: Tensor) -> Tensor:
 class _Rewriter(fx.Transformer):
     def run_node(self, node: fx.Node) -> object:
         given: list[Form] = node.meta.get("given", [])
-        if not given or node.kwargs or not all(x.is_cpu and x.dtype is torch.float32 for x in given):
+        if not given or node.kwargs or not all(x.device.type == "cpu" and x.dtype is torch.float32 for x in given):
             return super().run_node(node)
         args, _ = self.fetch_args_kwargs_from_env(node)
         if node.target is aten.tanh.default:
             return rational_tanh(args[0])
         if node.target is aten.tanh_.default:
             return args[0].copy_(rational_tanh(args[0]))
+        if node.target is aten.bmm.default and 1 in (*given[0].shape[1:], given[1].shape[2]):  # As in a mixer.
+            return (args[0].unsqueeze(3) * args[1].unsqueeze(1)).sum(2)
         if node.target not in (aten.mm.default, aten.addmm.default):
             return super().run_node(node)
         (rows, inner), columns = given[-2].shape, given[-1].shape[1]

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from tensordict import TensorDictBase
 from tensordict.nn import composite_lp_aggregate, skip_existing
-from torch import Tensor
+from torch import Tensor, fx
 
 from rlcore.core.coefficients import CoefficientSet
 from rlcore.networks.direct.adam import note_step
@@ -30,6 +30,7 @@ from rlcore.training.compiled.capture import (
 )
 from rlcore.training.compiled.descent import Descent, return_counts
 from rlcore.training.compiled.graph import Graph, without_autocast
+from rlcore.training.compiled.loops import Loop
 from rlcore.training.compiled.snapshot import Snapshot
 from rlcore.training.compiled.trial import Trial
 from rlcore.training.update import Outcome, Restore, Update
@@ -40,8 +41,8 @@ _MOST_VARIANTS = 3  # graphs for one kind of batch, which assume different value
 _PATIENCE = 8  # how often in a row a graph may be of no use before that is given up
 _REST = 32  # how many eager steps then pass with no look at the loss
 _UNEVEN = (
-    "values steer Python or decide shapes, and differ from batch to batch. A recurrent network needs whole padded "
-    "episodes or slices of one length, and a batch norm or a value normaliser needs batches with no padding"
+    "values steer Python or decide shapes, and differ from batch to batch. A memory with no state keys or with "
+    "dropout needs whole padded episodes or slices of one length"
 )
 _HIDDEN = "Some code computes outside torch's operators, or reads a setting that cannot be watched"
 _LOGGER = logging.getLogger("rlcore")
@@ -86,6 +87,11 @@ def _torch_settings() -> Hashable:
     )
 
 
+def _code_key(module: fx.GraphModule, examples: Sequence[Tensor]) -> Hashable:
+    """Return what is equal for graphs that compile to the same."""
+    return module.code, *[(x.shape, x.stride(), x.dtype, x.device) for x in examples], torch.get_num_threads()
+
+
 class CompiledStep:
     """Runs ``update`` as a graph wherever one is known to give the same.
 
@@ -105,6 +111,7 @@ class CompiledStep:
         self._known: dict[Hashable, tuple[Snapshot, dict[Hashable, _Situation]]] = {}
         self._situations: dict[Hashable, _Situation] = {}
         self._compiled: dict[Hashable, inductor.Runnable] = {}
+        self._bodies: dict[Hashable, inductor.Body] = {}
         self._state: _State | None = None
         self._said: set[str] = set()
         self._new_in_a_row = self._resting = 0
@@ -145,12 +152,13 @@ class CompiledStep:
         for coefficients in state.moving:
             coefficients.release(coefficients.copied)
         graphs = situation.graphs.setdefault((state.descent.key, state.settings), [])
-        for graph in graphs:
+        for graph in sorted(graphs, key=lambda one: one.misses):
             attempt = self._check if graph.trust.is_due(leaves) else self._try
             outcome = attempt(situation, graph, state, batch, leaves)
             if outcome is not None:
                 situation.misses = max(situation.misses - 1, 0)
                 return outcome
+            graph.misses += 1
         situation.misses += bool(graphs)
         if situation.misses >= _PATIENCE:
             situation.is_eager = True
@@ -289,20 +297,33 @@ class CompiledStep:
         return done or self._eager(batch)
 
     def _compile(self, graph: Graph, inputs: Sequence[Tensor]) -> None:
-        examples, key = graph.examples(inputs)
         graph.is_final = True
-        if key not in self._compiled and self._can_compile:
+        examples = graph.with_noise(inputs)
+        key = _code_key(graph.module, examples)
+        if not self._can_compile:
+            return
+        if key not in self._compiled:
             if len(self._compiled) >= MOST_GRAPHS:
                 return self._say_once(f"it has compiled {MOST_GRAPHS} graphs, and replays further ones uncompiled")
             name = type(self._update.loss).__name__
             _LOGGER.warning("rlcore is compiling the update of %s. Later runs take it from the cache.", name)
-            try:
-                with torch.no_grad(), without_autocast():
+        try:
+            with torch.no_grad(), without_autocast():
+                for loop in [one for one in graph.call_outs if isinstance(one, Loop)]:
+                    loop.run = self._body_of(loop)
+                if key not in self._compiled:
                     self._compiled[key] = inductor.compile_graph(graph.module, examples)
-            except Exception as error:  # The compiler raises errors of every kind.
-                return self._give_up_compiling(f"the compiler failed: {_first_line(error)}")
-            self.counts["graphs"] += 1
-        graph.compiled = self._compiled.get(key)
+                    self.counts["graphs"] += 1
+        except Exception as error:  # The compiler raises errors of every kind.
+            return self._give_up_compiling(f"the compiler failed: {_first_line(error)}")
+        graph.compiled = self._compiled[key]
+
+    def _body_of(self, loop: Loop) -> inductor.Body:
+        examples = [form.packed_example() for form in loop.forms]
+        key = _code_key(loop.module, examples)
+        if key not in self._bodies:
+            self._bodies[key] = inductor.compile_body(loop.module, examples)
+        return self._bodies[key]
 
     def _check(
         self, situation: _Situation, graph: Graph, state: _State, batch: TensorDictBase, leaves: Sequence[Tensor]
@@ -335,9 +356,9 @@ class CompiledStep:
         replaced, restore = [batch.get(key, None) for key in graph.results.written], update.remember()
         self._prepare_eager()
         outcome = update.compute_gradients(batch)
-        difference = compare(outcome) if state.descent.key is None else None
+        difference = None if graph.results.descends else compare(outcome)
         outcome = update.finish(outcome, batch, restore)
-        difference = difference if state.descent.key is None else compare(outcome)
+        difference = compare(outcome) if graph.results.descends else difference
         self.counts.update(["checked", "replayed" if graph.compiled is None else "compiled"])
         if outcome.metrics.get("skipped", False):
             return outcome
@@ -367,7 +388,7 @@ class CompiledStep:
             state.snapshot.put(position, state.tensors[position])
         inputs = graph.inputs(state.tensors, leaves)
         # A whole compiled step writes last. Any other may have written before it stops or is refused.
-        if graph.compiled is None or state.descent.key is None:
+        if graph.compiled is None or not graph.results.descends:
             restore = self._update.remember()
         else:
             restore = self._update.remember_noise() if graph.draws else lambda: None
@@ -391,16 +412,16 @@ class CompiledStep:
         restore: Restore,
     ) -> Outcome | None:
         update, descent = self._update, state.descent
-        must_ask = outputs[0].is_cpu or descent.key is None or assumes_values or not update.skip_non_finite
+        must_ask = outputs[0].is_cpu or not results.descends or assumes_values or not update.skip_non_finite
         status = outputs[0].item() if must_ask else DONE
         if status != DONE:
             restore()
             return self._eager(batch) if status == BAD_GRADIENT else None
         if self._has_gradients:
             update.trained.clear_gradients()
-        self._has_gradients = descent.key is None
+        self._has_gradients = not results.descends
         outcome = results.unpack(outputs, batch, state.tensors)
-        if descent.key is None:
+        if not results.descends:
             return update.finish(outcome, batch, restore)
         for optimizer in update.trained.optimizers:
             note_step(optimizer)

@@ -1,0 +1,293 @@
+"""Rolls the repeats of a recorded graph up into loops, so that each body is compiled once however long they are.
+
+Results pass from round to round, and from a forward loop to its backward loop, through a list of registers. The rest
+of the graph sees a loop as one call.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, cast
+
+import torch
+from torch import Tensor, fx, nn
+
+from rlcore.training.compiled.call_outs import CallOut, Sequel
+from rlcore.training.compiled.forms import Flow, Form, Operand, form_at, packed, unpacked, viewed
+from rlcore.training.compiled.inductor import Body
+from rlcore.training.compiled.pieces import join_pieces
+from rlcore.training.compiled.repeats import Repeat, repeats_in
+
+aten = torch.ops.aten
+
+
+class _Round(NamedTuple):
+    reads: list[int]
+    writes: slice
+    frees: list[int]
+
+
+@dataclass(eq=False)
+class Loop:
+    """One loop, as its graph calls it.
+
+    Attributes:
+        module, forms: the body, and the forms of its inputs.
+        run: does the body: by its operators, until compiled code is put here.
+        taken, returned: the register of each tensor that the loop is given or returns; for a stack, a list of them.
+    """
+
+    module: fx.GraphModule
+    forms: list[Form]
+    run: Body
+    registers: list[Tensor | None]
+    taken: list[int | list[int]]
+    rounds: list[_Round]
+    returned: list[int | list[int]]
+    frees: list[int] = field(default_factory=list)
+
+    def __call__(self, given: Sequence[Tensor]) -> list[Tensor]:
+        registers, held, run = self.registers, cast("list[Tensor]", self.registers), self.run
+        for where, tensor in zip(self.taken, map(Tensor.contiguous, given), strict=True):
+            for register, one in [(where, tensor)] if isinstance(where, int) else zip(where, tensor, strict=True):
+                registers[register] = one
+        for reads, writes, frees in self.rounds:
+            registers[writes] = run([held[register] for register in reads])
+            for register in frees:
+                registers[register] = None
+        # They are copies, since compiled code reuses the memory of what it is given.
+        results = [
+            held[at].clone() if isinstance(at, int) else torch.stack([held[i] for i in at]) for at in self.returned
+        ]
+        for register in self.frees:
+            registers[register] = None
+        return results
+
+
+def _free_after_last_use(loops: Sequence[Loop]) -> None:
+    def flat(places: Sequence[int | list[int]]) -> list[int]:
+        return [one for at in places for one in ([at] if isinstance(at, int) else at)]
+
+    last: dict[int, list[int]] = {}
+    for loop in loops:
+        for reads, writes, frees in loop.rounds:
+            last.update(dict.fromkeys([*reads, *range(writes.start, writes.stop)], frees))
+        last.update(dict.fromkeys(flat(loop.returned), loop.frees))
+    for register, frees in last.items():
+        frees.append(register)
+
+
+class _Source(NamedTuple):
+    """Where a result comes from: the loop, the round, and the step within the round."""
+
+    repeat: Repeat
+    round: int
+    step: int
+
+
+def _copied(node: fx.Node, graph: fx.Graph, operands: Sequence[fx.Node]) -> fx.Node:
+    given = iter(operands)
+    return graph.node_copy(node, lambda _: next(given))
+
+
+def _form(operand: Operand) -> Form:
+    return operand.views[-1].form if operand.views else form_at(operand.root)
+
+
+class _Roller:
+    """Writes the graph anew, with a call in the place of each repeat."""
+
+    def __init__(self, old: fx.Graph, flow: Flow, repeats: Sequence[Repeat], call_outs: list[CallOut]) -> None:
+        self.graph = fx.Graph()
+        self.loops: list[Loop] = []
+        self._flow = flow
+        self._sequel = Sequel(self.graph, call_outs)
+        self._sources = {
+            flow.steps[place]: _Source(repeat, *divmod(place - repeat.start, repeat.length))
+            for repeat in repeats
+            for place in range(repeat.start, repeat.stop)
+        }
+        self._nodes = {node: self.graph.node_copy(node) for node in old.find_nodes(op="placeholder")}
+        self._stacks: dict[tuple[Operand, ...] | Hashable, fx.Node] = {}
+        self._registers: list[Tensor | None] = []
+        self._register_of: dict[Hashable, int] = {}
+        # What each loop's body puts out, and what the rest of the graph takes from each loop.
+        self._outputs: dict[Repeat, dict[Hashable, Operand]] = defaultdict(dict)
+        self._wanted: dict[Repeat, dict[Hashable, list[Operand]]] = defaultdict(dict)
+        starts = {repeat.start: repeat for repeat in repeats}
+        order = [starts.get(i, i) for i, node in enumerate(flow.steps) if i in starts or node not in self._sources]
+        for part in order:
+            self._note_reads_of_loop(part) if isinstance(part, Repeat) else self._note_reads_of_step(part)
+        for part in order:
+            self._add_loop(part) if isinstance(part, Repeat) else self._add_step(part)
+        _free_after_last_use(self.loops)
+
+    def _is_in_a_register(self, root: fx.Node) -> bool:
+        """Say whether a loop makes it, and nothing writes into it afterwards."""
+        source = self._sources.get(root)
+        return source is not None and self._flow.last_writes.get(root, 0) < source.repeat.stop
+
+    def _output_name(self, operand: Operand) -> Hashable:
+        """Name what a body must put out, alike for all of its rounds."""
+        source = self._sources[operand.root]
+        return source.repeat, source.step, operand.kind, operand.starts
+
+    def _put_out(self, operand: Operand) -> None:
+        self._outputs[self._sources[operand.root].repeat].setdefault(self._output_name(operand), operand)
+
+    def _register(self, operand: Operand) -> int:
+        return self._register_of[self._output_name(operand)] + self._sources[operand.root].round * len(
+            self._outputs[self._sources[operand.root].repeat]
+        )
+
+    def _want(self, name: Hashable, operands: list[Operand]) -> None:
+        if operands[0].root in self._sources:
+            self._put_out(operands[0])
+            self._wanted[self._sources[operands[0].root].repeat][name] = operands
+
+    def _want_root(self, root: fx.Node) -> None:
+        self._want(root, [self._flow.operands[root]])
+
+    def _joined(self, place: int) -> list[list[Operand]] | None:
+        """Group the operands of a ``cat`` or ``stack``: those that one loop gives, round by round, stay together."""
+        if self._flow.steps[place].target not in (aten.cat.default, aten.stack.default):
+            return None
+        groups = itertools.groupby(
+            self._flow.reads[place],
+            lambda one: self._output_name(one) if self._is_in_a_register(one.root) else object(),
+        )
+        found = [list(operands) for _, operands in groups]
+        return found if any(len(operands) > 1 for operands in found) else None
+
+    def _note_reads_of_step(self, place: int) -> None:
+        for index, operands in enumerate(self._joined(place) or [[one] for one in self._flow.reads[place]]):
+            self._want((place, index), operands) if len(operands) > 1 else self._want_root(operands[0].root)
+
+    def _columns(self, repeat: Repeat) -> list[list[tuple[Operand, ...]]]:
+        """Return for each step of the body its operands, each as it is in all the rounds."""
+        places = range(repeat.start, repeat.start + repeat.length)
+        return [list(zip(*self._flow.reads[at : repeat.stop : repeat.length], strict=True)) for at in places]
+
+    def _is_own(self, column: Sequence[Operand], repeat: Repeat) -> bool:
+        return self._flow.places.get(column[0].root, -1) >= repeat.start
+
+    def _note_reads_of_loop(self, repeat: Repeat) -> None:
+        for column in itertools.chain.from_iterable(self._columns(repeat)):
+            for root in () if self._is_own(column, repeat) else dict.fromkeys(one.root for one in column):
+                if self._is_handed_on(root, repeat) and column[0].starts == column[1].starts:
+                    self._put_out(self._flow.operands[root])
+                else:
+                    self._want_root(root)
+
+    def _is_handed_on(self, root: fx.Node, repeat: Repeat) -> bool:
+        return self._is_in_a_register(root) or (root in self._sources and self._sources[root].repeat == repeat)
+
+    def _add_step(self, place: int) -> None:
+        node, groups, call = self._flow.steps[place], self._joined(place), self.graph.call_function
+        if groups is None:
+            operands = [viewed(self._nodes[one.root], one.views) for one in self._flow.reads[place]]
+            self._nodes[node] = _copied(node, self.graph, operands)
+            return
+        dim, pieces = cast(int, (*node.args, 0)[1]) % len(form_at(node).shape), []
+        for index, (first, *others) in enumerate(groups):
+            if others:
+                piece = call(aten.movedim.int, (self._stacks[place, index], 0, dim))
+                is_cat = node.target is aten.cat.default
+                pieces.append(call(aten.flatten.using_ints, (piece, dim, dim + 1)) if is_cat else piece)
+            else:
+                piece = viewed(self._nodes[first.root], first.views)
+                pieces.append(piece if node.target is aten.cat.default else call(aten.unsqueeze.default, (piece, dim)))
+        self._nodes[node] = unpacked(packed(call(aten.cat.default, (pieces, dim)), form_at(node)), form_at(node))
+
+    def _new_registers(self, count: int) -> list[int]:
+        self._registers.extend([None] * count)
+        return list(range(len(self._registers) - count, len(self._registers)))
+
+    def _pieces(self, column: Sequence[Operand], at: int) -> fx.Node:
+        """Return a stack of the pieces that the rounds take of one tensor, in the order in which they lie there."""
+        lowest, call = min(column[0], column[-1], key=lambda one: one.starts), self.graph.call_function
+        dim, start, *length = cast("tuple[int, ...]", lowest.views[at].args)
+        whole = viewed(self._nodes[lowest.root], lowest.views[:at])
+        taken = call(aten.narrow.default, (whole, dim, start, len(column) * (*length, 1)[0]))
+        parted = call(aten.unflatten.int, (taken, dim, [len(column), *length]))
+        return packed(call(aten.movedim.int, (parted, dim, 0)), lowest.views[at].form, 1)
+
+    def _add_loop(self, repeat: Repeat) -> None:
+        flow, outputs = self._flow, self._outputs[repeat]
+        first = self._new_registers(len(outputs) * repeat.rounds)[0]
+        self._register_of.update({name: first + index for index, name in enumerate(outputs)})
+        body, forms = fx.Graph(), list[Form]()
+        made: list[fx.Node] = []
+        inputs: dict[Hashable, fx.Node] = {}
+        reads: list[list[int]] = []
+        taken: dict[Hashable, tuple[fx.Node, int | list[int]]] = {}
+
+        def register(root: fx.Node) -> int:
+            if self._is_handed_on(root, repeat):
+                return self._register(flow.operands[root])
+            if root not in taken:
+                taken[root] = packed(self._nodes[root], form_at(root)), self._new_registers(1)[0]
+            return cast(int, taken[root][1])
+
+        def operand(column: Sequence[Operand]) -> fx.Node:
+            one = column[0]
+            if self._is_own(column, repeat):
+                return viewed(made[self._sources[one.root].step], one.views)
+            moving = [at for at, start in enumerate(one.starts) if start != column[1].starts[at]]
+            cut = moving[0] + 1 if moving else 0
+            name = (
+                (one.root, repr(one.views[:cut]), column[1].starts[:cut]) if moving else tuple(x.root for x in column)
+            )
+            if name not in inputs:
+                if moving:
+                    registers = self._new_registers(repeat.rounds)
+                    taken[name] = self._pieces(column, cut - 1), registers
+                    reads.append(registers if one.starts < column[1].starts else registers[::-1])
+                else:
+                    reads.append([register(x.root) for x in column])
+                forms.append(one.views[cut - 1].form if moving else form_at(one.root))
+                inputs[name] = unpacked(body.placeholder(f"input_{len(inputs)}"), forms[-1])
+            return viewed(inputs[name], one.views[cut:])
+
+        for node, columns in zip(flow.steps[repeat.start :], self._columns(repeat), strict=False):
+            made.append(_copied(node, body, [operand(column) for column in columns]))
+        results = [(viewed(made[self._sources[one.root].step], one.views), _form(one)) for one in outputs.values()]
+        body.output([packed(node, form) for node, form in results])
+        for node in reversed(body.find_nodes(op="placeholder")):
+            next(iter(body.nodes)).prepend(node)
+        module, wanted, width = fx.GraphModule(nn.Module(), body), self._wanted[repeat], len(outputs)
+        rounds = [
+            _Round([column[i] for column in reads], slice(first + i * width, first + (i + 1) * width), [])
+            for i in range(repeat.rounds)
+        ]
+        returned = [
+            [*map(self._register, many)] if len(many) > 1 else self._register(many[0]) for many in wanted.values()
+        ]
+        places = [place for _, place in taken.values()]
+        loop = Loop(module, forms, lambda given: module.forward(*given), self._registers, places, rounds, returned)
+        self.loops.append(loop)
+        described = [
+            _stacked(_form(many[0]), len(many)) if len(many) > 1 else _form(many[0]) for many in wanted.values()
+        ]
+        found = self._sequel.add(loop, [node for node, _ in taken.values()], described)
+        for name, node, form in zip(wanted, found, described, strict=True):
+            (self._nodes if isinstance(name, fx.Node) else self._stacks)[name] = unpacked(node, form)
+
+
+def _stacked(form: Form, count: int) -> Form:
+    return form._replace(shape=(count, *form.shape), order=(0, *[dim + 1 for dim in form.order]))
+
+
+def rolled(graph: fx.Graph, call_outs: list[CallOut]) -> fx.Graph:
+    """Return a graph that gives the same with loops, which it appends to ``call_outs``.
+
+    The nodes that are marked as ``final`` stay as they are.
+    """
+    join_pieces(graph)
+    flow = Flow(graph)
+    stop = next((i for i, node in enumerate(flow.steps) if node.meta.get("final")), len(flow.steps) - 1)
+    repeats = repeats_in(flow, stop)
+    return _Roller(graph, flow, repeats, call_outs).graph if repeats else graph
