@@ -33,6 +33,7 @@ class History:
         happened: the stored entries at each position. Those past a run's end come from its next observations.
         own: the frame's entries at each step.
         group: where the agents of ``RESPAWN`` lie.
+        stays: the steps whose next observation is unknown, so that their own value stands in; or ``None``.
     """
 
     def __init__(self, frame: Frame, runs: Segments, inputs: Entries, memory: Sequence[Key], continues: bool) -> None:
@@ -52,8 +53,17 @@ class History:
             self.own[RESPAWN] = self.happened[RESPAWN] = respawn
         self._steps = torch.arange(runs.index.shape[1], device=runs.index.device).expand(runs.index.shape)
         self._landing: Tensor | None = None
-        if frame.is_next and continues:
-            self._extend()
+        self._moves_by_one = False
+        observed = [key for key in self.own if key != RESPAWN and key not in frame.written]
+        self.stays = self._unknown(observed) if frame.is_next and continues else None
+        if frame.is_next and continues and respawn is not None:
+            coming = self._respawns_next
+            self.own[RESPAWN] = (
+                coming if self.stays is None else torch.where(over(self.stays, respawn), respawn, coming)
+            )
+        if frame.is_next and continues and runs.starts is None:
+            is_plain = self.stays is None and self.step.timeline.spans is None
+            self._extend_by_one() if is_plain else self._extend(observed)
 
     def gather(self, value: Tensor, index: Tensor | None = None) -> Tensor:
         """Return a batch's entry along the runs, or at some places of the flattened batch."""
@@ -69,31 +79,39 @@ class History:
             marker = step.input(key)
             if isinstance(marker, Tensor) and (group or per_step(marker, step.ndim).ndim > step.ndim):
                 alone = self._real(marker)
-                alone[:, 0] &= ~over(runs.fresh, alone[:, 0])
+                alone[:, : runs.fresh.shape[1]] &= ~over(runs.fresh, alone)
                 # A stored next observation may be an agent's last, while the following step has its new start.
                 is_compact = not any(step.entries.has(one, True) for one in self.own if one not in self.frame.written)
                 later = step.input(key, True) if ahead and (is_compact or step.entries.has(key, True)) else None
                 self._respawns_next = torch.zeros_like(alone) if later is None else self._real(later)
-                return group, alone if alone.any() or self._respawns_next.any() else None
+                return group, alone if runs.starts is not None or alone.any() or self._respawns_next.any() else None
         return (), None
 
     def _real(self, marker: Tensor) -> Tensor:
         flag = self.gather(per_step(as_flag(marker), self.step.ndim))
         return flag & over(self.runs.valid, flag)
 
-    def _extend(self) -> None:
+    def _unknown(self, observed: Sequence[Key]) -> Tensor | None:
+        stand_ins = [self.step.inputs.stand_ins.get(key) for key in observed]
+        if not stand_ins or any(one is None for one in stand_ins) or self.step.timeline.spans is not None:
+            return None
+        return torch.stack([self.gather(one) for one in stand_ins if one is not None]).all(0)
+
+    def _extend_by_one(self) -> None:
+        """``_extend`` where each next observation lies one position on, which takes no search."""
+        self._moves_by_one = True
+        goes_on = self.runs.valid[:, 1:]
+        for key, own in self.own.items():
+            now = self.happened[key]
+            between = torch.where(over(goes_on, own), now[:, 1:], own[:, :-1])
+            self.happened[key] = torch.cat([now[:, :1], between, own[:, -1:]], 1)
+
+    def _extend(self, observed: Sequence[Key]) -> None:
         """Find where each next observation lies, and add the positions past each run's end."""
         step, runs, steps = self.step, self.runs, self._steps
-        observed = [key for key in self.own if key != RESPAWN and key not in self.frame.written]
         landing = steps + self._spans(observed)
-        stand_ins = [step.inputs.stand_ins.get(key) for key in observed]
-        if stand_ins and all(unknown is not None for unknown in stand_ins) and step.timeline.spans is None:
-            unknown = torch.stack([self.gather(one) for one in stand_ins if one is not None]).all(0)
-            landing = torch.where(unknown, steps, landing)  # The step's own value stands in.
+        landing = landing if self.stays is None else torch.where(self.stays, steps, landing)
         self._landing = landing = torch.where(runs.valid, landing, 0)
-        if RESPAWN in self.own:
-            stays = over(landing == steps, self.own[RESPAWN])
-            self.own[RESPAWN] = torch.where(stays, self.own[RESPAWN], self._respawns_next)
         self._length = runs.valid.sum(1, keepdim=True)
         # A trace must serve a batch whose longest run fills its row.
         last = steps.shape[1] if is_traced() and step.timeline.spans is None else int(landing.max())
@@ -145,6 +163,9 @@ class History:
         One round serves all, unless steps that land together differ, as in the action that each of them drew.
         """
         pending = self.runs.valid
+        if self._moves_by_one:
+            yield {key: torch.cat([self.happened[key][:, :1], own], 1) for key, own in self.own.items()}, pending
+            return
         if self._landing is None:
             yield self.own, pending
             return
@@ -163,8 +184,8 @@ class History:
     def at_steps(self, outputs: Entries, start: int) -> Entries:
         """Return for each step its position's outputs, which begin at position ``start``."""
         if self._landing is None and not start:
-            return outputs
-        places = ((self._steps if self._landing is None else self._landing) - start).clamp_min(0)
+            return {key: x[:, 1:] for key, x in outputs.items()} if self._moves_by_one else outputs
+        places = ((self._steps + self._moves_by_one if self._landing is None else self._landing) - start).clamp_min(0)
         return {key: self._at(value, places) for key, value in outputs.items()}
 
     def unseen(self, actions_matter: bool) -> Tensor | None:

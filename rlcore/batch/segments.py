@@ -20,10 +20,12 @@ class Segments:
     Attributes:
         index: each position's place in the flattened batch.
         valid: false on the padding.
-        fresh: whether each run begins an episode, and so starts from a zero state.
+        fresh: whether each run's first position begins an episode, and so starts from a zero state.
         warm: how many leading steps are burn-in.
         whole: whether the runs are simply the rows of the batch.
         in_rows: whether they are that apart from their padding.
+        starts: if there is one, a row holds several runs, and this flags their first positions. ``fresh`` is then
+            about each position, and ``warming`` flags the burn-in.
         first_states, marks: what was laid out for one network, and serves the next.
     """
 
@@ -33,6 +35,8 @@ class Segments:
     warm: int
     whole: bool = False
     in_rows: bool = False
+    starts: Tensor | None = None
+    warming: Tensor | None = None
     first_states: dict[Key, Tensor] = field(default_factory=dict)
     marks: dict[tuple[Key, int], Tensor] = field(default_factory=dict)
 
@@ -50,7 +54,7 @@ def split(
         live.ndim == 2 and timeline.dim == 1 and padding != "one run" and (padding == "some" or timeline.real is None)
     )
     if in_rows and not start[:, 1:].any() and (not burn_in or live[:, burn_in:].any()):
-        yield Segments(place, live, fresh[:, 0], burn_in, whole=True, in_rows=True)
+        yield Segments(place, live, fresh[:, :1], burn_in, whole=True, in_rows=True)
         return
     warming = timeline.burn_in(burn_in) & live if burn_in else torch.zeros_like(live)
     place, live, start, fresh, warming = (
@@ -61,7 +65,7 @@ def split(
     lengths, warm = (torch.bincount(run[flag], minlength=len(first)) for flag in (live, warming))
     counted = lengths > warm
     if not counted.any():  # Nothing counts, but the outputs' shapes are still needed.
-        yield Segments(place[:1, None], torch.ones_like(live[:1, None]), fresh[:1], 0)
+        yield Segments(place[:1, None], torch.ones_like(live[:1, None]), fresh[:1, None], 0)
         return
     first, lengths, warm = first[counted], lengths[counted], warm[counted]
     kind = first if padding == "one run" else lengths * (int(warm.max()) + 1) + warm
@@ -73,4 +77,25 @@ def split(
         length = lengths[chosen, None]
         offset = torch.arange(int(length.max()), device=live.device)
         index = place[first[chosen, None] + torch.minimum(offset, length - 1)]
-        yield Segments(index, offset < length, fresh[first[chosen]], int(warm[chosen][0]))
+        yield Segments(index, offset < length, fresh[first[chosen], None], int(warm[chosen][0]))
+
+
+def is_regular(timeline: Timeline, start: Tensor) -> bool:
+    """Say whether runs start only where a row does, or in a flat batch at equal distances."""
+    if start.ndim > 1:
+        return not start.movedim(timeline.dim, 0)[1:].any()
+    places = torch.arange(len(start), device=start.device)
+    return torch.equal(start, places % max(len(start) // max(int(start.sum()), 1), 1) == 0)
+
+
+def as_rows(timeline: Timeline, start: Tensor, fresh: Tensor, burn_in: int) -> Segments:
+    """Return the batch's rows as they are, with flags for where the runs in them start."""
+
+    def rows(x: Tensor) -> Tensor:
+        return x.movedim(timeline.dim, -1).reshape(-1, x.shape[timeline.dim])
+
+    live = torch.ones_like(start) if timeline.real is None else timeline.real
+    place = torch.arange(live.numel(), device=live.device).view(live.shape)
+    warming = rows(timeline.burn_in(burn_in)) if burn_in else None
+    whole = live.ndim == 2 and timeline.dim == 1
+    return Segments(rows(place), rows(live), rows(fresh & start), 0, whole, True, rows(start), warming)

@@ -311,6 +311,8 @@ class Timeline:
         if self.spans is not None:
             return doubtful & (unproven | (self.spans > 1))
         contradicted = self.jumps & self.shuffled
+        if is_readable(unproven) and not ((doubtful | unproven) & self._inside).any():  # States are large.
+            return self.entries.never()
         for key in states:
             same, ahead = self.chained([key]), self.entries.dense(key, ahead=True)
             if same is not None and ahead is not None:

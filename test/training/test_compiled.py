@@ -108,17 +108,6 @@ def test_sequences_of_a_fixed_shape_compile(form, name):
     assert twins.counts["graphs"] == 1 and twins.counts["compiled"] >= 8, twins.counts
 
 
-@with_traces
-def test_uneven_episodes_are_eager_and_it_says_so_once():
-    def batch():
-        data = zoo.episodes(4, 8, discrete=True)
-        return data.set(("next", "done"), data["next", "done"] | (torch.rand(4, 8, 1) < 0.3))
-
-    twins = Twins(lambda: recurrent("dqn"))
-    (said,) = twins.run(batch, steps=16)
-    assert "eagerly" in said and "whole padded episodes" in said and twins.counts["graphs"] == 0
-
-
 def cloning(function, **parts):
     network = zoo.Net(function, layer=nn.Linear(3, 2), **parts)
     return objectives.BCLoss(TensorDictModule(network, ["observation"], ["action"]))

@@ -22,11 +22,12 @@ from rlcore.batch.errors import show
 from rlcore.batch.history import RESPAWN, Entries, History
 from rlcore.batch.inputs import over
 from rlcore.batch.keys import Key, is_under, join, parts
-from rlcore.batch.segments import Segments, split
+from rlcore.batch.segments import Segments, as_rows, is_regular, split
 from rlcore.batch.timeline import equal
 from rlcore.batch.transitions import Frame, Transitions
 from rlcore.functional.host import is_traced, note_one_off
 from rlcore.functional.shapes import InputError, any_to
+from rlcore.internals import Dropout, unobserved
 from rlcore.networks.call import Call
 from rlcore.networks.calling import marker_keys, next_states, reads, state_keys
 from rlcore.networks.known import MEMORIES
@@ -34,6 +35,7 @@ from rlcore.networks.sequences.batch_stats import with_joint_statistics
 from rlcore.networks.sequences.branches import off_history
 from rlcore.networks.sequences.memory import Behaviour
 from rlcore.networks.sequences.sequence_call import Work
+from rlcore.networks.sequences.stepping import Stepper, choose
 from rlcore.networks.side_effects import same_noise
 
 _REFUSAL = contextvars.ContextVar[Callable[[str], str] | None]("rlcore_memory_refusal", default=None)
@@ -51,10 +53,6 @@ def _length(entries: Entries) -> int:
 
 def _chain(pieces: list[Entries]) -> Entries:
     return {key: torch.cat([piece[key] for piece in pieces], 1) for key in pieces[0]}
-
-
-def _choose(where: Tensor, chosen: Entries, others: Entries) -> Entries:
-    return {key: torch.where(over(where, value), value, others[key]) for key, value in chosen.items()}
 
 
 def _with_real_padding(runs: Segments, has_padding: bool) -> Segments:
@@ -106,21 +104,50 @@ class _Unroller:
         states, markers = state_keys(self._whole), marker_keys(self._whole)
         observed = [key for key in reads(self._whole) if key not in states + markers and key not in self.frame.written]
         observed = [leaf for key in observed for leaf in _stored_leaves(step, key)]
-        name = f"runs {observed, markers, states, padding, behaviour.ignores_order}"
+        may_reset = is_traced() and padding == "some" and self._can_reset_by_masks()
+        name = f"runs {observed, markers, states, padding, behaviour.ignores_order, may_reset}"
         if name not in step.cache:
             start, fresh = timeline.runs([*observed, *markers], states)
             if behaviour.ignores_order:
                 real = timeline.real if timeline.real is not None else ~step.entries.never()
                 start = real & timeline.preceding(~real, True)
-            groups = split(timeline, start, fresh, step.burn_in, padding)
+            with unobserved():  # Masks serve every batch, so a graph need not check that this one needed them.
+                resets = may_reset and not is_regular(timeline, start)
+            if (
+                resets
+                and step.burn_in
+                and (self._terms.withheld or not all(_stored_leaves(step, key) for key in states))
+            ):
+                # A first state that the module learns would get zeros as its gradient where it should get none.
+                resets = bool((start & ~timeline.burn_in(step.burn_in)).any())
+            groups = (
+                [as_rows(timeline, start, fresh, step.burn_in)]
+                if resets
+                else split(timeline, start, fresh, step.burn_in, padding)
+            )
             step.cache[name] = [_with_real_padding(one, timeline.real is not None or not one.whole) for one in groups]
         runs: list[Segments] = step.cache[name]
         return runs
+
+    def _can_reset_by_masks(self) -> bool:
+        """Say whether ``Stepper.with_resets`` gives what the runs give. Its noise would fall on other steps."""
+        rates = [
+            one.p if isinstance(one, Dropout) else one.dropout
+            for one in self._whole.modules()
+            if one.training and isinstance(one, Dropout | nn.RNNBase)
+        ]
+        return bool(self.states) and self.step.timeline.spans is None and not any(rates)
+
+    def _stepper(self) -> Stepper:
+        run = partial(self._work, self._terms)
+        return Stepper(run, self.step, self.behaviour.arrangement, self.states, self.markers, self.group)
 
     def __call__(self, call: Call, work: Work) -> Entries:
         self._terms = call
         self._work = work
         step, groups = self.step, self._runs()
+        if groups[0].starts is not None:
+            return self._with_resets(groups[0])
         if groups[0].in_rows and not groups[0].warm:
             return self._unroll(groups[0])
         source = torch.zeros(step.batch_size.numel(), dtype=torch.long)
@@ -137,6 +164,25 @@ class _Unroller:
         joined = {key: torch.cat([piece[key] for piece in pieces]) for key in pieces[0]}
         return {key: value[source].unflatten(0, step.batch_size) for key, value in joined.items()}
 
+    def _with_resets(self, rows: Segments) -> Entries:
+        history = History(self.frame, rows, self.inputs, self.states + self.markers, self.continues)
+        self.group = history.group
+        firsts = self._first_state(history, rows.index.shape[1])
+        is_complete = all(any(is_under(key, one) for key in firsts) for one in self.states)
+        branches = self.frame.is_next or any(
+            history.happened[key] is not history.own[key] for key in self._kept(history.own)
+        )
+        outputs = self._stepper().with_resets(
+            history, self._marks(rows, rows.index.shape[1]), firsts, is_complete, branches
+        )
+        dim, size = self.step.timeline.dim, self.step.batch_size
+        moved = (*size[:dim], *size[dim + 1 :], size[dim])
+        return {
+            key: x.reshape(*moved, *x.shape[2:]).movedim(len(size) - 1, dim)
+            for key, x in outputs.items()
+            if parts(key)[0] != "next"
+        }
+
     def _unroll(self, runs: Segments) -> Entries:
         """Return the outputs at each step after the burn-in."""
         history = History(self.frame, runs, self.inputs, self.states + self.markers, self.continues)
@@ -149,38 +195,31 @@ class _Unroller:
         start = skip if self.states else 0
         if start:
             with torch.no_grad():
-                warming = _cut(happened, 0, start)
-                state = self._state_after(self._evaluate(warming, warming, state))
+                state = self._warmed(_cut(happened, 0, start), state)
         result: Entries = {}
         for branch, served in history.branches():
             outputs = self._evaluate(_cut(happened, start), _cut({**branch, **marks}, start), state)
             outputs = {key: value for key, value in outputs.items() if parts(key)[0] != "next"}
             picked = _cut(history.at_steps(outputs, start), skip)
-            result = _choose(served[:, skip:], picked, result) if result else picked
+            result = choose(served[:, skip:], picked, result) if result else picked
         unseen = history.unseen(self.branched)
         if unseen is None or not unseen.any():
             return result
-        return _choose(unseen[:, skip:], _cut(self._from_next_state(history, marks), skip), result)
+        return choose(unseen[:, skip:], _cut(self._from_next_state(history, marks), skip), result)
 
-    def _first_state(self, history: History) -> Entries:
-        """Return the stored state at each run's first position, which is zero where that begins an episode."""
+    def _first_state(self, history: History, steps: int = 1) -> Entries:
+        """Return the stored state at each run's first ``steps``, which is zero where an episode begins."""
         runs, state = history.runs, {}
         for key in [leaf for one in self.states for leaf in _stored_leaves(self.step, one)]:
-            stored = self.step.input(key)
-            if any(is_under(key, one) for one in self._terms.withheld):
-                state.update(self._blank_state(key, history))
-            else:
-                if key not in runs.first_states:
-                    first = (stored[:, :1] if runs.whole else history.gather(stored, runs.index[:, :1])).detach()
-                    runs.first_states[key] = first.masked_fill(over(runs.fresh, first), 0)
-                state[key] = runs.first_states[key]
+            is_withheld = any(is_under(key, one) for one in self._terms.withheld)
+            if is_withheld and any(isinstance(one, MEMORIES) and key in one.in_keys for one in self._whole.modules()):
+                continue  # torchrl's modules make their own zeros, of their own size.
+            if key not in runs.first_states:
+                stored = self.step.input(key)
+                first = (stored[:, :steps] if runs.whole else history.gather(stored, runs.index[:, :steps])).detach()
+                runs.first_states[key] = first.masked_fill(over(runs.fresh, first), 0)
+            state[key] = torch.zeros_like(runs.first_states[key]) if is_withheld else runs.first_states[key]
         return state
-
-    def _blank_state(self, key: Key, history: History) -> Entries:
-        """Return zeros in place of another module's memory. torchrl's modules make their own, of their own size."""
-        if any(isinstance(layer, MEMORIES) and key in layer.in_keys for layer in self._whole.modules()):
-            return {}
-        return {key: torch.zeros_like(history.gather(self.step.input(key), history.runs.index[:, :1]))}
 
     def _marks(self, runs: Segments, length: int) -> Entries:
         """Return the module's ``is_init`` entries: true at the first position of a run that begins an episode."""
@@ -190,7 +229,7 @@ class _Unroller:
                 stored = self.step.lookup(key)
                 trailing = (1,) if stored is None else stored.shape[self.step.ndim :]
                 mark = runs.marks[key, length] = runs.valid.new_zeros(len(runs.fresh), length, *trailing)
-                mark[:, 0] = over(runs.fresh, mark[:, 0])
+                mark[:, : runs.fresh.shape[1]] = over(runs.fresh, mark)
             marks[key] = runs.marks[key, length]
         return marks
 
@@ -214,28 +253,37 @@ class _Unroller:
         outputs = self._pass(entries, state)
         return {key: value[:, 0].unflatten(0, runs.shape) for key, value in outputs.items() if parts(key)[0] != "next"}
 
-    def _evaluate(self, history: Entries, branch: Entries, state: Entries) -> Entries:
-        length, remembered = _length(branch), self.behaviour.remembered
-        if length == 1:
-            return self._pass(branch, state)
-        # What differs may join after the memory, as an action often does.
-        kept = [
+    def _kept(self, entries: Entries) -> list[Key]:
+        """Return the keys that reach the memory. Others may join after it, as an action often does."""
+        remembered = self.behaviour.remembered
+        return [
             key
-            for key in branch
+            for key in entries
             if remembered is None or key == RESPAWN or any(is_under(key, one) for one in remembered)
         ]
-        branches = not all(history[key] is branch[key] or equal(history[key], branch[key], 0) for key in kept)
-        self.branched = self.branched or branches
+
+    def _needs_steps(self, history: Entries) -> bool:
         respawns = bool(self.states) and RESPAWN in history and bool(history[RESPAWN][:, 1:].any())
-        if not (branches or respawns or self.behaviour.one_step):
+        return respawns or self.behaviour.one_step
+
+    def _warmed(self, history: Entries, state: Entries) -> Entries:
+        """Return the state after some steps."""
+        if self._needs_steps(history):
+            return self._stepper().through(None, history, state)[1]
+        return {key: x[:, -1:] for key, x in next_states(self._pass(history, state), self.states).items()}
+
+    def _evaluate(self, history: Entries, branch: Entries, state: Entries) -> Entries:
+        if _length(branch) == 1:
+            return self._pass(branch, state)
+        branches = not all(
+            history[key] is branch[key] or equal(history[key], branch[key], 0) for key in self._kept(branch)
+        )
+        self.branched = self.branched or branches
+        if not (branches or self._needs_steps(history)):
             return self._pass(branch, state)
         if not self.states:
             return self._off_history(history, branch)
-        pieces = []
-        for t in range(length):
-            pieces.append(self._pass(_cut(branch, t, t + 1), state))
-            state = self._state_after(self._pass(_cut(history, t, t + 1), state) if branches else pieces[-1])
-        return _chain(pieces)
+        return self._stepper().through(history if branches else None, branch, state)[0]
 
     def _off_history(self, history: Entries, branch: Entries) -> Entries:
         """Evaluate each step of the branch after the history's steps before it, for a module with no state."""
@@ -251,9 +299,6 @@ class _Unroller:
         return _chain(
             [_cut(self._pass(_chain([_cut(history, 0, t), _cut(branch, t, t + 1)]), {}), t) for t in range(length)]
         )
-
-    def _state_after(self, outputs: Entries) -> Entries:
-        return {key: x[:, -1:] for key, x in next_states(outputs, self.states).items()}
 
     def _for_agents(self, respawn: Tensor, key: Key, value: Tensor) -> bool:
         return self.step.layout.for_agents(respawn, self.group, key, value)
