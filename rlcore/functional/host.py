@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import math
-from collections.abc import Callable, Iterator
-from typing import cast
+from collections.abc import Callable, Iterator, Sequence
+from typing import Protocol, TypeAlias, cast
 
 import torch
 from torch import Tensor
@@ -14,8 +14,22 @@ from torch import Tensor
 from rlcore.functional.shapes import InputError
 from rlcore.internals import assert_on_device, count_dispatch_modes, is_under_functorch
 
+# It changes none of the tensors that it is given, and keeps none. Those that it returns are new.
+CallOut: TypeAlias = Callable[[Sequence[Tensor]], Sequence[Tensor]]
+
+
+class Recorder(Protocol):
+    """What notes the operators of one call for later batches."""
+
+    def call_off(self) -> None:
+        """Drop this recording."""
+
+    def call_out(self, function: CallOut, given: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Return the function's results, and note the call in place of its operators."""
+
+
 _MAY_WAIT = contextvars.ContextVar("rlcore_may_wait", default=False)
-_RECORDING = contextvars.ContextVar[Callable[[], None] | None]("rlcore_recording", default=None)
+_RECORDING = contextvars.ContextVar[Recorder | None]("rlcore_recording", default=None)
 
 
 @contextlib.contextmanager
@@ -29,9 +43,9 @@ def waiting_for_devices() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def recording(on_one_off: Callable[[], None]) -> Iterator[None]:
-    """Say that the operators within the block are recorded for later batches, and how to call that off."""
-    token = _RECORDING.set(on_one_off)
+def recording(recorder: Recorder) -> Iterator[None]:
+    """Say that the operators within the block are recorded for later batches."""
+    token = _RECORDING.set(recorder)
     try:
         yield
     finally:
@@ -45,9 +59,19 @@ def is_traced() -> bool:
 
 def note_one_off() -> None:
     """Say that what follows is done only once, as a probe is, and must not be recorded."""
-    call_off = _RECORDING.get()
-    if call_off is not None:
-        call_off()
+    if (recorder := _RECORDING.get()) is not None:
+        recorder.call_off()
+
+
+def is_recorded() -> bool:
+    """``is_traced``, by a recorder. Unlike a compiler it has the real values, so a call may test something on them."""
+    return not torch.compiler.is_compiling() and _RECORDING.get() is not None
+
+
+def outside_the_graph(function: CallOut, *given: Tensor) -> Sequence[Tensor]:
+    """Return the function's results. A recorded graph calls it anew, so only their shapes must stay the same."""
+    recorder = _RECORDING.get()
+    return function(given) if recorder is None else recorder.call_out(function, given)
 
 
 def is_readable(x: Tensor) -> bool:

@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, Sequence
 from typing import Protocol, cast
 
 import torch
 from torch import Tensor, nn
 
+from rlcore.functional.host import is_recorded, outside_the_graph
 from rlcore.functional.reduction import Reducer
 from rlcore.functional.shapes import InputError
+from rlcore.internals import buffers_of, parameters_of, unobserved
 from rlcore.versions import NORMALIZER_SCALE
+
+_MACHINERY = frozenset(vars(nn.Module()))
+_PLAIN = (Tensor, int, float, str, tuple, torch.device, torch.dtype, type(None))
 
 
 class _ValueNorm(Protocol):
@@ -45,16 +51,20 @@ def scaled(x: Tensor, normalizer: nn.Module) -> Tensor:
 def update_normalizer(normalizer: nn.Module, values: Tensor, steps: Reducer) -> None:
     """Update the running statistics from the live elements of ``values``, on every rank."""
     shape = tuple(getattr(normalizer, "shape", (1,)))
-    update = cast(_ValueNorm, normalizer).update
     rows = values.detach().reshape(-1, *shape)
     if steps.mask is None and not steps.distributed:
-        update(rows)
+        cast(_ValueNorm, normalizer).update(rows)
         return
     live = steps.live(values).reshape(rows.shape)
     if steps.distributed:
         rows, flags = steps.gather(torch.stack([rows, live.to(rows.dtype)], -1)).unbind(-1)
         live = flags > 0
-    used = live.flatten(1).any(1)
+    if not (is_recorded() and _update_outside_the_graph(normalizer, rows, live)):
+        _update_from_live(normalizer, rows, live)
+
+
+def _update_from_live(normalizer: nn.Module, rows: Tensor, live: Tensor) -> None:
+    update, used = cast(_ValueNorm, normalizer).update, live.flatten(1).any(1)
     rows, live = rows[used], live[used]
     if rows.shape[1:].numel() > 1:
         # Each agent has its own statistics. A dead one's places are filled so that its mean and spread stay.
@@ -70,3 +80,45 @@ def update_normalizer(normalizer: nn.Module, values: Tensor, steps: Reducer) -> 
     update(rows)
     for buffer, old in zip(normalizer.buffers(), before, strict=True):
         buffer.copy_(torch.where(used.any(), buffer, old))
+
+
+def _contents(normalizer: nn.Module) -> dict[tuple[int, str], object]:
+    """Return the parameters, buffers and attributes of all its parts, by the part's number and their name."""
+    return {
+        (number, name): value
+        for number, part in enumerate(normalizer.modules())
+        for name, value in {**vars(part), **parameters_of(part), **buffers_of(part)}.items()
+        if name not in _MACHINERY
+    }
+
+
+def _update_outside_the_graph(normalizer: nn.Module, rows: Tensor, live: Tensor) -> bool:
+    """Have a graph call ``update`` on a copy, since the number of rows varies. That needs all state in tensors."""
+    with unobserved():
+        twin = copy.deepcopy(normalizer)
+        before = _contents(twin)
+        if not (live.any() and all(isinstance(value, _PLAIN) for value in before.values())):
+            return False
+        _update_from_live(twin, rows, live)
+        after, names = _contents(twin), [name for name, value in before.items() if isinstance(value, Tensor)]
+        if _described(after) != _described(before):
+            return False
+
+    def updated(given: Sequence[Tensor]) -> list[Tensor]:
+        for x, values in zip(_tensors(twin), given[2:], strict=True):
+            x.copy_(values)
+        _update_from_live(twin, given[0], given[1])
+        return [x.clone() for x in _tensors(twin)]
+
+    own, parts = _tensors(normalizer), list(normalizer.modules())
+    for (number, name), x, new in zip(names, own, outside_the_graph(updated, rows, live, *own), strict=True):
+        x.copy_(new) if after[number, name] is before[number, name] else setattr(parts[number], name, new)
+    return True
+
+
+def _tensors(normalizer: nn.Module) -> list[Tensor]:
+    return [value for value in _contents(normalizer).values() if isinstance(value, Tensor)]
+
+
+def _described(contents: dict[tuple[int, str], object]) -> list[object]:
+    return [(name, (type(x), x.shape, x.dtype) if isinstance(x, Tensor) else x) for name, x in contents.items()]

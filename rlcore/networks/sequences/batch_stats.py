@@ -14,9 +14,11 @@ from torch import Tensor, nn
 from rlcore.batch.history import Entries
 from rlcore.batch.keys import Key
 from rlcore.batch.transitions import Transitions
+from rlcore.functional.host import is_recorded
 from rlcore.networks.call import Call
 from rlcore.networks.known import BATCH_NORMS, has_batch_norm
 from rlcore.networks.scope import Scope
+from rlcore.networks.sequences.masked_norms import with_masked_norms
 from rlcore.networks.sequences.sequence_call import Arrangement, Run, Work
 from rlcore.networks.side_effects import noise_now
 
@@ -42,18 +44,24 @@ def on_real_rows(call: Call, values: dict[Key, Any], size: torch.Size, work: Wor
     assert step.masks.real is not None
     real = step.masks.real.flatten()
     real = real.repeat(size.numel() // len(real))
+
+    def on_rows(terms: Call, rows: Tensor) -> Entries:
+        few = torch.Size([1] * (step.ndim - 1) + [len(rows)])
+        scope = Scope(
+            {key: x.flatten(0, step.ndim - 1)[rows].unflatten(0, few) for key, x in values.items()}, few, step
+        )
+        work(terms, scope)
+        return {key: x.flatten(0, step.ndim - 1) for key, x in scope.written.items() if isinstance(x, Tensor)}
+
+    if is_recorded() and (masked := with_masked_norms(call, on_rows, real)) is not None:
+        return {key: x.unflatten(0, size) for key, x in masked.items()}
     rows = real.nonzero().squeeze(1)
     if len(rows) < 2:  # No statistic can be taken of these, so the stored ones serve and stay as they are.
         assert call.network is not None
         work(call.but(evaluates=frozenset(map(id, call.network.modules()))), scope := Scope(values, size, step))
         return scope.written
-    few = torch.Size([1] * (step.ndim - 1) + [len(rows)])
-    picked = {key: x.flatten(0, step.ndim - 1)[rows] for key, x in values.items()}
-    scope = Scope({key: x.unflatten(0, few) for key, x in picked.items()}, few, step)
-    work(call, scope)
     source = (real.cumsum(0) - 1).clamp_min(0)
-    written = {key: x for key, x in scope.written.items() if isinstance(x, Tensor)}
-    return {key: x.flatten(0, step.ndim - 1)[source].unflatten(0, size) for key, x in written.items()}
+    return {key: x[source].unflatten(0, size) for key, x in on_rows(call, rows).items()}
 
 
 def on_single_steps(

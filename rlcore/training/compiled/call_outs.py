@@ -5,17 +5,15 @@ from __future__ import annotations
 import contextvars
 import functools
 import operator
-from collections.abc import Callable, Sequence
-from typing import TypeAlias, cast
+from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import Tensor, fx
 from torch._ops import OpOverload
 
+from rlcore.functional.host import CallOut
 from rlcore.training.compiled.forms import Form
-
-# It changes none of the tensors that it is given, and keeps none. Those that it returns are new and contiguous.
-CallOut: TypeAlias = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
 
 class Running:
@@ -40,7 +38,8 @@ _RUNNING = contextvars.ContextVar[Running]("rlcore_call_outs")
 def _call(given: list[Tensor], after: Tensor | None, number: int, results: str) -> tuple[Tensor, ...]:
     running = _RUNNING.get()
     try:
-        return *[torch.empty(1, dtype=torch.uint8, device="cpu") for _ in range(2)], *running.call_outs[number](given)
+        tokens = [torch.empty(1, dtype=torch.uint8, device="cpu") for _ in range(2)]
+        return *tokens, *[x.contiguous() for x in running.call_outs[number](given)]
     except BaseException as error:
         running.error = error
         raise

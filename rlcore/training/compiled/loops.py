@@ -15,7 +15,8 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor, fx, nn
 
-from rlcore.training.compiled.call_outs import CallOut, Sequel
+from rlcore.functional.host import CallOut
+from rlcore.training.compiled.call_outs import Sequel
 from rlcore.training.compiled.forms import Flow, Form, Operand, form_at, packed, unpacked, viewed
 from rlcore.training.compiled.inductor import Body
 from rlcore.training.compiled.pieces import join_pieces

@@ -17,8 +17,9 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from rlcore.functional.host import recording
-from rlcore.training.compiled.call_outs import CallOut
+from rlcore.functional.host import CallOut, recording
+from rlcore.internals import unobserved
+from rlcore.training.compiled.call_outs import Sequel
 from rlcore.training.compiled.forms import form_of
 from rlcore.training.compiled.host_reads import HostReads
 from rlcore.training.compiled.loops import rolled
@@ -179,6 +180,7 @@ class Recorder(TorchDispatchMode):
         self._raw = WeakTensorKeyDictionary()  # What was laid over a storage, and its views.
         self._known: dict[int, _Known] = {}
         self._call_outs: list[CallOut] = []
+        self._sequel = Sequel(self._graph, self._call_outs)
         self._is_past_gradients = False
         self._keeps_shapes = True
         self._inputs: list[tuple[fx.Node, Tensor]] = []
@@ -193,7 +195,7 @@ class Recorder(TorchDispatchMode):
         """Record the block. A compiled part of it runs as plain operators, or they would be missed."""
         with (
             torch.compiler.set_stance("force_eager"),
-            recording(self._call_off),
+            recording(self),
             HostReads(self.assume_unchanged, self.give_up, self.is_stored),
             self,
         ):
@@ -205,8 +207,18 @@ class Recorder(TorchDispatchMode):
             if not all(map(torch.equal, self._noise_state, _noise_state())):
                 self.give_up("it sets the state of torch's random numbers, as a checkpoint around dropout does")
 
-    def _call_off(self) -> None:
+    def call_off(self) -> None:
+        """Drop this recording, and leave it to a later run."""
         self.is_one_off = True
+
+    def call_out(self, function: CallOut, given: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Return the function's results, and note the call in place of its operators."""
+        with unobserved():
+            results = [x.contiguous() for x in function(given)]
+            nodes = self._sequel.add(function, self._as_argument(given), [*map(form_of, results)])
+            for tensor, node in zip(results, nodes, strict=True):
+                self._note(tensor, node)
+        return results
 
     def give_up(self, reason: str) -> None:
         """Let the run go on unrecorded."""

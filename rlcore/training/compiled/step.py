@@ -41,8 +41,9 @@ _MOST_VARIANTS = 3  # graphs for one kind of batch, which assume different value
 _PATIENCE = 8  # how often in a row a graph may be of no use before that is given up
 _REST = 32  # how many eager steps then pass with no look at the loss
 _UNEVEN = (
-    "values steer Python or decide shapes, and differ from batch to batch. A memory with no state keys or with "
-    "dropout needs whole padded episodes or slices of one length"
+    "values steer Python or decide shapes, and differ from batch to batch. A memory with no state keys, or with "
+    "dropout, needs whole padded episodes or slices of one length. A statistic over the batch, other than a plain "
+    "BatchNorm's, needs batches with no padding"
 )
 _HIDDEN = "Some code computes outside torch's operators, or reads a setting that cannot be watched"
 _LOGGER = logging.getLogger("rlcore")
