@@ -207,3 +207,9 @@ def selects_outputs(sequence: nn.Module) -> bool:
 def listed_legal_actions(distribution: Distribution) -> Tensor | None:
     """Return the indices that a ``MaskedCategorical`` was given in place of a mask."""
     return cast(Tensor, vars(distribution)["_mask"]) if getattr(distribution, "_sparse_mask", False) else None
+
+
+def gives_rows_as_stored(buffer: Any) -> bool:
+    """Say whether a replay buffer has no transform, no prefetching and no ``collate_fn`` of the user's."""
+    is_stock = getattr(buffer._collate_fn, "__module__", "").startswith("torchrl.")
+    return is_stock and not (buffer._prefetch or len(buffer._transform or ()))

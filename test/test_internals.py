@@ -14,7 +14,7 @@ from torch import nn
 from torch.autograd import forward_ad
 from torch.nn.utils import parametrizations, parametrize
 from torchrl import modules as rl
-from torchrl.data import Bounded
+from torchrl.data import Bounded, LazyTensorStorage, ReplayBuffer, TensorDictReplayBuffer
 
 import rlcore
 from rlcore import internals as I
@@ -175,6 +175,15 @@ def test_listed_legal_actions():
     logits = torch.zeros(3)
     assert I.listed_legal_actions(rl.MaskedCategorical(logits, indices=torch.tensor([0, 2]))).tolist() == [0, 2]
     assert I.listed_legal_actions(rl.MaskedCategorical(logits, mask=logits == 0)) is None
+
+
+def test_gives_rows_as_stored():
+    def buffer(**options):
+        return TensorDictReplayBuffer(storage=LazyTensorStorage(4), batch_size=2, **options)
+
+    assert I.gives_rows_as_stored(buffer()) and I.gives_rows_as_stored(ReplayBuffer(storage=LazyTensorStorage(4)))
+    others = [{"prefetch": 1}, {"collate_fn": lambda x: x}, {"transform": lambda x: x}]
+    assert not any(I.gives_rows_as_stored(buffer(**options)) for options in others)
 
 
 def test_every_name_has_a_test():

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torchrl.data import ReplayBuffer
 
 from rlcore.batch.errors import nearest
 from rlcore.core.forwarded import Forwarded
@@ -25,8 +26,10 @@ from rlcore.training import checkpoint, minibatches, rounds
 from rlcore.training.files import StrPath
 from rlcore.training.first_step import UnstartedTargets
 from rlcore.training.gradients import Limits, limits_by_name
+from rlcore.training.replay import replay
+from rlcore.training.rows import Rows
 from rlcore.training.trained import DEFAULT_LR, ByName, TrainedParameters
-from rlcore.training.update import NonFiniteGradientError, Update
+from rlcore.training.update import NonFiniteGradientError, Outcome, Update
 from rlcore.versions import COMPILED_STEP
 
 if TYPE_CHECKING:
@@ -241,18 +244,26 @@ class Learner:
     def _present_updaters(self) -> list[object]:
         return [one.updater for one in self._network_sets]
 
-    def _train(self, train: Callable[[TensorDictBase], Outputs], batch: TensorDictBase) -> TensorDict:
+    def _catch_up(self) -> None:
         self._unstarted.catch_up()
         if self._present_updaters() != self._updaters:  # One was made for the loss since.
             self.target_updater = _find_updater(self.loss)
             self._updaters = self._present_updaters()
+
+    def _train(self, train: Callable[[TensorDictBase], Outputs], batch: TensorDictBase) -> TensorDict:
+        self._catch_up()
         return of_scalars(rounds.run_round(self._update, train, batch) if self._takes_turns else train(batch))
 
     def _step(self, batch: TensorDictBase) -> Outputs:
-        metrics, handed_on = (self._compiled or self._update).run(batch)
-        if handed_on is not self.handed_on:  # An assignment is checked, which takes time.
-            self.handed_on = handed_on
-        return metrics
+        return self._noted((self._compiled or self._update).run(batch))
+
+    def _step_each(self, parts: Sequence[Rows]) -> Iterator[Outputs]:
+        return map(self._noted, (self._compiled or self._update).run_each(parts))
+
+    def _noted(self, outcome: Outcome) -> Outputs:
+        if outcome.handed_on is not self.handed_on:  # An assignment is checked, which takes time.
+            self.handed_on = outcome.handed_on
+        return outcome.metrics
 
     def fit(
         self,
@@ -282,7 +293,35 @@ class Learner:
             minibatch_size: the rows of a minibatch, by default all. An epoch's last one may have fewer.
             max_kl: stop after the first update whose ``kl_approx`` is above this.
         """
-        return self._train(lambda x: minibatches.fit(self.loss, self._step, x, epochs, minibatch_size, max_kl), batch)
+        return self._train(
+            lambda x: minibatches.fit(self.loss, self._step_each, x, epochs, minibatch_size, max_kl), batch
+        )
+
+    def replay(self, buffer: ReplayBuffer, updates: int, *, batch_size: int | None = None) -> TensorDict:
+        """Do several updates, each on a new sample of a buffer, and return what ``fit`` returns.
+
+        It is a loop of ``step`` that takes less time. Samples go to the loss's device, and a prioritised buffer gets
+        each update's priorities before the next sample is drawn.
+
+        >>> from torchrl.data import LazyTensorStorage, ReplayBuffer
+        >>> from rlcore import toy
+        >>> from rlcore.objectives import DQNLoss
+        >>> buffer = ReplayBuffer(storage=LazyTensorStorage(100), batch_size=4)
+        >>> _ = buffer.extend(toy.batch(discrete=True))
+        >>> int(Learner(DQNLoss(toy.q_network())).replay(buffer, 10)["minibatches"])
+        10
+
+        Args:
+            buffer: one of torchrl's replay buffers, which holds TensorDicts.
+            updates: how many to do.
+            batch_size: the size of each sample, by default the buffer's.
+        """
+        if self._takes_turns:
+            raise ValueError("Learner.replay: HAPPO's agents take turns on one fresh batch. Call step or fit.")
+        self._catch_up()
+        self.loss.sync_networks()
+        device = self.loss.tensor_placement.device
+        return of_scalars(minibatches.summary(replay(self._step_each, buffer, updates, batch_size, device)))
 
     def save(self, path: StrPath, extra: Mapping[str, Any] | None = None) -> None:
         """Write loss, targets, optimisers, schedulers, updater, step count, random state and plain ``extra`` data.

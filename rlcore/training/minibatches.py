@@ -6,6 +6,7 @@ import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from typing import TypeAlias
 
 import torch
 from tensordict import TensorDictBase
@@ -18,10 +19,12 @@ from rlcore.core.terms import Outputs
 from rlcore.distributed import collectives
 from rlcore.functional.shapes import InputError
 from rlcore.networks.sequences.recurrent import refusing_memory
-from rlcore.networks.tensordicts import put_together, take_apart
 from rlcore.objectives.common import LossModule
 from rlcore.objectives.on_policy.ppo import KLPENPPOLoss, PPOLoss
+from rlcore.training.rows import Rows, in_parts
 
+# Does an update on each part of one batch, when its metrics are asked for.
+UpdateEach: TypeAlias = Callable[[Sequence[Rows]], Iterator[Outputs]]
 _UNEVEN = (
     "Learner.fit: the ranks would make different numbers of updates: {}. Give each rank a "
     "minibatch_size that cuts its rows into the same number of minibatches."
@@ -35,9 +38,9 @@ def _mixing(subject: str, fix: str = "Pass") -> str:
     )
 
 
-def _losing_their_order(loss: LossModule, batch: TensorDictBase) -> list[LossModule]:
+def _losing_their_order(every: Sequence[LossModule], batch: TensorDictBase) -> list[LossModule]:
     """Return the losses for which the batch's first dimension is time."""
-    losses = [module for module in loss.modules() if isinstance(module, LossModule) and module.network_set.by_name]
+    losses = [one for one in every if one.network_set.by_name]
     if batch.ndim == 1 or batch.names[0] == "time":
         return losses
     return [
@@ -45,9 +48,9 @@ def _losing_their_order(loss: LossModule, batch: TensorDictBase) -> list[LossMod
     ]
 
 
-def _check_order_is_not_needed(loss: LossModule, batch: TensorDictBase) -> None:
+def _check_order_is_not_needed(disordered: Sequence[LossModule], batch: TensorDictBase) -> None:
     """Refuse to shuffle steps that a loss would then take for a sequence, as far as that is known before a call."""
-    for one in _losing_their_order(loss, batch):
+    for one in disordered:
         estimator = one.value_estimator
         estimated = one.batch_reader.named("value_target") if one.learns == "state" else []
         if estimator is not None and estimator.follows_time and all(batch.get(key, None) is None for key in estimated):
@@ -59,10 +62,10 @@ def _check_order_is_not_needed(loss: LossModule, batch: TensorDictBase) -> None:
             raise ValueError(_mixing(f"{type(one).__name__}"))
 
 
-def _with_next_entries(loss: LossModule, batch: TensorDictBase) -> TensorDictBase:
+def _with_next_entries(disordered: Sequence[LossModule], batch: TensorDictBase) -> TensorDictBase:
     """Return the batch with all that its losses take from a step's neighbours, which shuffling is about to part."""
     whole = batch.copy()
-    for one in _losing_their_order(loss, batch):
+    for one in disordered:
         if one.learns == "state" and any(
             batch.get(key, None) is not None for key in one.batch_reader.named("value_target")
         ):
@@ -91,49 +94,13 @@ def _from_neighbours(loss: LossModule, batch: TensorDictBase) -> dict[Key, Tenso
     return found
 
 
-def _minibatches(batch: TensorDictBase, order: Tensor, size: int) -> Iterator[TensorDictBase]:
-    """Yield the rows in this order. Each entry is gathered once, and a minibatch holds views of that."""
-    leaves: list[Tensor] = []
-    layout = take_apart(batch, leaves)
-    if layout is None or any(x.requires_grad for x in leaves):
-        yield from (batch[rows] for rows in order.split(size))
-        return
-    shuffled = [x.index_select(0, order.to(x.device)).split(size) for x in leaves]
-    for pieces in zip(*shuffled, strict=True):
-        yield put_together(layout, iter(pieces), rows=len(pieces[0]))
-
-
-class _Priorities:
-    """Collects the priorities that updates write into minibatches, and writes them into the whole batch."""
-
-    def __init__(self) -> None:
-        self._keys: list[Key] | None = None
-        self._written: list[tuple[Tensor, list[Tensor]]] = []
-
-    def run(self, update: Callable[[TensorDictBase], Outputs], minibatch: TensorDictBase, rows: Tensor) -> Outputs:
-        before = tensors_of(minibatch) if self._keys is None else {}
-        metrics = update(minibatch)
-        if self._keys is None:
-            self._keys = [key for key, x in tensors_of(minibatch).items() if x is not before.get(key)]
-        if self._keys:
-            self._written.append((rows, [minibatch.get(key) for key in self._keys]))
-        return metrics
-
-    def write(self, batch: TensorDictBase) -> None:
-        """Write those of one epoch. Rows that it did not reach keep their priority, or get zero."""
-        written = self._written
-        self._written = []
-        for index, key in enumerate(self._keys or ()):
-            values, old = torch.cat([found[index] for _, found in written]), batch.get(key, None)
-            shape = (len(batch), *values.shape[1:])
-            whole = (
-                old.reshape(shape).to(values)
-                if old is not None and old.numel() == torch.Size(shape).numel()
-                else values.new_zeros(shape)
-            )
-            replace_entry(
-                batch, key, whole.index_copy(0, torch.cat([rows for rows, _ in written]).to(values.device), values)
-            )
+def _write_back(batch: TensorDictBase, key: Key, rows: Tensor, values: Tensor) -> None:
+    """Write an epoch's priorities into the whole batch. Rows that it did not reach keep theirs, or get zero."""
+    old, shape = batch.get(key, None), torch.Size([len(batch), *values.shape[1:]])
+    whole = (
+        old.reshape(shape).to(values) if old is not None and old.numel() == shape.numel() else values.new_zeros(shape)
+    )
+    replace_entry(batch, key, whole.index_copy(0, rows[: len(values)].to(values.device), values))
 
 
 def _exceeds(metrics: Outputs, max_kl: float) -> bool:
@@ -151,6 +118,11 @@ def means(history: Sequence[Outputs]) -> Outputs:
     return {name: (x if x.is_floating_point() else x.float()).mean() for name, x in joined.items()}
 
 
+def summary(history: Sequence[Outputs]) -> Outputs:
+    """Return the ``means``, and the number of updates as ``minibatches``."""
+    return {**means(history), "minibatches": torch.tensor(len(history), device="cpu")}
+
+
 def _check(loss: LossModule, batch: TensorDictBase, epochs: int, size: int | None, max_kl: float | None) -> None:
     if epochs < 1 or (size is not None and size < 1):
         raise ValueError(f"Learner.fit: epochs is {epochs} and minibatch_size is {size}. Pass 1 or more.")
@@ -162,12 +134,11 @@ def _check(loss: LossModule, batch: TensorDictBase, epochs: int, size: int | Non
         and not any(str(key).endswith("kl_approx") for key in loss.out_keys)
     ):
         raise ValueError(f"Learner.fit: max_kl reads kl_approx, which is not among {loss.out_keys}. Leave max_kl out.")
-    _check_order_is_not_needed(loss, batch)
 
 
 def fit(
     loss: LossModule,
-    update: Callable[[TensorDictBase], Outputs],
+    update: UpdateEach,
     batch: TensorDictBase,
     epochs: int,
     size: int | None,
@@ -175,22 +146,24 @@ def fit(
 ) -> Outputs:
     """Do the work of ``Learner.fit``."""
     _check(loss, batch, epochs, size, max_kl)
-    size = size or len(batch)
+    losses = [one for one in loss.modules() if isinstance(one, LossModule)]
+    size, disordered = size or len(batch), _losing_their_order(losses, batch)
+    _check_order_is_not_needed(disordered, batch)
     if loss.batch_reader.distributed:
         own = torch.tensor(epochs * math.ceil(len(batch) / size), device=loss.tensor_placement.device)
         counts = collectives.of_each_rank(own).tolist()
         if len(set(counts)) > 1:
             raise ValueError(_UNEVEN.format(counts))
     with contextlib.ExitStack() as terms:
-        for penalised in [one for one in loss.modules() if isinstance(one, KLPENPPOLoss)]:
+        for penalised in [one for one in losses if isinstance(one, KLPENPPOLoss)]:
             terms.enter_context(penalised.adapting_once(batch))
-        if _losing_their_order(loss, batch):
+        if disordered:
             terms.enter_context(refusing_memory(_mixing))
-        return _run_epochs(update, batch, _with_next_entries(loss, batch), epochs, size, max_kl)
+        return _run_epochs(update, batch, _with_next_entries(disordered, batch), epochs, size, max_kl)
 
 
 def _run_epochs(
-    update: Callable[[TensorDictBase], Outputs],
+    update: UpdateEach,
     batch: TensorDictBase,
     whole: TensorDictBase,
     epochs: int,
@@ -198,15 +171,17 @@ def _run_epochs(
     max_kl: float | None,
 ) -> Outputs:
     history: list[Outputs] = []
-    priorities, is_stopped = _Priorities(), False
     for _ in range(epochs):
-        order = torch.randperm(len(batch), device="cpu")
-        for rows, minibatch in zip(order.split(size), _minibatches(whole, order, size), strict=True):
-            history.append(priorities.run(update, minibatch, rows))
-            is_stopped = max_kl is not None and _exceeds(history[-1], max_kl)
-            if is_stopped:
+        order, done, is_stopped = torch.randperm(len(batch), device="cpu"), [], False
+        minibatches = in_parts(whole, order, size)
+        before = tensors_of(minibatches[0].batch)
+        for minibatch, metrics in zip(minibatches, update(minibatches), strict=True):
+            done.append(minibatch)
+            history.append(metrics)
+            if is_stopped := max_kl is not None and _exceeds(metrics, max_kl):
                 break
-        priorities.write(batch)
+        for key in [key for key, x in tensors_of(done[0].batch).items() if x is not before.get(key)]:
+            _write_back(batch, key, order, torch.cat([one.written(key) for one in done]))
         if is_stopped:
             break
-    return {**means(history), "minibatches": torch.tensor(len(history), device="cpu")}
+    return summary(history)

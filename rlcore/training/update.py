@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple, TypeAlias
@@ -23,6 +23,7 @@ from rlcore.networks.kept_graphs import one_backward_pass
 from rlcore.networks.side_effects import torch_noise_now
 from rlcore.objectives.common import LossModule
 from rlcore.training.gradients import Accumulator, Limits, measure
+from rlcore.training.rows import Rows
 from rlcore.training.trained import TrainedParameters
 
 _CPU = torch.device("cpu")
@@ -73,6 +74,10 @@ class Update:
         """Do the whole step."""
         restore = self.remember()
         return self.finish(self.compute_gradients(batch), batch, restore)
+
+    def run_each(self, parts: Sequence[Rows]) -> Iterator[Outcome]:
+        """Do a step on each part of one batch, when its outcome is asked for."""
+        return (self.run(part.batch) for part in parts)
 
     def remember(self) -> Restore:
         """Return a function that takes back what a pass of the loss moves: adaptive state and torch's noise."""

@@ -21,7 +21,7 @@ from training.twins import Twins, traced  # noqa: F401
 
 import rlcore
 from rlcore import objectives, toy
-from rlcore.training.compiled import inductor, step
+from rlcore.training.compiled import compiler, inductor
 from rlcore.training.compiled.rewrites import rational_tanh
 
 NAMED = {case.name: case for case in reversed(CASES)}
@@ -301,7 +301,7 @@ def test_a_compiler_that_fails_is_named_once(monkeypatch):
 
 @with_traces
 def test_the_number_of_graphs_is_bounded(monkeypatch):
-    monkeypatch.setattr(step, "MOST_GRAPHS", 2)
+    monkeypatch.setattr(compiler, "MOST_GRAPHS", 2)
     case, said = NAMED["DQNLoss"], []
     twins = Twins(case.build)
     for size in range(4, 9):

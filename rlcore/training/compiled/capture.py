@@ -18,6 +18,7 @@ from rlcore.networks.tensordicts import Layout, put, put_together, take_apart
 from rlcore.training.compiled.descent import Descent
 from rlcore.training.compiled.recorder import Recorder, Recording
 from rlcore.training.compiled.snapshot import Snapshot, generator_states
+from rlcore.training.rows import Rows
 from rlcore.training.update import Outcome, Update
 
 DONE, BAD_GRADIENT, BROKEN_ASSUMPTION = 1, 0, -1  # A graph's first output. Unless it is DONE, nothing has changed.
@@ -56,14 +57,14 @@ class Results:
         named += [(show(key), batch.get(key, None)) for key in self.written]
         return named + [("gradient", state[position].grad) for position in self.gradients]
 
-    def unpack(self, outputs: Sequence[Tensor], batch: TensorDictBase, state: Sequence[Tensor]) -> Outcome:
+    def unpack(self, outputs: Sequence[Tensor], rows: Rows, state: Sequence[Tensor]) -> Outcome:
         """Put the outputs where an eager step leaves them."""
         rest = iter(outputs)
         next(rest)
         metrics = {name: next(rest) if layout is None else put_together(layout, rest) for name, layout in self.metrics}
         handed_on = None if self.handed_on is None else put_together(self.handed_on, rest)
         for key in self.written:
-            put(batch, key, next(rest))
+            rows.write(key, next(rest))
         for position in self.gradients:
             state[position].grad = next(rest)
         return Outcome(metrics, handed_on)

@@ -69,10 +69,6 @@ class Graph:
             inputs[place] = leaves[leaf].contiguous()
         return inputs
 
-    def with_noise(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        """Return all that a compiler needs to see."""
-        return [*inputs, *[draw.example() for draw in self.draws]]
-
     def __call__(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         with torch.no_grad(), without_autocast(), Running(self.call_outs):
             return (self.compiled or self.module.forward)(*inputs, *[draw() for draw in self.draws])

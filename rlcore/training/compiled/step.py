@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-import logging
 import warnings
 from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 from tensordict import TensorDictBase
 from tensordict.nn import composite_lp_aggregate, skip_existing
-from torch import Tensor, fx
+from torch import Tensor
+from torch.optim.lr_scheduler import LRScheduler
 
 from rlcore.core.coefficients import CoefficientSet
+from rlcore.core.updaters import HardUpdate, SoftUpdate, UpdaterGroup
 from rlcore.networks.direct.adam import note_step
 from rlcore.networks.tensordicts import Layout, take_apart
 from rlcore.objectives.common import LossModule
-from rlcore.training.compiled import inductor
 from rlcore.training.compiled.capture import (
     BAD_GRADIENT,
     BROKEN_ASSUMPTION,
@@ -28,14 +28,14 @@ from rlcore.training.compiled.capture import (
     Unrepeatable,
     capture,
 )
+from rlcore.training.compiled.compiler import Compiler, first_line
 from rlcore.training.compiled.descent import Descent, return_counts
-from rlcore.training.compiled.graph import Graph, without_autocast
-from rlcore.training.compiled.loops import Loop
+from rlcore.training.compiled.graph import Graph
 from rlcore.training.compiled.snapshot import Snapshot
 from rlcore.training.compiled.trial import Trial
+from rlcore.training.rows import Rows
 from rlcore.training.update import Outcome, Restore, Update
 
-MOST_GRAPHS = 12
 _MOST_REMEMBERED = 64  # states of the loss, and kinds of batch in each
 _MOST_VARIANTS = 3  # graphs for one kind of batch, which assume different values
 _PATIENCE = 8  # how often in a row a graph may be of no use before that is given up
@@ -46,7 +46,6 @@ _UNEVEN = (
     "BatchNorm's, needs batches with no padding"
 )
 _HIDDEN = "Some code computes outside torch's operators, or reads a setting that cannot be watched"
-_LOGGER = logging.getLogger("rlcore")
 
 
 @dataclass(eq=False)
@@ -73,8 +72,32 @@ class _State(NamedTuple):
     moving: list[CoefficientSet]  # those with a coefficient that a graph writes
 
 
-def _first_line(error: Exception) -> str:
-    return "".join(str(error).strip().splitlines()[:1]) or type(error).__name__
+class _Choice(NamedTuple):
+    situation: _Situation
+    graph: Graph
+    state: _State
+
+
+def _release(state: _State) -> None:
+    for coefficients in state.moving:
+        coefficients.release(coefficients.copied)
+
+
+def _runs_no_other_code(update: Update) -> bool:
+    """Say whether schedulers and updater are the libraries' own, and hold no function."""
+    updater = update.target_updater
+    updaters = updater.updaters if type(updater) is UpdaterGroup else [] if updater is None else [updater]
+    held = [
+        x
+        for one in update.schedulers
+        for value in vars(one).values()
+        for x in (value if type(value) is list else [value])
+    ]
+    return (
+        all(type(one) in (SoftUpdate, HardUpdate) and "step" not in vars(one) for one in updaters)
+        and all(type(one).__module__ == LRScheduler.__module__ for one in update.schedulers)
+        and not any(callable(x) or isinstance(x, LRScheduler) for x in held)
+    )
 
 
 def _torch_settings() -> Hashable:
@@ -86,11 +109,6 @@ def _torch_settings() -> Hashable:
         composite_lp_aggregate(nowarn=True),
         str(skip_existing()),
     )
-
-
-def _code_key(module: fx.GraphModule, examples: Sequence[Tensor]) -> Hashable:
-    """Return what is equal for graphs that compile to the same."""
-    return module.code, *[(x.shape, x.stride(), x.dtype, x.device) for x in examples], torch.get_num_threads()
 
 
 class CompiledStep:
@@ -111,14 +129,14 @@ class CompiledStep:
         self.counts: Counter[str] = Counter()
         self._known: dict[Hashable, tuple[Snapshot, dict[Hashable, _Situation]]] = {}
         self._situations: dict[Hashable, _Situation] = {}
-        self._compiled: dict[Hashable, inductor.Runnable] = {}
-        self._bodies: dict[Hashable, inductor.Body] = {}
+        self._compiler = Compiler(str(type(update.loss).__name__), self.counts, self._say_once)
         self._state: _State | None = None
+        self._latest: _Choice | None = None  # If a graph did all of the latest step.
         self._said: set[str] = set()
         self._new_in_a_row = self._resting = 0
         self._rest_from: Hashable = None
         self._changed = self._failure = ""
-        self._can_compile = self._has_gradients = True
+        self._has_gradients = True
 
     def __reduce__(self) -> tuple[type, tuple[Update]]:
         return CompiledStep, (self._update,)  # A copy makes graphs of its own.
@@ -126,6 +144,7 @@ class CompiledStep:
     def run(self, batch: TensorDictBase) -> Outcome:
         """Do the whole step."""
         update, leaves = self._update, list[Tensor]()
+        self._latest = None
         layout = take_apart(batch, leaves)
         if update.call is not update.loss:
             return self._eager(batch, "the loss takes statistics across ranks")
@@ -150,12 +169,11 @@ class CompiledStep:
             self._resting = _REST
             self._rest_from = kind
             return self._eager(batch)
-        for coefficients in state.moving:
-            coefficients.release(coefficients.copied)
+        _release(state)
         graphs = situation.graphs.setdefault((state.descent.key, state.settings), [])
         for graph in sorted(graphs, key=lambda one: one.misses):
             attempt = self._check if graph.trust.is_due(leaves) else self._try
-            outcome = attempt(situation, graph, state, batch, leaves)
+            outcome = attempt(situation, graph, state, Rows(batch, layout, leaves))
             if outcome is not None:
                 situation.misses = max(situation.misses - 1, 0)
                 return outcome
@@ -167,6 +185,25 @@ class CompiledStep:
         if len(graphs) >= _MOST_VARIANTS:
             return self._eager(batch)
         return self._record(situation, graphs, state, batch, layout, leaves)
+
+    def run_each(self, parts: Sequence[Rows]) -> Iterator[Outcome]:
+        """Do a step on each part of one batch, when its outcome is asked for. The caller changes nothing between.
+
+        After a graph's step no code of the user's has run, so the loss need not be looked at for the next.
+        """
+        update, is_undisturbed = self._update, _runs_no_other_code(self._update)
+        chosen: dict[tuple[int, bool], _Choice] = {}
+        for rows in parts:
+            kind, outcome = (rows.leaves[0].shape[0] if rows.leaves else 0, update.actor_is_due), None
+            choice, self._latest = chosen.get(kind) if rows.leaves else None, None
+            if choice is not None and not choice.graph.trust.is_due(rows.leaves):
+                outcome = self._try(*choice, rows, has_settings=not update.schedulers)
+            outcome = outcome or self.run(rows.batch)
+            if self._latest is not None and is_undisturbed:
+                chosen[kind] = self._latest
+            else:
+                chosen.clear()
+            yield outcome
 
     def _say_once(self, message: str) -> None:
         if message not in self._said:
@@ -182,12 +219,13 @@ class CompiledStep:
 
     def _prepare_eager(self) -> None:
         self._has_gradients = True
+        self._latest = None
         if self._update.loss.tensor_placement.device.type != "cpu":
             return_counts(self._update.trained.optimizers)
 
     def _eager_after(self, batch: TensorDictBase, what: str, error: Exception) -> Outcome:
         outcome = self._eager(batch)  # It raises, if the batch or a network is at fault.
-        self._say_once(f"it updates eagerly, because {what} failed: {_first_line(error)}")
+        self._say_once(f"it updates eagerly, because {what} failed: {first_line(error)}")
         return outcome
 
     def _give_up(self, situation: _Situation, reason: str | None = None) -> None:
@@ -206,7 +244,7 @@ class CompiledStep:
         update = self._update
         names = tuple(update.max_grad_norm) if isinstance(update.max_grad_norm, Mapping) else None
         # With no compiler, the optimiser's own kernels are the faster way on the CPU.
-        pays = self._can_compile or update.loss.tensor_placement.device.type != "cpu"
+        pays = self._compiler.works or update.loss.tensor_placement.device.type != "cpu"
         return names, pays and update.accumulate == 1 and not update.accumulator.count
 
     def _keep_up(self) -> _State:
@@ -229,18 +267,13 @@ class CompiledStep:
         # The first snapshot stays with its key, which has the ids of some of its objects.
         self._known[snapshot.key] = self._known.pop(snapshot.key, (snapshot, {}))
         self._situations = self._known[snapshot.key][1]
-        if self._can_compile and update.loss.tensor_placement.device.type == "cpu" and inductor.lacks_compiler():
-            self._give_up_compiling("this machine has no C++ compiler")
+        self._compiler.prepare_for(update.loss.tensor_placement.device)
         settings = self._descent_settings()
         descent = Descent(update, {id(x): i for i, x in enumerate(snapshot.tensors)}, settings[1])
         held = [part.coefficient_set for part in update.loss.modules() if isinstance(part, LossModule)]
         moving = [one for one in held if one.copied]
         self._state = _State(snapshot, descent, settings, [*snapshot.tensors, *descent.tensors], moving)
         return self._state
-
-    def _give_up_compiling(self, reason: str) -> None:
-        self._can_compile = False
-        self._say_once(f"it replays the update's operators uncompiled, because {reason}")
 
     def _meet(self, batch: TensorDictBase, kind: Hashable, snapshot: Snapshot) -> Outcome:
         """Do the first step in a situation."""
@@ -286,57 +319,27 @@ class CompiledStep:
             self._prepare_eager()
             return update.finish(captured.outcome, batch, restore)
         if isinstance(captured, Unrepeatable):
-            done = self._conclude(captured.results, True, captured.outputs, state, batch, restore)
-            self._give_up(situation, f"writing its graph failed: {_first_line(captured.error)}")
+            done = self._conclude(captured.results, True, captured.outputs, state, Rows(batch), restore)
+            self._give_up(situation, f"writing its graph failed: {first_line(captured.error)}")
             return done or self._eager(batch)
         graph = Graph(captured)
         self._state = None if captured.rewritten else state
         graphs.append(graph)
         if not graph.assumes_values:  # Any other is compiled once a second batch has kept its assumptions.
-            self._compile(graph, captured.recording.tensors)
-        done = self._conclude(graph.results, graph.assumes_values, captured.outputs, state, batch, restore)
+            self._compiler.compile(graph, captured.recording.tensors)
+        done = self._conclude(graph.results, graph.assumes_values, captured.outputs, state, Rows(batch), restore)
         return done or self._eager(batch)
 
-    def _compile(self, graph: Graph, inputs: Sequence[Tensor]) -> None:
-        graph.is_final = True
-        examples = graph.with_noise(inputs)
-        key = _code_key(graph.module, examples)
-        if not self._can_compile:
-            return
-        if key not in self._compiled:
-            if len(self._compiled) >= MOST_GRAPHS:
-                return self._say_once(f"it has compiled {MOST_GRAPHS} graphs, and replays further ones uncompiled")
-            name = type(self._update.loss).__name__
-            _LOGGER.warning("rlcore is compiling the update of %s. Later runs take it from the cache.", name)
-        try:
-            with torch.no_grad(), without_autocast():
-                for loop in [one for one in graph.call_outs if isinstance(one, Loop)]:
-                    loop.run = self._body_of(loop)
-                if key not in self._compiled:
-                    self._compiled[key] = inductor.compile_graph(graph.module, examples)
-                    self.counts["graphs"] += 1
-        except Exception as error:  # The compiler raises errors of every kind.
-            return self._give_up_compiling(f"the compiler failed: {_first_line(error)}")
-        graph.compiled = self._compiled[key]
-
-    def _body_of(self, loop: Loop) -> inductor.Body:
-        examples = [form.packed_example() for form in loop.forms]
-        key = _code_key(loop.module, examples)
-        if key not in self._bodies:
-            self._bodies[key] = inductor.compile_body(loop.module, examples)
-        return self._bodies[key]
-
-    def _check(
-        self, situation: _Situation, graph: Graph, state: _State, batch: TensorDictBase, leaves: Sequence[Tensor]
-    ) -> Outcome | None:
+    def _check(self, situation: _Situation, graph: Graph, state: _State, rows: Rows) -> Outcome | None:
         """``_try``, in which the graph works on copies, and the eager update does the step and is compared with it."""
         update, rewind = self._update, self._update.remember_noise()
+        batch, leaves = rows.batch, rows.leaves
         state.descent.refresh_settings()
         inputs = graph.inputs(state.tensors, leaves)
         try:
             trial = Trial(graph, inputs)
             if not graph.is_final and trial.outputs[0].item() == DONE:
-                self._compile(graph, inputs)
+                self._compiler.compile(graph, inputs)
                 rewind()
                 trial = Trial(graph, inputs)
         except Exception as error:
@@ -372,7 +375,7 @@ class CompiledStep:
     def _after_failure(
         self, situation: _Situation, graph: Graph, batch: TensorDictBase, error: Exception
     ) -> Outcome | None:
-        self._failure = f". A graph also failed: {_first_line(error)}"
+        self._failure = f". A graph also failed: {first_line(error)}"
         if graph.assumes_values:  # Past a broken assumption that is to be expected.
             return None
         outcome = self._eager_after(batch, "its graph", error)
@@ -380,14 +383,16 @@ class CompiledStep:
         return outcome
 
     def _try(
-        self, situation: _Situation, graph: Graph, state: _State, batch: TensorDictBase, leaves: Sequence[Tensor]
+        self, situation: _Situation, graph: Graph, state: _State, rows: Rows, has_settings: bool = False
     ) -> Outcome | None:
         """Do the step with a graph; or change nothing and return ``None``, if it is not one for this batch."""
-        state.descent.refresh_settings()
+        _release(state)
+        if not has_settings:
+            state.descent.refresh_settings()
         for position in graph.rewritten:  # An eager step leaves the old tensor as it is, for whoever holds it.
             state.tensors[position] = state.tensors[position].detach().clone()
             state.snapshot.put(position, state.tensors[position])
-        inputs = graph.inputs(state.tensors, leaves)
+        inputs = graph.inputs(state.tensors, rows.leaves)
         # A whole compiled step writes last. Any other may have written before it stops or is refused.
         if graph.compiled is None or not graph.results.descends:
             restore = self._update.remember()
@@ -397,8 +402,9 @@ class CompiledStep:
             outputs = graph(inputs)
         except Exception as error:
             restore()
-            return self._after_failure(situation, graph, batch, error)
-        outcome = self._conclude(graph.results, graph.assumes_values, outputs, state, batch, restore)
+            return self._after_failure(situation, graph, rows.batch, error)
+        self._latest = _Choice(situation, graph, state) if graph.results.descends else None
+        outcome = self._conclude(graph.results, graph.assumes_values, outputs, state, rows, restore)
         if outcome is not None:
             self.counts["replayed" if graph.compiled is None else "compiled"] += 1
         return outcome
@@ -409,7 +415,7 @@ class CompiledStep:
         assumes_values: bool,
         outputs: Sequence[Tensor],
         state: _State,
-        batch: TensorDictBase,
+        rows: Rows,
         restore: Restore,
     ) -> Outcome | None:
         update, descent = self._update, state.descent
@@ -417,13 +423,14 @@ class CompiledStep:
         status = outputs[0].item() if must_ask else DONE
         if status != DONE:
             restore()
-            return self._eager(batch) if status == BAD_GRADIENT else None
+            self._latest = None
+            return self._eager(rows.batch) if status == BAD_GRADIENT else None
         if self._has_gradients:
             update.trained.clear_gradients()
         self._has_gradients = not results.descends
-        outcome = results.unpack(outputs, batch, state.tensors)
+        outcome = results.unpack(outputs, rows, state.tensors)
         if not results.descends:
-            return update.finish(outcome, batch, restore)
+            return update.finish(outcome, rows.batch, restore)
         for optimizer in update.trained.optimizers:
             note_step(optimizer)
         update.count_update(moves_targets=not descent.moves_targets)
