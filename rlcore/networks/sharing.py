@@ -153,7 +153,7 @@ class Sharing:
         if result is not None and (result.has_graph or not trains):
             return result.outputs
         is_foreseen = frame.step.records and (self.trains_on_next or not frame.is_next)
-        traces = Traces(span.holders, tensors)
+        traces = Traces(span.holders, tensors, job.call.is_stock)
         with torch.set_grad_enabled(trains or is_foreseen):
             # A stage may work in place on what the one before it wrote.
             given = {key: _handed_out([x], True) if key in job.done else x for key, x in values.items()}

@@ -54,21 +54,27 @@ def same_noise(tensors: Iterable[Tensor]) -> Iterator[None]:
         rewind()
 
 
-def _noise(devices: Sequence[torch.device]) -> list[object]:
+def _noise(devices: Sequence[torch.device], only_torch: bool) -> list[object]:
     """Return the state of each global generator. Reading a device's does not wait for the device."""
     # A CUDA graph replays the draws of a call that was checked before, and its generator cannot be read.
     readable = [one for one in devices if one.type != "cuda" or not torch.cuda.is_current_stream_capturing()]
     with unobserved():  # This is no part of a recorded update.
         states = [torch.get_rng_state(), *[torch.get_device_module(one).get_rng_state(one) for one in readable]]
         torch_states = [state.numpy().tobytes() for state in states]
+    if only_torch:
+        return [*torch_states]
     _, key, *position = np.random.get_state()
     return [*torch_states, random.getstate(), np.asarray(key).tobytes(), position]
 
 
 class Traces:
-    """The generators, the buffers of some layers and the inputs of a call, as they were before it."""
+    """The generators, the buffers of some layers and the inputs of a call, as they were before it.
 
-    def __init__(self, layers: Sequence[nn.Module], inputs: Sequence[Tensor]) -> None:
+    Stock layers draw from torch's generators alone, and the others take long to read.
+    """
+
+    def __init__(self, layers: Sequence[nn.Module], inputs: Sequence[Tensor], are_stock: bool = False) -> None:
+        self._are_stock = are_stock
         self._layers = layers
         self._inputs = inputs
         self._devices = _accelerators(x.device for x in inputs)
@@ -79,7 +85,7 @@ class Traces:
         return [*self._inputs, *[x for layer in self._layers for x in buffers_of(layer).values() if x is not None]]
 
     def _look(self, tensors: list[Tensor]) -> list[object]:
-        return [*_noise(self._devices), *[(id(x), version_of(x)) for x in tensors]]
+        return [*_noise(self._devices, self._are_stock), *[(id(x), version_of(x)) for x in tensors]]
 
     def are_unchanged(self) -> bool:
         """Say whether the call drew nothing, and changed none of the tensors."""
