@@ -5,6 +5,7 @@ import copy
 import importlib
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -236,6 +237,10 @@ def owners():
         (rl.MLP(1, 1), "_reshape_out"),
         (rl.MultiAgentMLP(1, 1, 2, centralized=False, share_params=True), "_empty_net"),
         (TensorDict(), "_tensordict _cache"),
+        (
+            SimpleNamespace(**dict.fromkeys(nn.parallel.DistributedDataParallel.__init__.__code__.co_names)),
+            "_comm_hooks",
+        ),
     ]
     return {name: owner for owner, names in listed for name in names.split()}
 

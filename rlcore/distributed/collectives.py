@@ -6,12 +6,14 @@ then takes the mean.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from rlcore.functional.host import outside_the_graph
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -21,10 +23,24 @@ def _uncompiled(function: Callable[P, T]) -> Callable[P, T]:
     return cast("Callable[P, T]", torch.compiler.disable(function))
 
 
+class Summing:
+    """One ``all_reduce`` of a tensor like ``x``, as a recorded graph calls it."""
+
+    def __init__(self, x: Tensor) -> None:
+        self._like = x.new_empty(()).expand(x.shape)
+
+    def __call__(self, given: Sequence[Tensor]) -> list[Tensor]:
+        total = given[0].clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total)
+        return [total]
+
+    def with_ones(self) -> None:
+        """Take part with nothing to give."""
+        self([torch.ones_like(self._like)])
+
+
 def _summed(x: Tensor) -> Tensor:
-    total = x.detach().clone(memory_format=torch.contiguous_format)
-    dist.all_reduce(total)
-    return total
+    return outside_the_graph(Summing(x), x.detach())[0]
 
 
 class _Total(torch.autograd.Function):
@@ -88,8 +104,7 @@ def of_each_rank(own: Tensor) -> Tensor:
     """Stack a tensor that has one shape on all ranks. It has no gradient."""
     stack = own.new_zeros(dist.get_world_size(), *own.shape)
     stack[dist.get_rank()] = own.detach()
-    dist.all_reduce(stack)
-    return stack
+    return _summed(stack)
 
 
 @_uncompiled

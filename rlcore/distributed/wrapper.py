@@ -6,7 +6,7 @@ import functools
 import inspect
 import os
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import torch
 import torch.distributed as dist
@@ -20,6 +20,9 @@ from rlcore.objectives.common import LossModule
 
 _DDP_OPTIONS = inspect.signature(DistributedDataParallel.__init__).parameters
 _BUFFER_OPTION = "forward_sync_buffers" if "forward_sync_buffers" in _DDP_OPTIONS else "broadcast_buffers"
+
+# These change how DDP gets the mean gradient, and nothing else.
+_USUAL_OPTIONS = {"find_unused_parameters", "bucket_cap_mb", "device_ids", "output_device"}
 
 
 def _after_backward(outputs: list[Tensor], work: Callable[[], None]) -> None:
@@ -53,6 +56,7 @@ class DistributedLoss(DistributedDataParallel):
         unsynced = {} if "broadcast_buffers" in options else {_BUFFER_OPTION: False}
         super().__init__(loss, **{**unsynced, "find_unused_parameters": True, **options})
         self._shared_buffers = SharedBuffers(loss)
+        self.has_usual_options = options.keys() <= _USUAL_OPTIONS
         self._averaged = {p for p in loss.parameters() if p.requires_grad}
         self._readers = [owner.batch_reader for owner in loss.modules() if isinstance(owner, LossModule)]
         self._calls: list[Callable[..., list[object]]] = []
@@ -78,11 +82,19 @@ class DistributedLoss(DistributedDataParallel):
         self._calls[:] = [flattened]
         leaves = super().forward(*args, **kwargs)  # type: ignore[no-untyped-call]
         if self._shared_buffers:
-            steps = torch.as_tensor(sum(reader.real_steps for reader in self._readers), device=self.device)
-            average = functools.partial(self._shared_buffers.average, steps)
+            average = self.buffer_averaging()
             outputs = [x for x in leaves if isinstance(x, Tensor) and x.grad_fn is not None]
             _after_backward(outputs, average) if outputs else average()  # That pass may read the buffers.
         return pytree.tree_unflatten(leaves, layouts[0])
+
+    def buffer_averaging(self) -> Callable[[], None]:
+        """Return what makes the buffers equal on all ranks, after the backward pass of the latest call."""
+        if not self._shared_buffers:
+            return lambda: None
+        steps = sum(
+            (reader.real_steps for reader in self._readers), torch.zeros((), dtype=torch.long, device=self.device)
+        )
+        return functools.partial(self._shared_buffers.average, cast(Tensor, steps))
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _refuse_new_parameters(self) -> None:

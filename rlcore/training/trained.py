@@ -6,7 +6,7 @@ import contextlib
 import inspect
 import operator
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -179,7 +179,13 @@ class TrainedParameters:
         by_role = self._of_roles("actor") and self._of_roles("critic", "model")
         return bool(is_open or by_role or set(loss.actor_terms) & set(declared))
 
-    def backward_without_the_actor(self, terms: Outputs, wants_all: bool) -> None:
+    def backward_past_hooks(self, total: Tensor) -> None:
+        """Set each ``grad`` as ``backward`` does after ``clear_gradients``, and call none of DDP's hooks."""
+        learning = [p for p in dict.fromkeys(self.all + self.stepped()) if p.requires_grad]
+        for parameter, grad in zip(learning, torch.autograd.grad(total, learning, allow_unused=True), strict=True):
+            parameter.grad = grad
+
+    def backward_without_the_actor(self, terms: Outputs, wants_all: bool, backward: Callable[[Tensor], object]) -> None:
         """Backpropagate all but ``actor_terms``, and drop the gradients of what only the actors have."""
         delayed = [terms.pop(name) for name in self._loss.actor_terms if name in terms]
         actors, others = self._of_roles("actor"), self._of_roles("critic", "model")
@@ -191,7 +197,7 @@ class TrainedParameters:
         total = torch.stack(list(terms.values())).sum()
         # DDP may wait for every gradient, and a compiled graph returns zeros for those that were not asked for.
         # Adam would move the actor on a zero, by momentum.
-        (total + 0 * torch.stack(delayed).sum() if wants_all and delayed else total).backward()
+        backward(total + 0 * torch.stack(delayed).sum() if wants_all and delayed else total)
         for parameter in [p for p in self.all if p in actors or p not in others] if wants_all else actors:
             is_held = parameter in actors and parameter not in others
             if parameter.grad is not None and (is_held or not parameter.grad.any()):

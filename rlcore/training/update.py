@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias
 
 import torch
 from tensordict import TensorDictBase
-from torch import nn
+from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
 from rlcore.core.adaptive import AdaptiveState
@@ -107,22 +107,26 @@ class Update:
             returned: TensorDictBase | tuple[TensorDictBase, TensorDictBase] = call(batch)
         return returned
 
-    def compute_gradients(self, batch: TensorDictBase) -> Outcome:
-        """Run the loss, and leave its gradient in each parameter's ``grad``."""
+    def compute_gradients(self, batch: TensorDictBase, past_ddp: bool = False) -> Outcome:
+        """Run the loss, and leave its gradient in each parameter's ``grad``: with ``past_ddp``, this rank's own."""
         if self.call is self.loss and self.loss.batch_reader.distributed:
             raise ValueError(
                 "Learner: its loss was distributed, and only the wrapper averages the gradients. Build the learner "
                 "from what distribute returns."
             )
         self.trained.clear_gradients()
+        call = self.loss if past_ddp else self.call
         with one_backward_pass():
-            returned = self._forward(self.call, batch)
+            returned = self._forward(call, batch)
         self.trained.follow_the_loss()
+        backward: Callable[[Tensor], object] = (
+            Tensor.backward if call is self.call else self.trained.backward_past_hooks
+        )
         if self.actor_is_due:
-            self.loss.total(returned).backward()
+            backward(self.loss.total(returned))
         else:
-            wants_all = isinstance(self.call, DistributedLoss) and not self.call.find_unused_parameters
-            self.trained.backward_without_the_actor(self.loss.terms_of(returned), wants_all)
+            wants_all = isinstance(call, DistributedLoss) and not call.find_unused_parameters
+            self.trained.backward_without_the_actor(self.loss.terms_of(returned), wants_all, backward)
         metrics = {name: value.detach() for name, value in without_data(returned).items()}
         return Outcome(metrics, returned[1] if isinstance(returned, tuple) else None)
 

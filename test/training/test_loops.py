@@ -116,7 +116,10 @@ GROWING = {
 
 def graph_of(twins):
     (graph,) = [
-        one for found in twins.compiled._compiled._situations.values() for of in found.graphs.values() for one in of
+        one
+        for found in twins.compiled._compiled._situations.present.values()
+        for of in found.graphs.values()
+        for one in of.values()
     ]
     return graph
 

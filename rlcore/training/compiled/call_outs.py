@@ -21,28 +21,34 @@ class Running:
 
     def __init__(self, call_outs: Sequence[CallOut]) -> None:
         self.call_outs = call_outs
-        self.error: BaseException | None = None
+        self.called: set[int] = set()
+        self._error: BaseException | None = None
 
     def __enter__(self) -> None:
         self._token = _RUNNING.set(self)
 
     def __exit__(self, *_: object) -> None:
         _RUNNING.reset(self._token)
-        if self.error is not None:  # C++ has made a RuntimeError of it, also of a KeyboardInterrupt.
-            raise self.error from None
+        error, self._error = self._error, None
+        if error is not None:  # C++ has made a RuntimeError of it, also of a KeyboardInterrupt.
+            raise error from None
+
+    def call(self, number: int, given: Sequence[Tensor]) -> list[Tensor]:
+        """Call one of them."""
+        self.called.add(number)
+        try:
+            return [x.contiguous() for x in self.call_outs[number](given)]
+        except BaseException as error:
+            self._error = error
+            raise
 
 
 _RUNNING = contextvars.ContextVar[Running]("rlcore_call_outs")
 
 
 def _call(given: list[Tensor], after: Tensor | None, number: int, results: str) -> tuple[Tensor, ...]:
-    running = _RUNNING.get()
-    try:
-        tokens = [torch.empty(1, dtype=torch.uint8, device="cpu") for _ in range(2)]
-        return *tokens, *[x.contiguous() for x in running.call_outs[number](given)]
-    except BaseException as error:
-        running.error = error
-        raise
+    tokens = [torch.empty(1, dtype=torch.uint8, device="cpu") for _ in range(2)]
+    return *tokens, *_RUNNING.get().call(number, given)
 
 
 def _results(given: list[Tensor], after: Tensor | None, number: int, results: str) -> tuple[Tensor, ...]:

@@ -14,8 +14,9 @@ from torch.nn.parameter import is_lazy
 from rlcore.batch.entries import tensors_of
 from rlcore.batch.errors import show
 from rlcore.batch.keys import Key
-from rlcore.networks.tensordicts import Layout, put, put_together, take_apart
+from rlcore.networks.tensordicts import Layout, put_together, take_apart
 from rlcore.training.compiled.descent import Descent
+from rlcore.training.compiled.ranks import Alone
 from rlcore.training.compiled.recorder import Recorder, Recording
 from rlcore.training.compiled.snapshot import Snapshot, generator_states
 from rlcore.training.rows import Rows
@@ -126,22 +127,22 @@ def _python_problem(recorder: Recorder, before: Snapshot, after: Snapshot, learn
 
 
 def capture(
-    update: Update,
-    look: Callable[[], Snapshot],
-    before: Snapshot,
-    descent: Descent,
-    batch: TensorDictBase,
-    layout: Layout,
-    leaves: Sequence[Tensor],
+    update: Update, ranks: Alone, look: Callable[[], Snapshot], before: Snapshot, descent: Descent, rows: Rows
 ) -> Captured | NotCaptured | Unrepeatable:
     """Run a step and return its graph. That goes as far as the gradients, and on if ``descent`` has a key."""
+    assert rows.layout is not None
     # Two entries that are one tensor now need not be in the next batch.
-    leaves = [x.clone(memory_format=torch.contiguous_format) for x in leaves]
-    own, recorder = put_together(layout, iter(leaves)), Recorder()
+    leaves = [x.clone(memory_format=torch.contiguous_format) for x in rows.leaves]
+    own, recorder = put_together(rows.layout, iter(leaves)), Recorder()
     stored, noise, addresses = tensors_of(own), generator_states(before.generators), _addresses(before.tensors)
     torch.clear_autocast_cache()
     with recorder.running():
-        outcome = update.compute_gradients(own)
+        outcome = update.compute_gradients(own, past_ddp=True)
+        recorder.pass_the_gradients()
+        with torch.no_grad():
+            holds = recorder.assumptions_hold()
+            # A compiler's derivative of Huber's loss, for one, is finite where the loss is NaN.
+            faults = ranks.average(None if holds is None else ~holds, ~update.loss.total(outcome.metrics).isfinite())
     written = {key: x for key, x in tensors_of(own).items() if x is not stored.get(key)}
     after, trained, precision = look(), update.trained, recorder.precision
     if generator_states(before.generators) != noise:
@@ -154,11 +155,13 @@ def capture(
         recorder.give_up("an output is not made of tensors")
     reason = recorder.problem or _python_problem(recorder, before, after, trained.all + trained.stepped())
     is_long = recorder.length > _LONG and update.loss.tensor_placement.device.type == "cpu"
-    taken = None if descent.key is None or is_long else descent
-    if reason or recorder.is_one_off or not (taken is None or taken.has_state_for_the_gradients()):
+    is_apart, is_refused, is_one_off = ranks.any_of(descent.key is None or is_long, bool(reason), recorder.is_one_off)
+    taken = None if is_apart else descent
+    if is_refused or is_one_off or not (taken is None or taken.has_state_for_the_gradients()):
         for key, value in written.items():
-            put(batch, key, value)
-        return NotCaptured(outcome, None if recorder.is_one_off else reason)
+            rows.write(key, value)
+        reason = reason or ("another rank does" if is_refused else None)
+        return NotCaptured(outcome, None if is_one_off else reason)
 
     with torch.no_grad():
         # What the step replaced is written in place, into a tensor that nobody else holds.
@@ -168,10 +171,16 @@ def capture(
         twins = {i: before.tensors[i].detach().clone() for i in rewritten}
         for position, twin in twins.items():
             recorder.stand_in(before.tensors[position], twin)
-        recorder.pass_the_gradients()
         with recorder.running():
             outputs, results = _finish(
-                recorder, update, taken, outcome, written, [(twins[i], after.tensors[i]) for i in rewritten], before
+                recorder,
+                update,
+                taken,
+                outcome,
+                faults,
+                written,
+                [(twins[i], after.tensors[i]) for i in rewritten],
+                before,
             )
     for position, twin in twins.items():
         before.put(position, twin)
@@ -189,12 +198,13 @@ def _finish(
     update: Update,
     descent: Descent | None,
     outcome: Outcome,
+    faults: tuple[Tensor | None, Tensor],
     written: dict[Key, Tensor],
     replaced: Sequence[tuple[Tensor, Tensor]],
     snapshot: Snapshot,
 ) -> tuple[list[Tensor], Results]:
     """Do the rest of the step, and return the graph's outputs."""
-    metrics, holds = outcome.metrics, recorder.assumptions_hold()
+    metrics, (is_broken, is_bad) = outcome.metrics, faults
     outputs: list[Tensor] = []
     layouts: list[tuple[str, Layout | None]] = []
     for name, value in metrics.items():
@@ -206,11 +216,10 @@ def _finish(
     for (old, _), value in zip(replaced, [new.clone() for _, new in replaced], strict=True):
         old.copy_(value)
     norms, scales = ({}, {}) if descent is None else descent.measure()
-    # The compiler's derivative of Huber's loss, for one, is finite where the loss is NaN. An eager step then decides.
-    is_usable = (update.loss.total(metrics) + norms.get("grad_norm", 0)).isfinite()
+    is_usable = ~is_bad & norms["grad_norm"].isfinite() if norms else ~is_bad  # Otherwise an eager step decides.
     status = torch.where(is_usable, DONE, BAD_GRADIENT)
-    if holds is not None:
-        status = torch.where(holds.to(status.device), status, BROKEN_ASSUMPTION)
+    if is_broken is not None:
+        status = torch.where(is_broken.to(status.device), BROKEN_ASSUMPTION, status)
         is_usable = status == DONE
     recorder.keep_writes_if(is_usable)
     if descent is None:

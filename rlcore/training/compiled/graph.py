@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from rlcore.functional.host import CallOut
 from rlcore.training.compiled.call_outs import Running
 from rlcore.training.compiled.capture import Captured
 from rlcore.training.compiled.inductor import Runnable
@@ -49,6 +50,7 @@ class Graph:
         self._renewed = [
             (place, one) for place, one in enumerate(captured.sources) if one is not None and one in self.rewritten
         ]
+        self._running = Running(self.call_outs)
         self._bound_to: Sequence[Tensor] = ()
         self._inputs: list[Tensor] = []
         self._from_batch: list[tuple[int, int]] = []
@@ -70,5 +72,11 @@ class Graph:
         return inputs
 
     def __call__(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        with torch.no_grad(), without_autocast(), Running(self.call_outs):
+        self._running = Running(self.call_outs)
+        with torch.no_grad(), without_autocast(), self._running:
             return (self.compiled or self.module.forward)(*inputs, *[draw() for draw in self.draws])
+
+    @property
+    def not_called(self) -> list[CallOut]:
+        """The call-outs that the latest run did not reach."""
+        return [one for number, one in enumerate(self.call_outs) if number not in self._running.called]

@@ -28,6 +28,7 @@ from torch.nn.modules import module as every_module
 from torch.nn.parameter import is_lazy
 
 from rlcore.core.coefficients import CoefficientSet
+from rlcore.core.reader import BatchReader
 from rlcore.core.updaters import TargetNetUpdater
 from rlcore.networks.network import Network
 from rlcore.objectives.value.link import EstimatorLink
@@ -52,7 +53,11 @@ _LIBRARIES = frozenset({"torch", "torchrl", "tensordict", "rlcore", "numpy", *sy
 _CLOSED = (Network, EstimatorLink, TargetNetUpdater, logging.Logger)
 _MACHINERY = frozenset(vars(nn.Module()))
 _DERIVED = frozenset(name for name in _MACHINERY if "state_dict" in name or "hooks_" in name or "persistent" in name)
-_CACHES = {nn.RNNBase: {"_flat_weights", "_flat_weight_refs"}, TensorDictParams: {"_cache"}}
+_CACHES = {
+    nn.RNNBase: {"_flat_weights", "_flat_weight_refs"},
+    TensorDictParams: {"_cache"},
+    BatchReader: {"real_steps"},
+}
 _REGISTRIES = ("_modules", "_parameters", "_buffers")  # Their entries are attributes to a user.
 _GLOBAL_HOOKS = [f"_global_{way}_{kind}" for way in ("forward", "backward") for kind in ("hooks", "pre_hooks")]
 _MOST_ITEMS, _LARGEST_ARRAY = 50_000, 1 << 16
@@ -268,7 +273,7 @@ class Snapshot:
             self._visit(getattr(value, name), path)
         elif isinstance(held, dict):
             caches = [names for kind, names in _CACHES.items() if isinstance(value, kind)]
-            self._visit_dict(held, path, _DERIVED.union(*caches) if isinstance(value, nn.Module) else ())
+            self._visit_dict(held, path, (_DERIVED if isinstance(value, nn.Module) else frozenset()).union(*caches))
         else:
             self._note(path, id(value))
         if _has_hidden_state(type(value)):
