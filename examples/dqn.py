@@ -59,8 +59,7 @@ def train(config: Config) -> None:
         learner.optimizer.param_groups[0]["lr"] = parts.annealed(
             config.lr, config.lr / 20, run.iteration, config.iterations
         )
-        for _ in range(config.updates):
-            metrics = learner.step(buffer.sample())
+        metrics = learner.replay(buffer, config.updates)
         exploration.eps.fill_(parts.annealed(1.0, 0.04, run.frames, 8000))
         run.log(batch.numel(), metrics, episode_return(batch), **run.evaluate(every=20))
 

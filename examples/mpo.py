@@ -68,8 +68,7 @@ def train(config: Config) -> None:
     for batch in run.batches(parts.collect(env, actor, max(config.frames_per_batch, config.sequence_length))):
         run.check(batch)
         buffer.extend(sequences(batch, config.sequence_length))
-        for _ in range(config.updates):
-            metrics = learner.step(buffer.sample())
+        metrics = learner.replay(buffer, config.updates)
         run.log(batch.numel(), metrics, episode_return(batch), **run.evaluate(every=25))
 
 

@@ -64,8 +64,7 @@ def train(config: Config) -> None:
         batch = next(batches)
         run.check(batch)
         buffer.extend(task.transitions(batch).reshape(-1))
-        for _ in range(task.updates):
-            metrics = learner.step(buffer.sample())
+        metrics = learner.replay(buffer, task.updates)
         run.log(batch.numel(), metrics, **task.returns(batch), **run.evaluate(config.eval.evaluation_interval))
 
 

@@ -78,8 +78,7 @@ def train(config: Config) -> None:
         episodes["collector", "mask"] = done.cumsum(-1) == done  # Each row is one episode, then padding.
         run.check(episodes)
         buffer.extend(episodes)
-        for _ in range(task.updates):
-            metrics = learner.step(buffer.sample())
+        metrics = learner.replay(buffer, task.updates)
         run.log(batch.numel(), metrics, **task.returns(batch), **run.evaluate(config.eval.evaluation_interval))
 
 

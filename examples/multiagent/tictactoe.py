@@ -113,8 +113,7 @@ def train_dqn(config: Config, env: EnvBase) -> None:
         moves = rlcore.join_turns(batch, GROUP)
         run.check(moves)
         buffer.extend(moves)
-        for _ in range(config.updates):
-            metrics = learner.step(buffer.sample())
+        metrics = learner.replay(buffer, config.updates)
         run.log(batch.numel(), metrics, **run.evaluate(every=10))
 
 
