@@ -63,7 +63,7 @@ def train(algorithm: str, library: str, seed: int, folder: Path, **variables: st
     """Fill the folder with a new run, and return its process's seconds from start to exit."""
     options = ["--config-name", f"{algorithm}_mujoco", f"seed={seed}", "hydra.run.dir=."]
     arguments = {
-        "rlcore": [HERE.parent / "examples" / TIANSHOU[algorithm].script, *options, "compile=true"],
+        "rlcore": [HERE.parent / "examples" / TIANSHOU[algorithm].script, *options],
         "torchrl": [HERE / "published_torchrl.py", *options],
         "sb3": [HERE / "published_sb3.py", algorithm, seed, "."],
     }[library]

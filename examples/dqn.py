@@ -17,6 +17,7 @@ from rlcore.objectives import DQNLoss, HardUpdate, QuantileDQNLoss
 
 @dataclass
 class Config(Options):
+    compile: bool = True  # The default run then ends sooner, also from an empty cache.
     algorithm: str = option("dqn", choices=("dqn", "qr_dqn"))
     quantiles: int = option(10, 1, 1000)  # of each action, for qr_dqn
     env: str = "CartPole-v1"

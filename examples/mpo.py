@@ -25,6 +25,7 @@ class Shared(Options):
 
 @dataclass
 class Config(Shared):
+    compile: bool = True  # The default run then ends sooner, also from an empty cache.
     iterations: int = option(75, 1)
     frames_per_batch: int = option(200, 1, 100_000)
     updates: int = option(200, 1)

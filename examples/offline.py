@@ -18,6 +18,7 @@ from rlcore.objectives import CQLLoss, IQLLoss, SoftUpdate
 
 @dataclass
 class Config(Options):
+    compile: bool = True  # The default run then ends sooner, also from an empty cache.
     algorithm: str = option("iql", choices=("iql", "cql"))
     dataset: str | None = None
     episodes: int = option(100, 1, 10_000)

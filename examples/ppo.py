@@ -1,7 +1,7 @@
 """PPO on any Gymnasium task, with discrete or continuous actions.
 
 python examples/ppo.py [env=Acrobot-v1 ...]
-python examples/ppo.py --config-name ppo_mujoco [env=Hopper-v5 compile=true ...]
+python examples/ppo.py --config-name ppo_mujoco [env=Hopper-v5 ...]
 """
 
 import math

@@ -9,3 +9,4 @@ final_lr: 2.7e-4  # It would reach zero after ten times as many steps.
 normalize_advantage: false
 eval_interval: 15
 eval_samples: true
+compile: true

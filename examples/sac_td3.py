@@ -1,7 +1,7 @@
 """SAC or TD3 on any Gymnasium task with bounded continuous actions.
 
 python examples/sac_td3.py [algorithm=sac|td3 env=MountainCarContinuous-v0 ...]
-python examples/sac_td3.py --config-name sac_mujoco|td3_mujoco [env=Hopper-v5 compile=true ...]
+python examples/sac_td3.py --config-name sac_mujoco|td3_mujoco [env=Hopper-v5 ...]
 """
 
 from dataclasses import dataclass, field
@@ -21,6 +21,7 @@ from rlcore.objectives import SACLoss, SoftUpdate, TD3Loss
 
 @dataclass
 class Config(Options):
+    compile: bool = True  # The default run then ends sooner, also from an empty cache.
     algorithm: str = option("sac", choices=("sac", "td3"))
     env: str = "Pendulum-v1"
     env_arguments: dict[str, Any] = field(default_factory=dict)

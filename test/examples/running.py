@@ -37,6 +37,14 @@ SERVER.set_forkserver_preload(
 )
 
 
+def _arguments(script, options):
+    """A short run would spend most of its time compiling."""
+    is_compiled = script in ("dqn", "mpo", "sac_td3", "offline") or "ppo_mujoco" in options
+    return shlex.split(options) + ["compile=false"] * (
+        is_compiled and "compile" not in options and "--cfg" not in options
+    )
+
+
 def _as_main(script, arguments, folder, log, environment):
     gc.freeze()  # A full collection would walk through all that the server imported, and copy its pages.
     os.chdir(folder)
@@ -51,7 +59,7 @@ def _as_main(script, arguments, folder, log, environment):
 def run(script, options, folder, code=0, environment=()):
     """Return what the script printed. It must end with this exit code."""
     with tempfile.NamedTemporaryFile("r", encoding="utf-8") as log:
-        arguments = (str(EXAMPLES / f"{script}.py"), shlex.split(options), folder, log.name, environment)
+        arguments = (str(EXAMPLES / f"{script}.py"), _arguments(script, options), folder, log.name, environment)
         process = SERVER.Process(target=_as_main, args=arguments)
         process.start()
         process.join(200)
@@ -64,7 +72,7 @@ def run(script, options, folder, code=0, environment=()):
 @contextlib.contextmanager
 def running(script, options, folder, launcher=(), prefix=(), environment=()):
     """Start a fresh interpreter, for what a fork would not show: launchers, signals and locales."""
-    command = [*prefix, sys.executable, *launcher, str(EXAMPLES / f"{script}.py"), *shlex.split(options)]
+    command = [*prefix, sys.executable, *launcher, str(EXAMPLES / f"{script}.py"), *_arguments(script, options)]
     inherited = {name: value for name, value in os.environ.items() if name != "DISPLAY"}
     process = subprocess.Popen(
         command,

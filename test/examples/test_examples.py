@@ -87,6 +87,12 @@ def test_a_short_run_leaves_its_files(script, options, tmp_path):
         assert bool(rlcore.load_policy(folder / "policy.pt2").initial_state(1)) == has_memory
 
 
+def test_an_example_that_compiles_by_default_runs_with_no_compiler(tmp_path):
+    options = "iterations=2 updates=4 hydra.run.dir=uncompiled"  # The folder's name leaves the default on.
+    printed = run_fresh("dqn", options, tmp_path, environment={"CXX": str(tmp_path / "absent")})
+    assert "no C++ compiler" in printed and len(rows(tmp_path / "uncompiled")) == 2
+
+
 def test_quickstart_and_uneven_episodes_learn(tmp_path):
     returns = re.findall(r"return +([\d.]+)", run("quickstart", "6", tmp_path))
     assert float(returns[-1]) > 2 * float(returns[0])
