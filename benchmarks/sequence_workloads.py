@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import copy
+import sys
 from collections.abc import Callable
+from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -184,15 +186,21 @@ def masked_ppo(norm: str) -> Work:
         return TensorDict({**data, **collected(96), "next": ending(96)}, [96])
 
     def loss(library: ModuleType) -> Any:
-        made = ppo_loss(library, [], *copy.deepcopy(layers))
-        if norms:  # In TorchRL only the team's loss has one.
-            made = library.MAPPOLoss(
-                made.actor_network,
-                made.critic_network,
-                value_norm=copy.deepcopy(norms[0]),
-                normalize_advantage=False,
-                entropy_coeff=0.01,
-            )
-        return made
+        return ppo_loss(library, [], *copy.deepcopy(layers), value_norm=copy.deepcopy(norms[0]) if norms else None)
 
     return Work(loss, lambda: MaskedPPOByHand(*layers, *norms), batch)
+
+
+def dreamer_v3() -> tuple[Any, list[TensorDict]]:
+    """The example's loss, and three batches of its size."""
+    sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "examples"))
+    import dreamer
+
+    agent, size = dreamer.dreamer_v3(), (16, dreamer.STEPS)
+    sizes = {"state": agent.latent, "belief": dreamer.WIDTH, "action": 2}
+
+    def batch() -> TensorDict:
+        ahead = TensorDict(observation=torch.randn(*size, 2), **ending(*size), batch_size=size).exclude("done")
+        return TensorDict({name: torch.rand(*size, width) for name, width in sizes.items()}, size).set("next", ahead)
+
+    return agent.loss, [batch() for _ in range(3)]
