@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Literal
 
 import torch
@@ -23,7 +24,7 @@ class Segments:
         fresh: whether each run's first position begins an episode, and so starts from a zero state.
         warm: how many leading steps are burn-in.
         whole: whether the runs are simply the rows of the batch.
-        in_rows: whether they are that apart from their padding.
+        in_rows: whether they are its rows or slices in order, whatever its layout and its padding.
         starts: if there is one, a row holds several runs, and this flags their first positions. ``fresh`` is then
             about each position, and ``warming`` flags the burn-in.
         first_states, marks: what was laid out for one network, and serves the next.
@@ -50,12 +51,12 @@ def split(
     """
     live = torch.ones_like(start) if timeline.real is None else timeline.real
     place = torch.arange(live.numel(), device=live.device).view(live.shape)
-    in_rows = (
-        live.ndim == 2 and timeline.dim == 1 and padding != "one run" and (padding == "some" or timeline.real is None)
-    )
-    if in_rows and not start[:, 1:].any() and (not burn_in or live[:, burn_in:].any()):
-        yield Segments(place, live, fresh[:, :1], burn_in, whole=True, in_rows=True)
-        return
+    length = row_length(timeline, start) if padding == "some" or (padding == "none" and timeline.real is None) else None
+    if length is not None:
+        index, valid, begins = (_rows(x, timeline, length) for x in (place, live, fresh))
+        if not burn_in or valid[:, burn_in:].any():
+            yield Segments(index, valid, begins[:, :1], burn_in, live.ndim == 2 and timeline.dim == 1, in_rows=True)
+            return
     warming = timeline.burn_in(burn_in) & live if burn_in else torch.zeros_like(live)
     place, live, start, fresh, warming = (
         x.movedim(timeline.dim, -1).flatten() for x in (place, live, start, fresh, warming)
@@ -80,20 +81,20 @@ def split(
         yield Segments(index, offset < length, fresh[first[chosen], None], int(warm[chosen][0]))
 
 
-def is_regular(timeline: Timeline, start: Tensor) -> bool:
-    """Say whether runs start only where a row does, or in a flat batch at equal distances."""
-    if start.ndim > 1:
-        return not start.movedim(timeline.dim, 0)[1:].any()
-    places = torch.arange(len(start), device=start.device)
-    return torch.equal(start, places % max(len(start) // max(int(start.sum()), 1), 1) == 0)
+def _rows(x: Tensor, timeline: Timeline, length: int) -> Tensor:
+    return x.movedim(timeline.dim, -1).reshape(-1, length)
+
+
+def row_length(timeline: Timeline, start: Tensor) -> int | None:
+    """Return the steps in each row if runs start only where rows do. A flat batch's rows are its slices of one length."""
+    steps = start.shape[timeline.dim]
+    length = steps if start.ndim > 1 else steps // max(int(start.sum()), 1)
+    return None if steps % length or _rows(start, timeline, length)[:, 1:].any() else length
 
 
 def as_rows(timeline: Timeline, start: Tensor, fresh: Tensor, burn_in: int) -> Segments:
     """Return the batch's rows as they are, with flags for where the runs in them start."""
-
-    def rows(x: Tensor) -> Tensor:
-        return x.movedim(timeline.dim, -1).reshape(-1, x.shape[timeline.dim])
-
+    rows = partial(_rows, timeline=timeline, length=start.shape[timeline.dim])
     live = torch.ones_like(start) if timeline.real is None else timeline.real
     place = torch.arange(live.numel(), device=live.device).view(live.shape)
     warming = rows(timeline.burn_in(burn_in)) if burn_in else None

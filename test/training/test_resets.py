@@ -192,3 +192,21 @@ def test_inductor_on_resets_with_action_masks():
     twins = Twins(lambda: LOSSES["DQN"](rl.LSTMModule), tolerance=1e-4)
     assert twins.run(lambda: collected("DQN", rl.LSTMModule, (3, 12), dtype=torch.float32), steps=7) == []
     assert twins.counts["graphs"] == 1 and twins.counts["compiled"] >= 3
+
+
+def padded_episodes(batch):
+    real = torch.arange(batch.shape[-1]) < torch.randint(1, batch.shape[-1] + 1, (*batch.shape[:-1], 1))
+    real[..., 0, :] = True
+    return batch.set("is_init", batch["is_init"] | (torch.arange(batch.shape[-1]) == 0)[:, None]).set(
+        ("collector", "mask"), real
+    )
+
+
+LAYOUTS = {"rows": lambda x: x, "flat": lambda x: x.reshape(-1), "time first": FORMS["time first"]["change"]}
+
+
+@with_traces
+@pytest.mark.parametrize("burn_in", [0, 2])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_padding_that_varies_needs_no_masks_and_one_graph(layout, burn_in):
+    check("DQN", rl.LSTMModule, lambda batch: LAYOUTS[layout](padded_episodes(batch)), burn_in, ends=0)

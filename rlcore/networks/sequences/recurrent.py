@@ -22,7 +22,7 @@ from rlcore.batch.errors import show
 from rlcore.batch.history import RESPAWN, Entries, History
 from rlcore.batch.inputs import over
 from rlcore.batch.keys import Key, is_under, join, parts
-from rlcore.batch.segments import Segments, as_rows, is_regular, split
+from rlcore.batch.segments import Segments, as_rows, row_length, split
 from rlcore.batch.timeline import equal
 from rlcore.batch.transitions import Frame, Transitions
 from rlcore.functional.host import is_traced, note_one_off
@@ -112,7 +112,7 @@ class _Unroller:
                 real = timeline.real if timeline.real is not None else ~step.entries.never()
                 start = real & timeline.preceding(~real, True)
             with unobserved():  # Masks serve every batch, so a graph need not check that this one needed them.
-                resets = may_reset and not is_regular(timeline, start)
+                resets = may_reset and row_length(timeline, start) is None
             if (
                 resets
                 and step.burn_in
@@ -146,10 +146,10 @@ class _Unroller:
         self._terms = call
         self._work = work
         step, groups = self.step, self._runs()
-        if groups[0].starts is not None:
-            return self._with_resets(groups[0])
-        if groups[0].in_rows and not groups[0].warm:
-            return self._unroll(groups[0])
+        if groups[0].in_rows:
+            rows = groups[0]
+            outputs = self._unroll(rows) if rows.starts is None else self._with_resets(rows)
+            return {key: self._in_batch(x, rows.warm) for key, x in outputs.items() if parts(key)[0] != "next"}
         source = torch.zeros(step.batch_size.numel(), dtype=torch.long)
         pieces, filled = [], 0
         for runs in groups:
@@ -172,16 +172,16 @@ class _Unroller:
         branches = self.frame.is_next or any(
             history.happened[key] is not history.own[key] for key in self._kept(history.own)
         )
-        outputs = self._stepper().with_resets(
-            history, self._marks(rows, rows.index.shape[1]), firsts, is_complete, branches
-        )
+        marks = self._marks(rows, rows.index.shape[1])
+        return self._stepper().with_resets(history, marks, firsts, is_complete, branches)
+
+    def _in_batch(self, x: Tensor, warm: int) -> Tensor:
+        """Return the rows' outputs in the batch's layout. The burn-in shows those of the first step after it."""
+        x = torch.cat([x[:, :1].expand(-1, warm, *x.shape[2:]), x], 1) if warm else x
         dim, size = self.step.timeline.dim, self.step.batch_size
-        moved = (*size[:dim], *size[dim + 1 :], size[dim])
-        return {
-            key: x.reshape(*moved, *x.shape[2:]).movedim(len(size) - 1, dim)
-            for key, x in outputs.items()
-            if parts(key)[0] != "next"
-        }
+        if len(size) == 2 and dim == 1:
+            return x
+        return x.reshape(*size[:dim], *size[dim + 1 :], size[dim], *x.shape[2:]).movedim(len(size) - 1, dim)
 
     def _unroll(self, runs: Segments) -> Entries:
         """Return the outputs at each step after the burn-in."""

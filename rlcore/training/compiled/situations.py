@@ -22,6 +22,8 @@ from rlcore.training.update import Update
 PATIENCE = 8  # how often in a row a graph may be of no use before that is given up
 _MOST_REMEMBERED = 64  # states of the loss, and kinds of batch in each
 _REST = 32  # how many eager steps then pass with no look at the loss
+_LAYOUT = "the batch's layout"
+_PAD = "Give all batches the same entries, and pad them to one size"
 
 
 @dataclass(eq=False)
@@ -111,7 +113,7 @@ class Situations:
         return Eager(reason)
 
     def _meet(self, kind: Hashable, reason: str | None) -> Eager:
-        self._changed = "the batch's layout" if self.present else self._changed
+        self._changed = _LAYOUT if self.present else self._changed
         if len(self.present) >= _MOST_REMEMBERED:
             del self.present[next(iter(self.present))]
         self.present[kind] = Situation()
@@ -120,7 +122,8 @@ class Situations:
             return Eager()
         if reason is None and not self._has_named_a_change:
             self._has_named_a_change = True
-            reason = f"{self._changed} changes at every step. A number in a tensor or a coefficient may do that freely"
+            fix = _PAD if self._changed == _LAYOUT else "A number in a tensor or a coefficient may do that freely"
+            reason = f"{self._changed} changes at every step. {fix}"
         self._new_in_a_row = PATIENCE - 4
         return self._rest(None, reason)
 

@@ -34,8 +34,8 @@ from rlcore.training.update import Outcome, Restore, Update
 
 _UNEVEN = (
     "values steer Python or decide shapes, and differ from batch to batch. A memory with no state keys, or with "
-    "dropout, needs whole padded episodes or slices of one length. A statistic over the batch, other than a plain "
-    "BatchNorm's, needs batches with no padding"
+    "dropout, needs whole padded episodes or slices of one length. A layer that looks ahead, and a statistic over the "
+    "batch other than a plain BatchNorm's, need batches with no padding"
 )
 _HIDDEN = "Some code computes outside torch's operators, or reads a setting that cannot be watched"
 
