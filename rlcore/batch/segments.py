@@ -51,9 +51,9 @@ def split(
     """
     live = torch.ones_like(start) if timeline.real is None else timeline.real
     place = torch.arange(live.numel(), device=live.device).view(live.shape)
-    length = row_length(timeline, start) if padding == "some" or (padding == "none" and timeline.real is None) else None
-    if length is not None:
-        index, valid, begins = (_rows(x, timeline, length) for x in (place, live, fresh))
+    steps = row_length(timeline, start) if padding == "some" or (padding == "none" and timeline.real is None) else None
+    if steps is not None:
+        index, valid, begins = (_rows(x, timeline, steps) for x in (place, live, fresh))
         if not burn_in or valid[:, burn_in:].any():
             yield Segments(index, valid, begins[:, :1], burn_in, live.ndim == 2 and timeline.dim == 1, in_rows=True)
             return
@@ -86,7 +86,7 @@ def _rows(x: Tensor, timeline: Timeline, length: int) -> Tensor:
 
 
 def row_length(timeline: Timeline, start: Tensor) -> int | None:
-    """Return the steps in each row if runs start only where rows do. A flat batch's rows are its slices of one length."""
+    """Return the steps in a row, if runs start only where rows do. A flat batch's rows are its equal slices."""
     steps = start.shape[timeline.dim]
     length = steps if start.ndim > 1 else steps // max(int(start.sum()), 1)
     return None if steps % length or _rows(start, timeline, length)[:, 1:].any() else length

@@ -98,6 +98,7 @@ ROLLED = {
     "two loops": lambda m, x: folded(m, [m.cell(one) for one in x.unbind(1)]),
     "two lags": with_two_lags,
     "changed afterwards": changed_afterwards,
+    "a wide cell": lambda m, x: folded(m, x.unbind(1), lambda m, x, h: m.wide(m.cell(x, h))),
     "GRU": by_layer,
     "two GRU layers both ways": lambda m, x: by_layer(m, x)[:, WIDTH // 2 : -WIDTH // 2],
 }
@@ -132,6 +133,11 @@ def sizes(graph):
 def run(name, length):
     def make():
         layer = {"layer": nn.GRU(WIDTH, WIDTH, batch_first=True, **LAYERS[name])} if name in LAYERS else {}
+        layer |= (
+            {"wide": nn.Sequential(nn.Linear(WIDTH, 16), nn.Linear(16, 20), nn.Tanh(), nn.Linear(20, WIDTH))}
+            if "wide" in name
+            else {}
+        )
         return on_tokens((ROLLED | GROWING)[name], **layer)
 
     twins = Twins(make)
@@ -145,6 +151,19 @@ def test_the_graphs_do_not_grow_with_the_length(name, monkeypatch):
     monkeypatch.setattr(capture, "_LONG", 0)
     short, long = (sizes(run(name, length)) for length in (24, 36))
     assert short == long and len(short) >= 3
+
+
+@with_traces
+def test_a_wide_weights_gradient_is_one_product():
+    def products(module):
+        return [
+            node.meta["form"].shape
+            for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten.mm.default)
+        ]
+
+    graph = run("a wide cell", 24)
+    assert (20, 16) in products(graph.module) and (20, 16) not in products(graph.call_outs[-1].module)
+    assert (16, WIDTH) in products(graph.call_outs[-1].module)
 
 
 @with_traces

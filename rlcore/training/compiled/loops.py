@@ -19,8 +19,8 @@ from rlcore.functional.host import CallOut
 from rlcore.training.compiled.call_outs import Sequel
 from rlcore.training.compiled.forms import Flow, Form, Operand, form_at, packed, unpacked, viewed
 from rlcore.training.compiled.inductor import Body
-from rlcore.training.compiled.pieces import join_pieces
 from rlcore.training.compiled.repeats import Repeat, repeats_in
+from rlcore.training.compiled.sums import shorten_sums
 
 aten = torch.ops.aten
 
@@ -287,7 +287,7 @@ def rolled(graph: fx.Graph, call_outs: list[CallOut]) -> fx.Graph:
 
     The nodes that are marked as ``final`` stay as they are.
     """
-    join_pieces(graph)
+    shorten_sums(graph)
     flow = Flow(graph)
     stop = next((i for i, node in enumerate(flow.steps) if node.meta.get("final")), len(flow.steps) - 1)
     repeats = repeats_in(flow, stop)
