@@ -1,6 +1,7 @@
 """Two real processes, on loopback: a compiled learner gives what an eager one gives, and the ranks stay equal."""
 
 import warnings
+from functools import partial
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from torch.testing import assert_close
 from torchrl.modules import RunningValueNorm
 from training.test_compiled import cloning
+from training.test_loops import graph_of, sizes
 from training.test_resets import LOSSES, collected
 from training.test_varying_masks import BY_MASKS, masked
 from training.twins import Twins
@@ -19,7 +21,7 @@ from training.two_ranks import collectives, launch, on_both_ranks, run_on_this_r
 
 import rlcore
 from rlcore import toy
-from rlcore.training.compiled import inductor
+from rlcore.training.compiled import capture, inductor
 
 BY_NAME = {case.name: case for case in CASES}
 COMPILERS = inductor.compile_graph, inductor.compile_body
@@ -63,14 +65,20 @@ def options():
     check(td3.build, uneven(td3), options=lambda loss: {"optimizer": torch.optim.SGD(loss.parameters(), 0.1)})
     check(lambda: mappo.build(value_norm=RunningValueNorm()), uneven(mappo))
     check(lambda: BY_MASKS["twins and targets"]().double(), masked)
-    check(lambda: LOSSES["QMIX"]("cell").double(), lambda: collected("QMIX", "cell"))
+    short, long = (
+        sizes(graph_of(check(lambda: LOSSES["QMIX"]("cell").double(), partial(collected, "QMIX", "cell", (3, steps)))))
+        for steps in (16, 20)
+    )
+    assert short == long, (short, long)
 
 
-def as_few_collectives_as_eagerly():
-    case = BY_NAME["QMixerLoss"]
-    learner = check(case.build, uneven(case)).compiled
-    with collectives(3):
-        learner.step(uneven(case)())
+def few_collectives():
+    """One to agree, one for the statistics and one for the gradient. MAPPO standardises its advantage before."""
+    for name, most in (("QMixerLoss", 3), ("SACLoss", 4), ("ClipPPOLoss", 3), ("MAPPOLoss", 4)):
+        case = BY_NAME[name]
+        learner = check(case.build, uneven(case)).compiled
+        with collectives(most):
+            learner.step(uneven(case)())
 
 
 def one_rank_takes_another_branch():
@@ -143,12 +151,13 @@ def test_compiled_ranks():
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
+    capture._LONG = 10**6  # So that a longer batch's graph has the optimiser too.
     inductor.compile_graph = lambda graph, _: inductor.rewritten(graph)
     inductor.compile_body = lambda graph, _: lambda given: graph(*given)
     run_on_this_rank(
         families,
         options,
-        as_few_collectives_as_eagerly,
+        few_collectives,
         one_rank_takes_another_branch,
         one_rank_changes_its_batch_size,
         one_rank_cannot_be_recorded,

@@ -83,4 +83,6 @@ class Sequel:
         self._call_outs.append(function)
         places = (0, *range(2, len(forms) + 2))  # With two tokens, the result is always a tuple.
         self.token, *found = [self._graph.call_function(operator.getitem, (call, place)) for place in places]
+        for node, form in zip(found, results, strict=True):
+            node.meta["form"] = form._replace(shape=tuple(form.packed_shape), order=tuple(range(len(form.order))))
         return found

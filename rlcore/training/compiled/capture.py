@@ -187,7 +187,10 @@ def capture(
     try:
         recording = recorder.finish(outputs)
     except Exception as error:  # The weights have moved, so the step must not be done again.
+        ranks.are_alike(None)
         return Unrepeatable(results, outputs, error)
+    if not ranks.are_alike(recording.collectives):
+        return Unrepeatable(results, outputs, ValueError("the ranks' graphs have different collectives"))
     positions = {id(x): i for i, x in enumerate([*before.tensors, *descent.tensors, *leaves])}
     sources = [positions.get(id(x)) for x in recording.tensors]
     return Captured(recording, sources, rewritten, results, outputs, leaves, precision)

@@ -51,6 +51,13 @@ def form_at(node: fx.Node) -> Form:
     return cast(Form, node.meta["form"])
 
 
+def added(graph: fx.Graph, op: OpOverload, form: Form, *args: Argument, **kwargs: Argument) -> fx.Node:
+    """Add a node whose result has this form."""
+    node = graph.call_function(op, args, kwargs)
+    node.meta["form"] = form
+    return node
+
+
 def packed(node: fx.Node, form: Form, leading: int = 0) -> fx.Node:
     """Add a contiguous copy in the memory's order. Tensors pass between graphs like that, so no stride can differ."""
     order = [*range(leading), *[dim + leading for dim in form.order]]

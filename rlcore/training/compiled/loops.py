@@ -289,6 +289,6 @@ def rolled(graph: fx.Graph, call_outs: list[CallOut]) -> fx.Graph:
     """
     shorten_sums(graph)
     flow = Flow(graph)
-    stop = next((i for i, node in enumerate(flow.steps) if node.meta.get("final")), len(flow.steps) - 1)
+    stop = max((i + 1 for i, node in enumerate(flow.steps) if node.meta.get("final") is False), default=0)
     repeats = repeats_in(flow, stop)
     return _Roller(graph, flow, repeats, call_outs).graph if repeats else graph

@@ -42,6 +42,10 @@ class Alone:
         """Say of each flag whether it is set on any rank."""
         return [*flags]
 
+    def are_alike(self, numbers: Sequence[int] | None) -> bool:
+        """Say whether all ranks have the same numbers."""
+        return True
+
     def average(self, is_broken: Tensor | None, is_bad: Tensor) -> tuple[Tensor | None, Tensor]:
         """After a pass that went past DDP, average buffers and gradients. Return the flags of any rank."""
         return is_broken, is_bad
@@ -84,6 +88,10 @@ class Ranks(Alone):
 
     def any_of(self, *flags: bool) -> list[bool]:
         return [any(column) for column in zip(*self._of_each(flags), strict=True)]
+
+    def are_alike(self, numbers: Sequence[int] | None) -> bool:
+        first, *others = self._of_each([hash(tuple([-2] if numbers is None else numbers))])
+        return all(one == first for one in others)
 
     def average(self, is_broken: Tensor | None, is_bad: Tensor) -> tuple[Tensor | None, Tensor]:
         self._wrapper.buffer_averaging()()

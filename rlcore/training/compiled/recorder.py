@@ -24,6 +24,7 @@ from rlcore.training.compiled.forms import form_of
 from rlcore.training.compiled.host_reads import HostReads
 from rlcore.training.compiled.loops import rolled
 from rlcore.training.compiled.lstm import make_opaque
+from rlcore.training.compiled.merging import merge_collectives
 
 aten = torch.ops.aten
 _BATCH_NORMS = (aten.native_batch_norm, aten.cudnn_batch_norm, aten.miopen_batch_norm)  # They write, and do not say so.
@@ -63,6 +64,7 @@ class Recording:
         assumes_values: whether some Python branch or shape came from a tensor's values.
         written: the places of the ``tensors`` that it writes into.
         call_outs: the Python that it calls, such as its loops.
+        collectives: the size of each sum over the ranks, in order.
     """
 
     graph: fx.GraphModule
@@ -71,6 +73,7 @@ class Recording:
     assumes_values: bool
     written: list[int]
     call_outs: list[CallOut]
+    collectives: list[int]
 
 
 @dataclass
@@ -180,7 +183,6 @@ class Recorder(TorchDispatchMode):
         self._raw = WeakTensorKeyDictionary()  # What was laid over a storage, and its views.
         self._known: dict[int, _Known] = {}
         self._call_outs: list[CallOut] = []
-        self._sequel = Sequel(self._graph, self._call_outs)
         self._is_past_gradients = False
         self._keeps_shapes = True
         self._inputs: list[tuple[fx.Node, Tensor]] = []
@@ -215,7 +217,9 @@ class Recorder(TorchDispatchMode):
         """Return the function's results, and note the call in place of its operators."""
         with unobserved():
             results = [x.contiguous() for x in function(given)]
-            nodes = self._sequel.add(function, self._as_argument(given), [*map(form_of, results)])
+            nodes = Sequel(self._graph, self._call_outs).add(
+                function, self._as_argument(given), [*map(form_of, results)]
+            )
             for tensor, node in zip(results, nodes, strict=True):
                 self._note(tensor, node)
         return results
@@ -468,6 +472,7 @@ class Recorder(TorchDispatchMode):
         for node in reversed(graph.nodes):
             if node.op == "call_function" and not (node.users or _has_effects(node)):
                 graph.erase_node(node)
+        collectives = merge_collectives(graph, self._call_outs)
         inputs = [(node, tensor) for node, tensor in self._inputs if node.users]
         for node in [node for node, _ in self._inputs if not node.users]:
             graph.erase_node(node)
@@ -476,4 +481,4 @@ class Recorder(TorchDispatchMode):
         module = fx.GraphModule(nn.Module(), rolled(graph, self._call_outs) if self._keeps_shapes else graph)
         written = [place for place, (node, _) in enumerate(inputs) if node in self._written]
         tensors, draws = [tensor for _, tensor in inputs], [draw for _, draw in self._draws]
-        return Recording(module, tensors, draws, bool(self._assumptions), written, self._call_outs)
+        return Recording(module, tensors, draws, bool(self._assumptions), written, self._call_outs, collectives)

@@ -14,7 +14,7 @@ from typing import NamedTuple, TypeVar, cast
 import torch
 from torch import fx
 
-from rlcore.training.compiled.forms import Flow, Form, form_at
+from rlcore.training.compiled.forms import Flow, Form, added, form_at
 from rlcore.training.compiled.repeats import FEWEST_ROUNDS
 
 aten = torch.ops.aten
@@ -77,11 +77,13 @@ def _multiply_once(graph: fx.Graph, terms: list[_Product]) -> None:
     def add(
         op: torch._ops.OpOverload, shape: tuple[int, ...], *args: fx.node.Argument, **kwargs: fx.node.Argument
     ) -> fx.Node:
-        node = graph.call_function(op, args, kwargs)
-        node.meta["form"] = form_at(terms[0].sum)._replace(
-            shape=shape, order=(1, 0) if op is aten.t.default else (0, 1)
+        return added(
+            graph,
+            op,
+            form_at(terms[0].sum)._replace(shape=shape, order=(1, 0) if op is aten.t.default else (0, 1)),
+            *args,
+            **kwargs,
         )
-        return node
 
     def transposed(node: fx.Node) -> fx.Node:
         return add(aten.t.default, form_at(node).shape[::-1], node)
@@ -126,9 +128,7 @@ def _join(graph: fx.Graph, terms: list[_Term]) -> None:
     last, dim, form = terms[-1].sum, terms[0].dim, form_at(terms[-1].sum)
 
     def add(op: torch._ops.OpOverload, size: int, *args: fx.node.Argument, **kwargs: fx.node.Argument) -> fx.Node:
-        node = graph.call_function(op, args, kwargs)
-        node.meta["form"] = _sized(form, dim, size)._replace(order=tuple(range(len(form.shape))))
-        return node
+        return added(graph, op, _sized(form, dim, size)._replace(order=tuple(range(len(form.shape)))), *args, **kwargs)
 
     pieces: dict[tuple[int, int], fx.Node] = {}
     for start, stop, _, piece, node in terms:
