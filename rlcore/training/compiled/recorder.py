@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import operator
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -25,34 +24,19 @@ from rlcore.training.compiled.host_reads import HostReads
 from rlcore.training.compiled.loops import rolled
 from rlcore.training.compiled.lstm import make_opaque
 from rlcore.training.compiled.merging import merge_collectives
+from rlcore.training.compiled.operators import (
+    FILLS,
+    INDEXING,
+    LIKES,
+    RESHAPES,
+    WRITABLE,
+    flat,
+    tensors_in,
+    traits_of,
+    written_by,
+)
 
 aten = torch.ops.aten
-_BATCH_NORMS = (aten.native_batch_norm, aten.cudnn_batch_norm, aten.miopen_batch_norm)  # They write, and do not say so.
-_INDEXING = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
-_FILLS = (aten.normal_, aten.uniform_, aten.bernoulli_, aten.exponential_, aten.random_, aten.cauchy_, aten.geometric_)
-_WRITABLE = (
-    Tensor,
-    type(None),
-    int,
-    float,
-    complex,
-    str,
-    torch.dtype,
-    torch.device,
-    torch.layout,
-    torch.memory_format,
-    torch.Generator,
-)
-_RESHAPES = {
-    aten.squeeze_.default: aten.squeeze.default,
-    aten.squeeze_.dim: aten.squeeze.dim,
-    aten.squeeze_.dims: aten.squeeze.dims,
-    aten.unsqueeze_.default: aten.unsqueeze.default,
-    aten.transpose_.default: aten.transpose.int,
-    aten.t_.default: aten.t.default,
-    aten.detach_.default: aten.detach.default,
-}
-_LIKES = (aten.randn_like, aten.rand_like, aten.randint_like)
 
 
 @dataclass
@@ -103,47 +87,9 @@ def _dropout_mask(x: Tensor, share: float, is_training: bool | None) -> Tensor:
     return torch.native_dropout(x, share, is_training)[1]
 
 
-def _flat(values: Iterable[object]) -> list[object]:
-    """Return an operator's arguments or results, with their lists opened."""
-    return [x for one in values for x in (one if isinstance(one, (list, tuple)) else (one,))]
-
-
-def _tensors_in(*values: object) -> list[Tensor]:
-    return [x for x in _flat(values) if isinstance(x, Tensor)]
-
-
 def _noise_state() -> list[Tensor]:
     with _disable_current_modes():
         return [torch.get_rng_state(), *(torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else ())]
-
-
-class _Traits(NamedTuple):
-    """What an operator's schema and tags say. ``writes`` has the place and name of each argument that it changes."""
-
-    writes: list[tuple[int, str]]
-    aliases: bool
-    draws: bool
-    reshapes: bool
-    reads_values: bool
-
-
-@functools.cache
-def _traits(op: OpOverload) -> _Traits:
-    shapes_by_values = torch.Tag.dynamic_output_shape in op.tags and op.overloadpacket not in _INDEXING
-    return _Traits(
-        [(i, one.name) for i, one in enumerate(op._schema.arguments) if one.alias_info and one.alias_info.is_write],
-        any(one.alias_info is not None for one in op._schema.returns),
-        torch.Tag.nondeterministic_seeded in op.tags,
-        torch.Tag.inplace_view in op.tags,
-        torch.Tag.data_dependent_output in op.tags or shapes_by_values,
-    )
-
-
-def _written_by(op: OpOverload, args: Sequence[object], kwargs: Mapping[str, object]) -> list[Tensor]:
-    if op.overloadpacket in _BATCH_NORMS:
-        return _tensors_in(*args[3:5]) if args[5] else []
-    writes = _traits(op).writes
-    return _tensors_in(*[args[i] if i < len(args) else kwargs.get(name) for i, name in writes]) if writes else []
 
 
 def _has_effects(node: fx.Node) -> bool:
@@ -290,15 +236,15 @@ class Recorder(TorchDispatchMode):
             return op(*args, **kwargs)
         if op.overloadpacket is aten._cudnn_rnn:  # With no buffer of all weights, cuDNN copies them into one.
             args = (*args[:3], None, *args[4:])
-        leaves, traits = _flat((*args, *kwargs.values())), _traits(op)
-        if not all(isinstance(x, _WRITABLE) for x in leaves) or (self._raw and any(map(self._is_raw, leaves))):
+        leaves, traits = flat((*args, *kwargs.values())), traits_of(op)
+        if not all(isinstance(x, WRITABLE) for x in leaves) or (self._raw and any(map(self._is_raw, leaves))):
             return self._unrecorded(op, args, kwargs)
         if op.namespace in ("c10d", "_c10d_functional"):
             self.give_up("the loss takes statistics across ranks")
             return op(*args, **kwargs)
         if op is aten.lift_fresh.default:  # torch.tensor(...) has just made it, and the caller may write into it.
             return self._emit(aten.clone.default, args, {})
-        if op.overloadpacket in _INDEXING and any(x is not None and x.dtype is torch.bool for x in args[1]):
+        if op.overloadpacket in INDEXING and any(x is not None and x.dtype is torch.bool for x in args[1]):
             return self._with_positions(op, args, kwargs)
         if op is aten.equal.default and args[0].shape == args[1].shape:
             with self:
@@ -307,7 +253,7 @@ class Recorder(TorchDispatchMode):
             return self._as_constant(op, args, kwargs)
         if traits.reshapes:
             return self._reshape(op, args, kwargs)
-        for tensor in _written_by(op, args, kwargs):
+        for tensor in written_by(op, args, kwargs):
             self._keep_original(tensor)
         if traits.draws:
             if kwargs.get("generator") is not None:
@@ -322,7 +268,7 @@ class Recorder(TorchDispatchMode):
         """Run an operator that no graph can hold. A look at a storage, as cuDNN's layers take, does no harm."""
         result = op(*args, **kwargs)
         if (op.overloadpacket is aten.set_ and self.has_made(args[0])) or op.is_view:
-            for tensor in _tensors_in(result):
+            for tensor in tensors_in(result):
                 self._raw[tensor] = True
         else:
             self.give_up(f"{op.overloadpacket} is given a storage, or an object that is no tensor")
@@ -359,19 +305,19 @@ class Recorder(TorchDispatchMode):
         return node
 
     def _emit(self, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        node, given = self._add_node(op, args, kwargs), _tensors_in(*args, *kwargs.values())
+        node, given = self._add_node(op, args, kwargs), tensors_in(*args, *kwargs.values())
         result = op(*args, **kwargs)
         make_opaque(node, result)
         if self.problem is not None:
             return result
-        known, written = [self._known[id(x)] for x in given], _written_by(op, args, kwargs)
+        known, written = [self._known[id(x)] for x in given], written_by(op, args, kwargs)
         node.meta["given"] = [one.node.meta["form"] for one in known]
         node.meta["writes"] = [at for at, x in enumerate(given) if any(x is one for one in written)] if written else ()
         if torch.is_grad_enabled() and op is not aten.detach.default:
             self.differentiated.update(
                 [id(x) for x, one in zip(given, known, strict=True) if one.whole is x and x.requires_grad]
             )
-        whole = known[0].whole if _traits(op).aliases else None
+        whole = known[0].whole if traits_of(op).aliases else None
         for index, tensor in enumerate(result if isinstance(result, (list, tuple)) else [result]):
             if isinstance(tensor, Tensor) and id(tensor) not in map(id, given):
                 self._note(
@@ -386,11 +332,11 @@ class Recorder(TorchDispatchMode):
         tensor, whole = args[0], self._know(args[0]).whole
         if whole is tensor and op is not aten.detach_.default:
             self.give_up("the shape of a stored tensor changes")
-        if op not in _RESHAPES:
+        if op not in RESHAPES:
             self._keeps_shapes = False
             self._keep_original(tensor)
             return self._emit(op, args, kwargs)
-        node, result = self._add_node(_RESHAPES[op], args, kwargs), op(*args, **kwargs)
+        node, result = self._add_node(RESHAPES[op], args, kwargs), op(*args, **kwargs)
         if whole is not tensor:
             self._note(tensor, node, whole)
         return result
@@ -404,7 +350,7 @@ class Recorder(TorchDispatchMode):
 
     def _as_constant(self, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> object:
         """Run an operator whose result is a Python number or has a shape that depends on values. It is no node."""
-        given = _tensors_in(*args, *kwargs.values())
+        given = tensors_in(*args, *kwargs.values())
         if any(x.requires_grad for x in given) and torch.Tag.dynamic_output_shape in op.tags:
             self.give_up(f"the shape of the result of {op.overloadpacket} depends on the data")
         with self:
@@ -427,7 +373,7 @@ class Recorder(TorchDispatchMode):
             return op(args[0], indices, *args[2:], **kwargs)
 
     def _noise(self, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> object:
-        given = _tensors_in(*args, *kwargs.values())
+        given = tensors_in(*args, *kwargs.values())
         if op.overloadpacket is aten.normal and given:
             with self:  # This is how torch draws it, with the noise apart from the moments.
                 shape = torch.broadcast_shapes(*[x.shape for x in given])
@@ -441,7 +387,7 @@ class Recorder(TorchDispatchMode):
             with self:
                 return args[0] * mask * (1 / (1 - args[1])), mask
         # Under vmap, dropout is bernoulli.p, which reads only its tensor's shape.
-        if given and not (len(given) == 1 and (op.overloadpacket in _FILLS + _LIKES or op is aten.bernoulli.p)):
+        if given and not (len(given) == 1 and (op.overloadpacket in FILLS + LIKES or op is aten.bernoulli.p)):
             return self._emit(op, args, kwargs)
         return self._drawn(op, args, kwargs, given[0] if given else None)
 
