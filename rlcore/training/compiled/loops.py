@@ -98,6 +98,34 @@ def _form(operand: Operand) -> Form:
     return operand.views[-1].form if operand.views else form_at(operand.root)
 
 
+class _Body:
+    """A loop's body while it is written.
+
+    Attributes:
+        forms, reads: for each input, its form and its register in each round.
+        taken: what the rest of the graph gives the loop, and the registers that it goes to.
+    """
+
+    def __init__(self) -> None:
+        self.graph = fx.Graph()
+        self.steps: list[fx.Node] = []
+        self.inputs: dict[Hashable, fx.Node] = {}
+        self.forms: list[Form] = []
+        self.reads: list[list[int]] = []
+        self.taken: dict[Hashable, tuple[fx.Node, int | list[int]]] = {}
+
+    def add_input(self, name: Hashable, form: Form, registers: list[int]) -> None:
+        self.inputs[name] = unpacked(self.graph.placeholder(f"input_{len(self.inputs)}"), form)
+        self.forms.append(form)
+        self.reads.append(registers)
+
+    def finish(self, outputs: list[fx.Node]) -> fx.GraphModule:
+        self.graph.output(outputs)
+        for node in reversed(self.graph.find_nodes(op="placeholder")):
+            next(iter(self.graph.nodes)).prepend(node)
+        return fx.GraphModule(nn.Module(), self.graph)
+
+
 class _Roller:
     """Writes the graph anew, with a call in the place of each repeat."""
 
@@ -216,65 +244,50 @@ class _Roller:
         parted = call(aten.unflatten.int, (taken, dim, [len(column), *length]))
         return packed(call(aten.movedim.int, (parted, dim, 0)), lowest.views[at].form, 1)
 
+    def _register_for(self, root: fx.Node, repeat: Repeat, body: _Body) -> int:
+        if self._is_handed_on(root, repeat):
+            return self._register(self._flow.operands[root])
+        if root not in body.taken:
+            body.taken[root] = packed(self._nodes[root], form_at(root)), self._new_registers(1)[0]
+        return cast(int, body.taken[root][1])
+
+    def _operand(self, column: Sequence[Operand], repeat: Repeat, body: _Body) -> fx.Node:
+        """Add an operand to the body: a result of its own, an input that is read from registers, or a moving piece."""
+        one, following = column[:2]
+        if self._is_own(column, repeat):
+            return viewed(body.steps[self._sources[one.root].step], one.views)
+        if one.starts == following.starts:
+            roots = tuple(x.root for x in column)
+            if roots not in body.inputs:
+                body.add_input(roots, form_at(one.root), [self._register_for(root, repeat, body) for root in roots])
+            return viewed(body.inputs[roots], one.views)
+        at = next(at for at, start in enumerate(one.starts) if start != following.starts[at])
+        name = (one.root, repr(one.views[: at + 1]), following.starts[: at + 1])
+        if name not in body.inputs:
+            registers = self._new_registers(repeat.rounds)
+            body.taken[name] = self._pieces(column, at), registers
+            body.add_input(name, one.views[at].form, registers if one.starts < following.starts else registers[::-1])
+        return viewed(body.inputs[name], one.views[at + 1 :])
+
     def _add_loop(self, repeat: Repeat) -> None:
-        flow, outputs = self._flow, self._outputs[repeat]
-        first = self._new_registers(len(outputs) * repeat.rounds)[0]
+        outputs, wanted, body = self._outputs[repeat], self._wanted[repeat], _Body()
+        first, width = self._new_registers(len(outputs) * repeat.rounds)[0], len(outputs)
         self._register_of.update({name: first + index for index, name in enumerate(outputs)})
-        body, forms = fx.Graph(), list[Form]()
-        made: list[fx.Node] = []
-        inputs: dict[Hashable, fx.Node] = {}
-        reads: list[list[int]] = []
-        taken: dict[Hashable, tuple[fx.Node, int | list[int]]] = {}
-
-        def register(root: fx.Node) -> int:
-            if self._is_handed_on(root, repeat):
-                return self._register(flow.operands[root])
-            if root not in taken:
-                taken[root] = packed(self._nodes[root], form_at(root)), self._new_registers(1)[0]
-            return cast(int, taken[root][1])
-
-        def operand(column: Sequence[Operand]) -> fx.Node:
-            one = column[0]
-            if self._is_own(column, repeat):
-                return viewed(made[self._sources[one.root].step], one.views)
-            moving = [at for at, start in enumerate(one.starts) if start != column[1].starts[at]]
-            cut = moving[0] + 1 if moving else 0
-            name = (
-                (one.root, repr(one.views[:cut]), column[1].starts[:cut]) if moving else tuple(x.root for x in column)
-            )
-            if name not in inputs:
-                if moving:
-                    registers = self._new_registers(repeat.rounds)
-                    taken[name] = self._pieces(column, cut - 1), registers
-                    reads.append(registers if one.starts < column[1].starts else registers[::-1])
-                else:
-                    reads.append([register(x.root) for x in column])
-                forms.append(one.views[cut - 1].form if moving else form_at(one.root))
-                inputs[name] = unpacked(body.placeholder(f"input_{len(inputs)}"), forms[-1])
-            return viewed(inputs[name], one.views[cut:])
-
-        for node, columns in zip(flow.steps[repeat.start :], self._columns(repeat), strict=False):
-            made.append(_copied(node, body, [operand(column) for column in columns]))
-        results = [(viewed(made[self._sources[one.root].step], one.views), _form(one)) for one in outputs.values()]
-        body.output([packed(node, form) for node, form in results])
-        for node in reversed(body.find_nodes(op="placeholder")):
-            next(iter(body.nodes)).prepend(node)
-        module, wanted, width = fx.GraphModule(nn.Module(), body), self._wanted[repeat], len(outputs)
+        for node, columns in zip(self._flow.steps[repeat.start :], self._columns(repeat), strict=False):
+            body.steps.append(_copied(node, body.graph, [self._operand(one, repeat, body) for one in columns]))
+        results = [(viewed(body.steps[self._sources[x.root].step], x.views), _form(x)) for x in outputs.values()]
+        module = body.finish([packed(node, form) for node, form in results])
         rounds = [
-            _Round([column[i] for column in reads], slice(first + i * width, first + (i + 1) * width), [])
+            _Round([column[i] for column in body.reads], slice(first + i * width, first + (i + 1) * width), [])
             for i in range(repeat.rounds)
         ]
-        returned = [
-            [*map(self._register, many)] if len(many) > 1 else self._register(many[0]) for many in wanted.values()
-        ]
-        places = [place for _, place in taken.values()]
-        loop = Loop(module, forms, lambda given: module.forward(*given), self._registers, places, rounds, returned)
+        returned = [[*map(self._register, xs)] if len(xs) > 1 else self._register(xs[0]) for xs in wanted.values()]
+        taken = [place for _, place in body.taken.values()]
+        loop = Loop(module, body.forms, lambda given: module.forward(*given), self._registers, taken, rounds, returned)
         self.loops.append(loop)
-        described = [
-            _stacked(_form(many[0]), len(many)) if len(many) > 1 else _form(many[0]) for many in wanted.values()
-        ]
-        found = self._sequel.add(loop, [node for node, _ in taken.values()], described)
-        for name, node, form in zip(wanted, found, described, strict=True):
+        forms = [_stacked(_form(xs[0]), len(xs)) if len(xs) > 1 else _form(xs[0]) for xs in wanted.values()]
+        found = self._sequel.add(loop, [node for node, _ in body.taken.values()], forms)
+        for name, node, form in zip(wanted, found, forms, strict=True):
             (self._nodes if isinstance(name, fx.Node) else self._stacks)[name] = unpacked(node, form)
 
 
