@@ -25,7 +25,7 @@ from rlcore.batch.keys import Key, is_under, join, parts
 from rlcore.batch.segments import Segments, as_rows, row_length, split
 from rlcore.batch.timeline import equal
 from rlcore.batch.transitions import Frame, Transitions
-from rlcore.functional.host import is_traced, note_one_off
+from rlcore.functional.host import is_recorded, is_traced, note_one_off
 from rlcore.functional.shapes import InputError, any_to
 from rlcore.internals import Dropout, unobserved
 from rlcore.networks.call import Call
@@ -104,30 +104,29 @@ class _Unroller:
         states, markers = state_keys(self._whole), marker_keys(self._whole)
         observed = [key for key in reads(self._whole) if key not in states + markers and key not in self.frame.written]
         observed = [leaf for key in observed for leaf in _stored_leaves(step, key)]
-        may_reset = is_traced() and padding == "some" and self._can_reset_by_masks()
+        may_reset = is_recorded() and padding == "some" and self._can_reset_by_masks()
         name = f"runs {observed, markers, states, padding, behaviour.ignores_order, may_reset}"
         if name not in step.cache:
             start, fresh = timeline.runs([*observed, *markers], states)
             if behaviour.ignores_order:
                 real = timeline.real if timeline.real is not None else ~step.entries.never()
                 start = real & timeline.preceding(~real, True)
-            with unobserved():  # Masks serve every batch, so a graph need not check that this one needed them.
-                resets = may_reset and row_length(timeline, start) is None
-            if (
-                resets
-                and step.burn_in
-                and (self._terms.withheld or not all(_stored_leaves(step, key) for key in states))
-            ):
-                # A first state that the module learns would get zeros as its gradient where it should get none.
-                resets = bool((start & ~timeline.burn_in(step.burn_in)).any())
-            groups = (
-                [as_rows(timeline, start, fresh, step.burn_in)]
-                if resets
-                else split(timeline, start, fresh, step.burn_in, padding)
-            )
+            if may_reset and self._needs_resets(start, states):
+                groups = [as_rows(timeline, start, fresh, step.burn_in)]
+            else:
+                groups = list(split(timeline, start, fresh, step.burn_in, padding))
             step.cache[name] = [_with_real_padding(one, timeline.real is not None or not one.whole) for one in groups]
         runs: list[Segments] = step.cache[name]
         return runs
+
+    def _needs_resets(self, start: Tensor, states: list[Key]) -> bool:
+        step = self.step
+        with unobserved():  # Masks serve every batch, so a graph need not check that this one needed them.
+            if row_length(step.timeline, start) is not None:
+                return False
+        is_stored = not self._terms.withheld and all(_stored_leaves(step, key) for key in states)
+        # A first state that the module learns must get no gradient, and not zeros, if only the burn-in starts from it.
+        return is_stored or not step.burn_in or bool((start & ~step.timeline.burn_in(step.burn_in)).any())
 
     def _can_reset_by_masks(self) -> bool:
         """Say whether ``Stepper.with_resets`` gives what the runs give. Its noise would fall on other steps."""
