@@ -64,7 +64,7 @@ def train(algorithm: str, library: str, seed: int, folder: Path, **variables: st
     options = ["--config-name", f"{algorithm}_mujoco", f"seed={seed}", "hydra.run.dir=."]
     arguments = {
         "rlcore": [HERE.parent / "examples" / TIANSHOU[algorithm].script, *options],
-        "torchrl": [HERE / "published_torchrl.py", *options],
+        "torchrl": [HERE / "published_torchrl.py", *options, "compile=false"],
         "sb3": [HERE / "published_sb3.py", algorithm, seed, "."],
     }[library]
     shutil.rmtree(folder, ignore_errors=True)
