@@ -15,7 +15,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from rlcore.core.adaptive import AdaptiveState
 from rlcore.core.terms import Outputs, without_data
-from rlcore.core.updaters import SoftUpdate, TargetNetUpdater
+from rlcore.core.updaters import SoftUpdate, TargetNetUpdater, UpdaterGroup
 from rlcore.distributed.wrapper import DistributedLoss
 from rlcore.internals import is_autocasting
 from rlcore.networks.direct.adam import step_optimizer
@@ -69,6 +69,12 @@ class Update:
     def actor_is_due(self) -> bool:
         """Whether the coming update moves the actor and the targets."""
         return (self.steps + 1) % self.actor_delay == 0
+
+    @property
+    def updaters(self) -> list[TargetNetUpdater]:
+        """The updater, or those of a combined loss's parts."""
+        updater = self.target_updater
+        return updater.updaters if type(updater) is UpdaterGroup else [] if updater is None else [updater]
 
     def run(self, batch: TensorDictBase) -> Outcome:
         """Do the whole step."""

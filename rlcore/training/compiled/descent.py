@@ -13,7 +13,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from rlcore.core.terms import Outputs
-from rlcore.core.updaters import SoftUpdate, UpdaterGroup
+from rlcore.core.updaters import SoftUpdate
 from rlcore.networks.direct.adam import is_plain_adam, step_hooks
 from rlcore.training.gradients import CLIP_EPSILON, clipping_groups, limits_by_name, norm_metrics
 from rlcore.training.update import Update
@@ -39,7 +39,6 @@ class Descent:
 
     def __init__(self, update: Update, positions: Mapping[int, int], is_wanted: bool) -> None:
         self._update = update
-        self._updater = update.target_updater
         trained = update.trained
         self._groups = [group for optimizer in trained.optimizers for group in optimizer.param_groups]
         self._parameters = [(p, index) for index, group in enumerate(self._groups) for p in group["params"]]
@@ -103,8 +102,7 @@ class Descent:
         self._counts = torch.stack([state["step"].to(zero) if state else zero for state in self._states])
         for state, count in zip(self._states, self._counts.unbind(), strict=True):
             state.update({"step": count} if state else {})
-        updater = self._updater
-        updaters = updater.updaters if type(updater) is UpdaterGroup else [] if updater is None else [updater]
+        updaters = self._update.updaters
         found = [(one, one.pairs()) for one in updaters if type(one) is SoftUpdate and "step" not in vars(one)]
         self.moves_targets = len(found) == len(updaters) and all(pairs is not None for _, pairs in found)
         self._soft = [(one, pairs or []) for one, pairs in found if self.moves_targets]

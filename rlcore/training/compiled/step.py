@@ -11,7 +11,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
 
-from rlcore.core.updaters import HardUpdate, SoftUpdate, UpdaterGroup
+from rlcore.core.updaters import HardUpdate, SoftUpdate
 from rlcore.networks.direct.adam import note_step
 from rlcore.networks.tensordicts import take_apart
 from rlcore.training.compiled.capture import (
@@ -48,8 +48,6 @@ class _Choice(NamedTuple):
 
 def _runs_no_other_code(update: Update) -> bool:
     """Say whether schedulers and updater are the libraries' own, and hold no function."""
-    updater = update.target_updater
-    updaters = updater.updaters if type(updater) is UpdaterGroup else [] if updater is None else [updater]
     held = [
         x
         for one in update.schedulers
@@ -57,7 +55,7 @@ def _runs_no_other_code(update: Update) -> bool:
         for x in (value if type(value) is list else [value])
     ]
     return (
-        all(type(one) in (SoftUpdate, HardUpdate) and "step" not in vars(one) for one in updaters)
+        all(type(one) in (SoftUpdate, HardUpdate) and "step" not in vars(one) for one in update.updaters)
         and all(type(one).__module__ == LRScheduler.__module__ for one in update.schedulers)
         and not any(callable(x) or isinstance(x, LRScheduler) for x in held)
     )
