@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import cast
 
 import torch
@@ -42,13 +42,13 @@ def _uniformly(
 
 
 def _one_by_one(
-    update: UpdateEach, draw: Callable[[], object], buffer: ReplayBuffer, updates: int, device: torch.device
+    update: UpdateEach, buffer: ReplayBuffer, updates: int, size: int, device: torch.device
 ) -> Iterator[Outputs]:
     is_prioritised = isinstance(buffer.sampler, PrioritizedSampler)
     if is_prioritised and not isinstance(buffer, TensorDictReplayBuffer):
         raise TypeError("Learner.replay: this buffer's samples lack their weights. Use a TensorDictReplayBuffer.")
     for _ in range(updates):
-        sample = _checked(draw(), device)
+        sample = _checked(buffer.sample(size), device)
         (metrics,) = update([Rows(sample)])
         if is_prioritised and not metrics.get("skipped", False):
             stored = cast(TensorDictReplayBuffer, buffer)
@@ -72,6 +72,5 @@ def replay(
         raise ValueError(f"Learner.replay: updates is {updates} and batch_size is {size}. Pass 1 or more.")
     if not len(buffer):
         raise ValueError("Learner.replay: the buffer is empty. Extend it first.")
-    if _is_uniform(buffer):
-        return list(_uniformly(update, buffer, updates, size, device))
-    return list(_one_by_one(update, lambda: buffer.sample(size), buffer, updates, device))
+    run = _uniformly if _is_uniform(buffer) else _one_by_one
+    return list(run(update, buffer, updates, size, device))
