@@ -54,16 +54,19 @@ class History:
         self._steps = torch.arange(runs.index.shape[1], device=runs.index.device).expand(runs.index.shape)
         self._landing: Tensor | None = None
         self._moves_by_one = False
-        observed = [key for key in self.own if key != RESPAWN and key not in frame.written]
-        self.stays = self._unknown(observed) if frame.is_next and continues else None
-        if frame.is_next and continues and respawn is not None:
-            coming = self._respawns_next
-            self.own[RESPAWN] = (
-                coming if self.stays is None else torch.where(over(self.stays, respawn), respawn, coming)
-            )
-        if frame.is_next and continues and runs.starts is None:
-            is_plain = self.stays is None and self.step.timeline.spans is None
-            self._extend_by_one() if is_plain else self._extend(observed)
+        self.stays: Tensor | None = None
+        if frame.is_next and continues:
+            self._look_ahead()
+
+    def _look_ahead(self) -> None:
+        """Lay the next observations out. Rows with resets are stepped, and need no further positions."""
+        observed = [key for key in self.own if key != RESPAWN and key not in self.frame.written]
+        self.stays = stays = self._unknown(observed)
+        if RESPAWN in self.own:
+            now, coming = self.own[RESPAWN], self._respawns_next
+            self.own[RESPAWN] = coming if stays is None else torch.where(over(stays, now), now, coming)
+        if self.runs.starts is None:
+            self._extend_by_one() if stays is None and self.step.timeline.spans is None else self._extend(observed)
 
     def gather(self, value: Tensor, index: Tensor | None = None) -> Tensor:
         """Return a batch's entry along the runs, or at some places of the flattened batch."""
