@@ -27,7 +27,9 @@ class Summing:
     """One ``all_reduce`` of a tensor like ``x``, as a recorded graph calls it."""
 
     def __init__(self, x: Tensor) -> None:
-        self._like = x.new_empty(()).expand(x.shape)
+        self._shape = x.shape
+        self._dtype = x.dtype
+        self._device = x.device
 
     def __call__(self, given: Sequence[Tensor]) -> list[Tensor]:
         total = given[0].clone(memory_format=torch.contiguous_format)
@@ -36,7 +38,7 @@ class Summing:
 
     def with_ones(self) -> None:
         """Take part with nothing to give."""
-        self([torch.ones_like(self._like)])
+        self([torch.ones(self._shape, dtype=self._dtype, device=self._device)])
 
 
 def _summed(x: Tensor) -> Tensor:
