@@ -88,6 +88,11 @@ def loop_estimate(kind, gamma, lmbda, value, next_value, reward, done, terminate
         elif kind in ("td1", "tdlambda"):
             mix = 1.0 if kind == "td1" else lmbda[t]
             target[t] = reward[t] + gamma[t] * (ahead if cut else (1 - mix) * ahead + mix * target[t + 1])
+        elif kind == "nstep":
+            last = next(k for k in range(t, steps) if done[k] or terminated[k] or k in (t + 4, steps - 1))
+            target[t] = 0.0 if terminated[last] else next_value[last]
+            for k in range(last, t - 1, -1):
+                target[t] = reward[k] + gamma[k] * target[t]
         elif kind in ("gae", "magae"):
             target[t] = value[t] + delta + (0.0 if cut else gamma[t] * lmbda[t] * advantage[t + 1])
         elif kind == "vtrace":

@@ -42,6 +42,18 @@ def td0(gamma: Factor, next_value: Tensor, reward: Tensor, terminated: Tensor) -
     return torch.addcmul(reward, next_value.masked_fill(terminated, 0), _tensor(gamma, reward))
 
 
+def n_step(
+    gamma: Factor, n: int, next_value: Tensor, reward: Tensor, done: Tensor, terminated: Tensor, dim: int
+) -> Tensor:
+    """``G_n = r + gamma G'_(n-1)`` with ``G_0 = V``: up to ``n`` rewards, then a bootstrap. Time is O(n T)."""
+    cut = done | terminated
+    cut.select(dim, -1).fill_(True)
+    target = td0(gamma, next_value, reward, terminated)
+    for _ in range(min(n, reward.shape[dim]) - 1):
+        target = td0(gamma, torch.where(cut, next_value, shift_back(target, dim, 0)), reward, terminated)
+    return target
+
+
 def td_lambda(
     gamma: Factor,
     lmbda: Factor,

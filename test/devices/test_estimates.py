@@ -14,7 +14,7 @@ from rlcore import objectives, toy
 from rlcore.objectives.value import GAE, functional
 from rlcore.objectives.value.registry import build
 
-KINDS = ["td0", "td1", "tdlambda", "gae", "magae", "vtrace", "retrace"]
+KINDS = ["td0", "td1", "nstep", "tdlambda", "gae", "magae", "vtrace", "retrace"]
 FUNCTIONS = [name for name in vars(functional) if name.endswith("_estimate") and not name.startswith(("vec", "_"))]
 
 

@@ -3,6 +3,7 @@
 from rlcore.objectives.value.advantages import (
     GAE,
     MultiAgentGAE,
+    NStepEstimator,
     Retrace,
     TD0Estimator,
     TD1Estimator,
@@ -16,6 +17,7 @@ from rlcore.objectives.value.trace import Trace
 __all__ = [
     "GAE",
     "MultiAgentGAE",
+    "NStepEstimator",
     "Retrace",
     "TD0Estimator",
     "TD1Estimator",

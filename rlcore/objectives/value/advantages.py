@@ -11,7 +11,7 @@ from rlcore.batch.keys import Key
 from rlcore.batch.transitions import Transitions
 from rlcore.core.coefficients import Factor, FactorCoefficient
 from rlcore.functional import returns
-from rlcore.functional.shapes import resolve_dim
+from rlcore.functional.shapes import InputError, resolve_dim
 from rlcore.objectives.value.base import Estimate, EstimatorOptions, ValueEstimatorBase
 from rlcore.objectives.value.off_policy import Retrace, VTrace
 from rlcore.objectives.value.standardize import standardized
@@ -20,6 +20,7 @@ from rlcore.objectives.value.trace import Trace
 __all__ = [
     "GAE",
     "MultiAgentGAE",
+    "NStepEstimator",
     "Retrace",
     "TD0Estimator",
     "TD1Estimator",
@@ -122,6 +123,56 @@ class TD1Estimator(_TemporalDifference):
 
     def estimate(self, trace: Trace) -> Estimate:
         return returns.td_lambda(trace.gamma, 1.0, *trace.steps)
+
+
+class NStepEstimator(_TemporalDifference):
+    """The n-step return of steps in time order, which a cut shortens (Sutton and Barto, 2018)::
+
+        G_t = r_t + gamma r_(t+1) + ... + gamma^(n-1) r_(t+n-1) + gamma^n V(s_(t+n))
+
+    It is the critic's target in EPyMARL's PPO. For transitions that will be shuffled, see ``rlcore.n_step``.
+
+    >>> from rlcore import toy
+    >>> NStepEstimator(gamma=0.99, n=3, value_network=toy.state_critic())(toy.batch())["value_target"].shape
+    torch.Size([8, 1])
+
+    Args:
+        gamma: the discount: a number, a tensor with a value for each step, or a tuple with one for each reward stream.
+        n: how many rewards come before the bootstrap.
+        value_network: the critic, or ``None`` to read values from the batch.
+        average_rewards: standardise the rewards in each batch.
+        differentiable: let gradients flow to the batch's entries. The critic's parameters get none.
+        skip_existing: use values that the batch already has.
+        time_dim: the batch dimension of time; by default the one named "time", else the last.
+        device: where the coefficients start. They follow the critic, or else the data.
+        value_chunk_size: call the critic on parts of the batch that are this long.
+        num_chunks: call the critic on this many parts of the batch.
+        num_chunk: another name of ``num_chunks``.
+        value_chunk_dim: the batch dimension that those parts divide.
+        group_key: an entry of ids; normalisation is then done within each id.
+        shifted: also inside a loss, reuse V(s) as the previous step's V(s'). A direct call always does.
+        deactivate_vmap: accepted for TorchRL's sake; it changes nothing.
+        shifted_budget: accepted for TorchRL's sake; it changes nothing.
+    """
+
+    follows_time = True
+
+    def __init__(
+        self,
+        *,
+        gamma: Factor,
+        value_network: TensorDictModuleBase | None,
+        n: int = 5,
+        average_rewards: bool = False,
+        **options: Unpack[EstimatorOptions],
+    ) -> None:
+        super().__init__(gamma=gamma, value_network=value_network, average_rewards=average_rewards, **options)
+        if type(n) is not int or n < 1:
+            raise InputError(f"n is {n!r}. Pass a number of steps, 1 or more.")
+        self.n = n
+
+    def estimate(self, trace: Trace) -> Estimate:
+        return returns.n_step(trace.gamma, self.n, *trace.steps)
 
 
 class TDLambdaEstimator(_TemporalDifference):

@@ -20,6 +20,7 @@ class ValueEstimators(Enum):
 
     TD0 = "TD0"
     TD1 = "TD1"
+    NStep = "NStep"
     TDLambda = "TDLambda"
     GAE = "GAE"
     MAGAE = "MAGAE"
@@ -47,6 +48,7 @@ _TWO_FACTORS = {**_ONE_FACTOR, "lmbda": 0.95}
 _REGISTRY = {
     "td0": EstimatorEntry(advantages.TD0Estimator, dict(_ONE_FACTOR)),
     "td1": EstimatorEntry(advantages.TD1Estimator, dict(_ONE_FACTOR)),
+    "nstep": EstimatorEntry(advantages.NStepEstimator, dict(_ONE_FACTOR)),
     "tdlambda": EstimatorEntry(advantages.TDLambdaEstimator, dict(_TWO_FACTORS)),
     "gae": EstimatorEntry(advantages.GAE, dict(_TWO_FACTORS)),
     "magae": EstimatorEntry(advantages.MultiAgentGAE, dict(_TWO_FACTORS)),
