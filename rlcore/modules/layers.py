@@ -17,8 +17,25 @@ def mlp(inputs: int, outputs: int, widths: Sequence[int], device: Device) -> nn.
     return nn.Sequential(*hidden, nn.Linear(sizes[-1], outputs, device=device))
 
 
-def flattened(owner: nn.Module, name: str, x: Tensor, shape: Sequence[int]) -> Tensor:
-    """Join the last dimensions of an input, which must have this shape."""
+class SideBySide(nn.ModuleList):
+    """Gives one input to each of its modules, and joins their outputs."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.cat([module(x) for module in self], -1)
+
+
+def check_shape(owner: nn.Module, name: str, x: Tensor, shape: Sequence[int]) -> None:
+    """Refuse an input whose last dimensions are not these."""
     if x.shape[x.ndim - len(shape) :] != tuple(shape):
         raise ValueError(f"{type(owner).__name__}: {name} has shape {list(x.shape)}. It must end in {list(shape)}.")
+
+
+def flattened(owner: nn.Module, name: str, x: Tensor, shape: Sequence[int]) -> Tensor:
+    """Join the last dimensions of an input, which must have this shape."""
+    check_shape(owner, name, x, shape)
     return x.flatten(-len(shape))
+
+
+def numbers_of(team: Tensor) -> Tensor:
+    """Return each agent's number, one-hot, for an entry of shape ``[..., agents, features]``."""
+    return torch.eye(team.shape[-2], dtype=team.dtype, device=team.device).expand(*team.shape[:-1], -1)

@@ -8,7 +8,52 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from rlcore.modules.layers import Device, flattened, mlp
+from rlcore.modules.layers import Device, SideBySide, check_shape, flattened, mlp
+
+
+class QMIXMixer(nn.Module):
+    """QMIX's monotonic mixer (Rashid et al., 2020)::
+
+        Q = |W_2(s)| . elu(Q_agents |W_1(s)| + b(s)) + V(s)
+
+    The defaults are those of PyMARL and EPyMARL. torchrl's ``QMixer`` has no hidden layer in ``W_1`` and ``W_2``.
+
+    >>> QMIXMixer((3, 5), n_agents=3)(torch.zeros(7, 3, 1), torch.zeros(7, 3, 5)).shape
+    torch.Size([7, 1])
+
+    Args:
+        state_shape: the shape of one state, such as ``(agents, features)`` for all agents' observations.
+        n_agents: how many agents there are.
+        embed: the width of the mixing layer, and of the hidden layer of ``V``.
+        num_cells: the widths of the hidden layers of the hypernetworks ``W_1`` and ``W_2``.
+        device: where the weights start.
+    """
+
+    def __init__(
+        self,
+        state_shape: Sequence[int],
+        n_agents: int,
+        embed: int = 32,
+        num_cells: Sequence[int] = (64,),
+        device: Device = None,
+    ) -> None:
+        super().__init__()
+        self.state_shape = tuple(state_shape)
+        self.value_shape = (n_agents, 1)
+        features = math.prod(state_shape)
+        self.first_weights = mlp(features, n_agents * embed, num_cells, device)
+        self.first_bias = nn.Linear(features, embed, device=device)
+        self.second_weights = mlp(features, embed, num_cells, device)
+        self.second_bias = mlp(features, 1, [embed], device)
+
+    def forward(self, value: Tensor, state: Tensor) -> Tensor:
+        """Return ``[..., 1]`` from the agents' values, ``[..., n_agents, 1]``, and ``[..., *state_shape]``."""
+        check_shape(self, "the agents' value", value, self.value_shape)
+        state = flattened(self, "the state", state, self.state_shape)
+        weights = self.first_weights(state).abs().unflatten(-1, (self.value_shape[0], -1))
+        hidden = nn.functional.elu((value * weights).sum(-2) + self.first_bias(state))
+        mixed: Tensor = (hidden * self.second_weights(state).abs()).sum(-1, keepdim=True) + self.second_bias(state)
+        return mixed
 
 
 class QPLEXMixer(nn.Module):
@@ -33,6 +78,8 @@ class QPLEXMixer(nn.Module):
             change their best actions at once. With 1 they often settle on a poor joint action.
         num_cells: the widths of the hidden layers of the two MLPs: of the state, and of state and actions.
         device: where the weights start.
+        separate: ``w``, ``b`` and each ``f_k``, ``g_k`` and ``h_k`` is an MLP of its own, and those of ``w`` and ``b``
+            have one hidden layer. With ``scale=1`` this is the authors' default mixer.
     """
 
     def __init__(
@@ -44,6 +91,8 @@ class QPLEXMixer(nn.Module):
         scale: float = 150.0,
         num_cells: Sequence[int] = (64, 64),
         device: Device = None,
+        *,
+        separate: bool = False,
     ) -> None:
         super().__init__()
         self.state_shape = tuple(state_shape)
@@ -53,8 +102,17 @@ class QPLEXMixer(nn.Module):
         self.scale = scale
         self.sizes = [n_agents, n_agents, num_heads * n_agents, num_heads]
         features = math.prod(state_shape)
-        self.of_state = mlp(features, sum(self.sizes), num_cells, device)
-        self.of_actions = mlp(features + n_agents * num_actions, num_heads * n_agents, num_cells, device)
+        with_actions = features + n_agents * num_actions
+        self.of_state: nn.Module
+        self.of_actions: nn.Module
+        if separate:
+            w_and_b = [mlp(features, n_agents, num_cells[:1], device) for _ in range(2)]
+            g_and_h = [mlp(features, size, num_cells, device) for size in [n_agents] * num_heads + [1] * num_heads]
+            self.of_state = SideBySide(w_and_b + g_and_h)
+            self.of_actions = SideBySide(mlp(with_actions, n_agents, num_cells, device) for _ in range(num_heads))
+        else:
+            self.of_state = mlp(features, sum(self.sizes), num_cells, device)
+            self.of_actions = mlp(with_actions, num_heads * n_agents, num_cells, device)
 
     def forward(self, value: Tensor, advantage: Tensor, action: Tensor, state: Tensor) -> Tensor:
         """Return ``[..., 1]`` from ``Q_i`` and ``A_i``, each ``[..., n_agents, 1]``, one-hot actions and a state."""

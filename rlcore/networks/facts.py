@@ -18,6 +18,7 @@ from rlcore.networks.calling import samplers, state_keys
 from rlcore.networks.failures import FAILURES
 from rlcore.networks.job import Job
 from rlcore.networks.known import keeps_agents_apart
+from rlcore.networks.normalizers import value_heads
 from rlcore.networks.scope import Scope
 from rlcore.networks.sequences.memory import INDEPENDENT, POINTWISE, Behaviour, declarations, known_behaviour
 from rlcore.networks.sequences.probe import Use, is_in_sequences, tested_behaviour, with_declared_parts, work_for
@@ -44,6 +45,7 @@ class Facts:
         samplers: the first module's probabilistic modules.
         layers: the ids of all their parts.
         has_teams: whether one is torchrl's network for a team, which puts its weights into a template as it runs.
+        value_heads: for each entry, the ``NormalizedValueHead``s of the stage that writes it, and all that this writes.
         layouts: how they were cut into shared stages and the rest.
         detached: the ids of the parameters that this network must not train.
         shared: the first stages that networks of the loss share.
@@ -66,6 +68,7 @@ class Facts:
         self.layers = frozenset(map(id, layers))
         self.has_teams = any(isinstance(layer, MultiAgentNetBase) for layer in layers)
         self.has_states = any(map(state_keys, self._modules))
+        self.value_heads = value_heads(members.first)
         self.layouts = Layouts(layers)
         self.detached: Collection[int] = ()
         self.shared: frozenset[Beginning] = frozenset()

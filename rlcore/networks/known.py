@@ -17,6 +17,7 @@ from torchrl.modules.tensordict_module.probabilistic import (
 
 from rlcore import modules
 from rlcore.internals import PROJECTING_HOOK, BatchNorm, forward_hooks
+from rlcore.modules.layers import SideBySide
 from rlcore.networks.weights.slots import is_library
 
 WRAPPERS = (td.TensorDictModule, rl.SafeModule, rl.ValueOperator, rl.Actor)
@@ -46,6 +47,7 @@ STEP_BY_STEP = frozenset(
         *(rl.MLP, rl.ConvNet, rl.MultiAgentMLP, rl.MultiAgentConvNet, rl.NoisyLinear, rl.QMixer, rl.VDNMixer),
         *(rl.TanhModule, rl.DistributionalDQNnet, SquashDims, Squeeze2dLayer, td.NormalParamExtractor, biased_softplus),
         *(modules.COMACritic, modules.ImplicitQuantiles, modules.JointCritic, modules.QPLEXMixer, modules.QuantileMean),
+        *(modules.AgentMLP, modules.NormalizedValueHead, modules.QMIXMixer, modules.Standardizer, SideBySide),
         *[getattr(rl, name) for name in _SINCE_0_15 if hasattr(rl, name)],
     )
 )
@@ -85,6 +87,7 @@ def keeps_agents_apart(module: nn.Module) -> bool:
         rl.VDNMixer,
         modules.COMACritic,
         modules.JointCritic,
+        modules.QMIXMixer,
         modules.QPLEXMixer,
     )
     return not any(

@@ -1,4 +1,4 @@
-"""Feeds torchrl's running value normalisers with the steps that count."""
+"""Feeds running value normalisers with the steps that count."""
 
 from __future__ import annotations
 
@@ -9,10 +9,13 @@ from typing import Protocol, cast
 import torch
 from torch import Tensor, nn
 
+from rlcore.batch.keys import Key, parts
 from rlcore.functional.host import is_recorded, outside_the_graph
 from rlcore.functional.reduction import Reducer
 from rlcore.functional.shapes import InputError
 from rlcore.internals import buffers_of, parameters_of, unobserved
+from rlcore.modules import NormalizedValueHead
+from rlcore.networks import stock
 from rlcore.versions import NORMALIZER_SCALE
 
 _MACHINERY = frozenset(vars(nn.Module()))
@@ -25,6 +28,16 @@ class _ValueNorm(Protocol):
     def scale(self) -> Tensor: ...
 
     def update(self, rows: Tensor, /) -> None: ...
+
+
+def value_heads(module: nn.Module) -> dict[Key, tuple[list[nn.Module], list[Key]]]:
+    """For each entry that a network writes, return the normalising heads of that stage, and all its outputs."""
+    found: dict[Key, tuple[list[nn.Module], list[Key]]] = {}
+    for stage, _ in stock.stages(module, None, opens_declared=True):
+        heads: list[nn.Module] = [layer for layer in stage.modules() if isinstance(layer, NormalizedValueHead)]
+        outputs = [key for key in getattr(stage, "out_keys", ()) if parts(key)[0] != "next"]
+        found.update(dict.fromkeys(outputs if heads else (), (heads, outputs)))
+    return found
 
 
 def _in_columns(function: Callable[[Tensor], Tensor], x: Tensor, normalizer: nn.Module) -> Tensor:
@@ -59,7 +72,9 @@ def update_normalizer(normalizer: nn.Module, values: Tensor, steps: Reducer) -> 
     if steps.distributed:
         rows, flags = steps.gather(torch.stack([rows, live.to(rows.dtype)], -1)).unbind(-1)
         live = flags > 0
-    if not (is_recorded() and _update_outside_the_graph(normalizer, rows, live)):
+    if isinstance(normalizer, NormalizedValueHead):
+        normalizer.update(rows, live)
+    elif not (is_recorded() and _update_outside_the_graph(normalizer, rows, live)):
         _update_from_live(normalizer, rows, live)
 
 

@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeAlias, TypeVar, get_args
 
 from torch import nn
 
+from rlcore import modules
 from rlcore.batch.errors import check_choice
 from rlcore.batch.keys import Key, is_under
 from rlcore.functional.shapes import InputError
@@ -107,7 +108,7 @@ def _memories(module: Any) -> list[Memory] | None:
     """Return the memory of each part that has one, or ``None`` if some part is neither declared nor known."""
     if DECLARATION in vars(module):
         return [vars(module)[DECLARATION][0]]
-    if known.is_known(module, known.MEMORIES):
+    if known.is_known(module, (*known.MEMORIES, modules.RecurrentAgent)):
         return ["episode" if any(getattr(rnn, "bidirectional", False) for rnn in module.children()) else "past"]
     if not known.is_known(module, known.STEP_BY_STEP):
         return None

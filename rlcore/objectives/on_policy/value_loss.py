@@ -47,7 +47,8 @@ class ValueLoss(LossModule):
         loss_function: the distance ``d``: "l1", "l2" or "smooth_l1".
         delay_value: bootstrap from a target of the value network.
         clip_value: keep the value this close to the stored one, which the batch then needs.
-        value_norm: a torchrl ``ValueNorm``. Value and target are compared on its running scale.
+        value_norm: value and target are compared on its running scale. By default it is the critic's
+            ``NormalizedValueHead``, if it has one. A torchrl ``ValueNorm`` only scales the loss.
         reduction: how a loss for each step becomes the output: "mean" (the default), "sum" or "none".
     """
 
