@@ -82,10 +82,11 @@ def proximal(
     value_norm=None,
     clip_value=None,
     delay_actor=False,
+    delay_value=False,
     max_importance_ratio=torch.inf,
 ):
     """What the forms of PPO share. ``surrogate`` gets the ratio, the advantage, and the ratio to the behaviour."""
-    A, G, old = estimates(m, b, advantage_norm)
+    A, G, old = estimates(m, b, advantage_norm, delay_value)
     if normalize_advantage:
         dims = [dim for dim in range(A.ndim) if dim - A.ndim - 1 not in normalize_advantage_exclude_dims]
         A = (A - A.mean(dims, keepdim=True)) / A.std(dims, keepdim=True).clamp(min=1e-6)
@@ -134,6 +135,7 @@ PPO = (
     {"group": "agents", "normalize_advantage": True, "normalize_advantage_exclude_dims": ()},
     {"group": "agents", "normalize_advantage": True, "normalize_advantage_exclude_dims": (-2,), "size": (3, 6)},
     {"delay_actor": True},
+    {"delay_value": True},
     {"max_importance_ratio": 1.05},
 )
 

@@ -65,7 +65,8 @@ class HAPPOLoss(ClipPPOLoss):
         loss_critic_type: the distance ``d``: "l1", "l2" (the paper's) or "smooth_l1".
         normalize_advantage_exclude_dims: the dimensions that have statistics of their own; -2 is the agents'.
         advantage_norm: a torchrl ``ValueNorm`` of the returns, whose scale divides the advantage.
-        value_norm: a torchrl ``ValueNorm``. Value and target are compared on its running scale.
+        value_norm: value and target are compared on its running scale. By default it is the critic's
+            ``NormalizedValueHead``, if it has one. A torchrl ``ValueNorm`` only scales the loss.
         separate_losses: TorchRL's name for ``encoder_trained_by="actor"``.
         encoder_trained_by: whose losses train a shared encoder: "actor", "critics" or "both" (the default).
         functional: accepted for TorchRL's sake; it changes nothing.
@@ -74,6 +75,7 @@ class HAPPOLoss(ClipPPOLoss):
         reduction: how a loss for each step becomes the output: "mean" (the default), "sum" or "none".
         delay_actor: measure ``r`` against a target actor, and weigh by its ratio to the behaviour policy (Hilton et
             al., 2021).
+        delay_value: bootstrap from a target of the critic, as EPyMARL does.
         max_importance_ratio: a cap on the ratio of the policy to the behaviour policy.
         device: where the coefficients start. They follow the networks.
     """

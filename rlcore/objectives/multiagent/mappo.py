@@ -19,7 +19,7 @@ class MAPPOLoss(ClipPPOLoss):
     """Clipped PPO for each agent, with a critic that sees the whole team (Yu et al., 2021).
 
     Has ``ClipPPOLoss``'s equation, keys and options. By default each agent's advantage is standardised on its
-    own. With ``value_norm``, a torchrl ``ValueNorm``, value and target are compared on its running scale.
+    own. For the paper's value normalisation, end the critic with ``rlcore.modules.NormalizedValueHead``.
 
     >>> from rlcore import toy
     >>> loss = MAPPOLoss(toy.gaussian_actor("agents"), toy.state_critic("agents"))
@@ -40,7 +40,8 @@ class MAPPOLoss(ClipPPOLoss):
         critic_coeff: the weight of the critic's loss, 1 by default; 0 leaves it out.
         loss_critic_type: the distance ``d``: "l1", "l2" (the paper's) or "smooth_l1".
         advantage_norm: a torchrl ``ValueNorm`` of the returns, whose scale divides the advantage.
-        value_norm: a torchrl ``ValueNorm``. Value and target are compared on its running scale.
+        value_norm: value and target are compared on its running scale. By default it is the critic's
+            ``NormalizedValueHead``, if it has one. A torchrl ``ValueNorm`` only scales the loss.
         separate_losses: TorchRL's name for ``encoder_trained_by="actor"``.
         encoder_trained_by: whose losses train a shared encoder: "actor", "critics" or "both" (the default).
         functional: accepted for TorchRL's sake; it changes nothing.
@@ -49,6 +50,7 @@ class MAPPOLoss(ClipPPOLoss):
         reduction: how a loss for each step becomes the output: "mean" (the default), "sum" or "none".
         delay_actor: measure ``r`` against a target actor, and weigh by its ratio to the behaviour policy (Hilton et
             al., 2021).
+        delay_value: bootstrap from a target of the critic, as EPyMARL does.
         max_importance_ratio: a cap on the ratio of the policy to the behaviour policy.
         device: where the coefficients start. They follow the networks.
     """
@@ -97,7 +99,8 @@ class IPPOLoss(MAPPOLoss):
         critic_coeff: the weight of the critic's loss, 1 by default; 0 leaves it out.
         loss_critic_type: the distance ``d``: "l1", "l2" (the paper's) or "smooth_l1".
         advantage_norm: a torchrl ``ValueNorm`` of the returns, whose scale divides the advantage.
-        value_norm: a torchrl ``ValueNorm``. Value and target are compared on its running scale.
+        value_norm: value and target are compared on its running scale. By default it is the critic's
+            ``NormalizedValueHead``, if it has one. A torchrl ``ValueNorm`` only scales the loss.
         separate_losses: TorchRL's name for ``encoder_trained_by="actor"``.
         encoder_trained_by: whose losses train a shared encoder: "actor", "critics" or "both" (the default).
         functional: accepted for TorchRL's sake; it changes nothing.
@@ -106,6 +109,7 @@ class IPPOLoss(MAPPOLoss):
         reduction: how a loss for each step becomes the output: "mean" (the default), "sum" or "none".
         delay_actor: measure ``r`` against a target actor, and weigh by its ratio to the behaviour policy (Hilton et
             al., 2021).
+        delay_value: bootstrap from a target of the critic, as EPyMARL does.
         max_importance_ratio: a cap on the ratio of the policy to the behaviour policy.
         device: where the coefficients start. They follow the networks.
     """

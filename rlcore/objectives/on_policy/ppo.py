@@ -73,7 +73,8 @@ class PPOLoss(LossModule):
         normalize_advantage: standardise the advantage in each batch.
         normalize_advantage_exclude_dims: the dimensions that have statistics of their own; -2 is the agents'.
         advantage_norm: a torchrl ``ValueNorm`` of the returns, whose scale divides the advantage.
-        value_norm: a torchrl ``ValueNorm``. Value and target are compared on its running scale.
+        value_norm: value and target are compared on its running scale. By default it is the critic's
+            ``NormalizedValueHead``, if it has one. A torchrl ``ValueNorm`` only scales the loss.
         separate_losses: TorchRL's name for ``encoder_trained_by="actor"``.
         encoder_trained_by: whose losses train a shared encoder: "actor", "critics" or "both" (the default).
         functional: accepted for TorchRL's sake; it changes nothing.
@@ -83,6 +84,7 @@ class PPOLoss(LossModule):
         clip_value: keep the value this close to the stored one, which the batch then needs.
         delay_actor: measure ``r`` against a target actor, and weigh by its ratio to the behaviour policy (Hilton et
             al., 2021).
+        delay_value: bootstrap from a target of the critic, as EPyMARL does.
         max_importance_ratio: a cap on the ratio of the policy to the behaviour policy.
         device: where the coefficients start. They follow the networks.
     """
@@ -124,19 +126,22 @@ class PPOLoss(LossModule):
         reduction: Reduction | None = None,
         clip_value: float | None = None,
         delay_actor: bool = False,
+        delay_value: bool = False,
         max_importance_ratio: float | None = None,
         device: torch.device | str | None = None,
     ) -> None:
         actor, critic = actor_and_critic(self, actor_network, actor, critic_network, critic)
         if critic is None and critic_coeff:
             raise TypeError(f"{type(self).__name__}: critic_coeff is {critic_coeff}. Pass a critic_network too.")
+        if critic is None and delay_value:
+            raise TypeError(f"{type(self).__name__}: delay_value keeps a target of the critic. Pass a critic_network.")
         if normalize_advantage and advantage_norm is not None:
             raise InputError("normalize_advantage and advantage_norm both scale the advantage. Choose one.")
         if max_importance_ratio is not None and max_importance_ratio <= 0:
             raise InputError(f"max_importance_ratio is {max_importance_ratio}. Pass a positive number.")
         super().__init__(reduction=reduction)
         self.actor = self.add_network("actor_network", actor, "action", target=delay_actor)
-        self.critic = self.add_optional_network("critic_network", critic, "value")
+        self.critic = self.add_optional_network("critic_network", critic, "value", target=delay_value)
         self.network_set.choose_trainers(separate_losses, encoder_trained_by)
         self.adopt_keys(**policy_keys(actor, "sample_log_prob"))
         self.advantage_norm = advantage_norm
@@ -148,7 +153,7 @@ class PPOLoss(LossModule):
         self.samples_mc_entropy = samples_mc_entropy
         self.log_explained_variance = log_explained_variance
         self.delay_actor = delay_actor
-        self.delay_value = False
+        self.delay_value = delay_value
         self.refuse_changes("delay_value", *([] if delay_actor else ["delay_actor"]))
         self.entropy_coeff_by_head = add_entropy_coeff(self, entropy_coeff)
         weight = None if critic is None or critic_coeff == 0 else 1.0 if critic_coeff is None else critic_coeff
@@ -262,7 +267,8 @@ class ClipPPOLoss(PPOLoss):
         normalize_advantage: standardise the advantage in each batch.
         normalize_advantage_exclude_dims: the dimensions that have statistics of their own; -2 is the agents'.
         advantage_norm: a torchrl ``ValueNorm`` of the returns, whose scale divides the advantage.
-        value_norm: a torchrl ``ValueNorm``. Value and target are compared on its running scale.
+        value_norm: value and target are compared on its running scale. By default it is the critic's
+            ``NormalizedValueHead``, if it has one. A torchrl ``ValueNorm`` only scales the loss.
         separate_losses: TorchRL's name for ``encoder_trained_by="actor"``.
         encoder_trained_by: whose losses train a shared encoder: "actor", "critics" or "both" (the default).
         functional: accepted for TorchRL's sake; it changes nothing.
@@ -271,6 +277,7 @@ class ClipPPOLoss(PPOLoss):
         reduction: how a loss for each step becomes the output: "mean" (the default), "sum" or "none".
         delay_actor: measure ``r`` against a target actor, and weigh by its ratio to the behaviour policy (Hilton et
             al., 2021).
+        delay_value: bootstrap from a target of the critic, as EPyMARL does.
         max_importance_ratio: a cap on the ratio of the policy to the behaviour policy.
         device: where the coefficients start. They follow the networks.
     """
@@ -354,7 +361,8 @@ class KLPENPPOLoss(PPOLoss):
         normalize_advantage: standardise the advantage in each batch.
         normalize_advantage_exclude_dims: the dimensions that have statistics of their own; -2 is the agents'.
         advantage_norm: a torchrl ``ValueNorm`` of the returns, whose scale divides the advantage.
-        value_norm: a torchrl ``ValueNorm``. Value and target are compared on its running scale.
+        value_norm: value and target are compared on its running scale. By default it is the critic's
+            ``NormalizedValueHead``, if it has one. A torchrl ``ValueNorm`` only scales the loss.
         separate_losses: TorchRL's name for ``encoder_trained_by="actor"``.
         encoder_trained_by: whose losses train a shared encoder: "actor", "critics" or "both" (the default).
         functional: accepted for TorchRL's sake; it changes nothing.
@@ -363,6 +371,7 @@ class KLPENPPOLoss(PPOLoss):
         reduction: how a loss for each step becomes the output: "mean" (the default), "sum" or "none".
         delay_actor: measure ``r`` against a target actor, and weigh by its ratio to the behaviour policy (Hilton et
             al., 2021).
+        delay_value: bootstrap from a target of the critic, as EPyMARL does.
         max_importance_ratio: a cap on the ratio of the policy to the behaviour policy.
         device: where the coefficients start. They follow the networks.
     """

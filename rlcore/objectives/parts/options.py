@@ -43,6 +43,7 @@ class _PPO(_ActorCritic, total=False):
     actor: TensorDictModuleBase | None
     critic: TensorDictModuleBase | None
     delay_actor: bool
+    delay_value: bool
     max_importance_ratio: float | None
     device: torch.device | str | None
 

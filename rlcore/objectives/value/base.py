@@ -108,6 +108,8 @@ class ValueEstimatorBase(TensorDictModuleBase):
     #: Whether it is one for teams.
     expects_agents: ClassVar[bool] = False
     deterministic_sampling_mode: InteractionType = InteractionType.DETERMINISTIC
+    #: Its loss's critic of V(s), if that has a target. A direct call bootstraps from it too.
+    delayed_critic: Network | None = None
     gamma: FactorCoefficient
     lmbda: FactorCoefficient  # in those that have one
     value_network: TensorDictModuleBase | None
@@ -198,6 +200,8 @@ class ValueEstimatorBase(TensorDictModuleBase):
                 name, Members(Network.checked_modules(name, [module]), 1, False), "value"
             )
         vars(self)[name] = module
+        if name == "value_network":
+            self.delayed_critic = None
         self.tensor_placement.follow_weights()
 
     # What a subclass writes.
@@ -218,6 +222,8 @@ class ValueEstimatorBase(TensorDictModuleBase):
         if self.has_stored_values(step, ahead):
             return widen(step.entries.result(step.find("value", ahead)[1]))
         network = self.held_networks["value_network"].frozen.holding(params)
+        if ahead and params is None and self.delayed_critic is not None:
+            network, current = self.delayed_critic.target, None
         evaluate = in_chunks(network, self.value_chunk_size, self.num_chunks, self.value_chunk_dim)
         with torch.set_grad_enabled(self.keeps_graph() and not ahead):
             if current is not None:

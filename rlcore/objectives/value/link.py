@@ -125,6 +125,8 @@ class EstimatorLink:
             setattr(self.estimator, name, module)
             for own in [one for one in self._loss.network_set.by_name.values() if one.module is module]:
                 self.estimator.held_networks[name].facts.suppliers = own.facts.suppliers
+                if name == "value_network" and own.targets and self._loss.learns == "state":
+                    self.estimator.delayed_critic = own
             keys = self.estimator.batch_reader.keys
             if name == "actor_network" and role not in self._loss.batch_reader.keys and role not in keys.chosen:
                 keys.adopt(**{role: policy_keys(module, role).get(role, keys.defaults[role])})

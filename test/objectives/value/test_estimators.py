@@ -17,7 +17,7 @@ from rlcore import objectives, toy
 from rlcore.objectives import value
 from rlcore.objectives.value.registry import build
 
-KINDS = ["td0", "td1", "tdlambda", "gae", "magae", "vtrace", "retrace"]
+KINDS = ["td0", "td1", "nstep", "tdlambda", "gae", "magae", "vtrace", "retrace"]
 every = pytest.mark.parametrize("kind", KINDS)
 OUTPUTS = ("advantage", "value_target")
 
@@ -281,3 +281,23 @@ def test_an_estimator_in_torchrls_style_and_unsuitable_ones():
         loss.make_value_estimator("vtrace")
     with pytest.raises(TypeError, match="rlcore.objectives.value"):
         loss.make_value_estimator(peer.TD0Estimator)
+
+
+@pytest.mark.parametrize(("n", "expected"), [(1, [6, 12, 18, 24]), (2, [7, 11, 15, 24]), (9, [5.75, 9.5, 15, 24])])
+def test_n_steps_by_hand(n, expected):
+    ahead = {"reward": torch.tensor([1.0, 2, 3, 4]), "state_value": torch.tensor([10.0, 20, 30, 40])}
+    batch = TensorDict(state_value=torch.zeros(4), next={**ahead, "done": torch.zeros(4)}, batch_size=[4])
+    assert build("nstep", {"gamma": 0.5, "n": n})(batch)["value_target"].flatten().tolist() == expected
+
+
+@pytest.mark.parametrize("name", ["ReinforceLoss", "ClipPPOLoss", "ValueLoss"])
+def test_a_losss_estimator_bootstraps_from_its_target_when_called_directly(name):
+    critic, batch = toy.state_critic(), toy.batch()
+    before = copy.deepcopy(critic)
+    loss = getattr(objectives, name)(*[toy.gaussian_actor()] * (name != "ValueLoss"), critic, delay_value=True)
+    objectives.SoftUpdate(loss, tau=0.1)
+    critic.load_state_dict(toy.state_critic().state_dict())
+    for one in (loss, copy.deepcopy(loss)):
+        out = one.value_estimator(batch.clone())
+        assert_close(out["state_value"], critic.module(batch["observation"]))
+        assert_close(out["next", "state_value"], before.module(batch["next", "observation"]))
