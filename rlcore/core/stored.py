@@ -13,8 +13,16 @@ from rlcore.versions import PLAIN_STATE_DICT
 
 VERSION = 1
 _MARKER = "_format"
-_SWITCHED = ("_target_entropy", "clip_value", "max_importance_ratio", "min_log_alpha", "max_log_alpha")
+_SWITCHED = (
+    "_target_entropy",
+    "action_penalty",
+    "clip_value",
+    "max_importance_ratio",
+    "min_log_alpha",
+    "max_log_alpha",
+)
 TERM_WEIGHT = "weight_loss_"  # Starts the name of a single term's weight. One that is absent is 1.
+_AGENTS, _AGENTS_TARGET = "local_value_network.", "target_local_value_network.0."
 _LAYOUT = (".__batch_size", ".__device")
 
 
@@ -42,8 +50,15 @@ def _save_as_torch_does(loss: nn.Module, state: dict[str, Tensor], prefix: str, 
             state[key] = own.detach()
 
 
+def _may_lack_agents_target(loss: nn.Module) -> bool:
+    """Weighted QMIX and QTRAN could be stored with no target of their agents. That one then starts as they are."""
+    return hasattr(loss, "joint_value_network")
+
+
 def is_optional(loss: nn.Module, entry: str) -> bool:
-    """Say whether two state dicts of a loss may differ in having this entry: a coefficient that can be off."""
+    """Say whether two state dicts of a loss may differ in having this entry: a coefficient that can be off, for one."""
+    if _AGENTS_TARGET in entry and _may_lack_agents_target(loss.get_submodule(entry.partition(_AGENTS_TARGET)[0][:-1])):
+        return True
     path, _, name = entry.rpartition(".")
     owner = dict(loss.named_modules()).get(path)
     return name.startswith(TERM_WEIGHT) or (name in _SWITCHED and hasattr(owner, "coefficient_set"))
@@ -66,6 +81,11 @@ def bring_up_to_date(loss: Loss, state: dict[str, Tensor], prefix: str, errors: 
     elif prefix + _MARKER in state:
         for name in [name for name in _SWITCHED if name in loss.coefficient_set.names]:
             loss.coefficient_set.take(name, state.get(prefix + name))
+        if _may_lack_agents_target(as_module(loss)) and not any(
+            key.startswith(prefix + _AGENTS_TARGET) for key in state
+        ):
+            for key in [key for key in state if key.startswith(prefix + _AGENTS)]:
+                state[prefix + _AGENTS_TARGET + key.removeprefix(prefix + _AGENTS)] = state[key]
     for name in [name for name in loss.coefficient_set.shaped if prefix + name in state]:
         loss.coefficient_set.take(name, state[prefix + name])
     saved = [key[len(prefix) :] for key in state if key.startswith(prefix + TERM_WEIGHT)]

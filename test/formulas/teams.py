@@ -56,6 +56,13 @@ def actions(b, mu, target, temperature):
     return hot(b.a), gumbel(mu(b.s), temperature), gumbel(target(b.next_s), temperature)
 
 
+def penalty(b, mu, weight, here):
+    if weight is None:
+        return {}
+    written = mu.members[0](TensorDict({mu.members[0].in_keys[0]: b.s}))["agents"]
+    return {"loss_penalty": b.reduce(weight * written.get("logits", written["action"]).square().mean(-1), live=here)}
+
+
 def shared_reward(b, aggregation):
     return b.r if aggregation is None else b.r.sum(-1) if aggregation == "sum" else b.r.mean(-1)
 
@@ -79,10 +86,10 @@ DISCRETE_CRITIC = partial(cases.team_critic, actions=4)
     *REPLAY,
     *DETERMINISTIC,
     {"gumbel_temperature": 0.5},
-    of_three(toy.deterministic_actor, cases.team_critic),
+    of_three(toy.deterministic_actor, cases.team_critic, action_penalty=0.3),
     when=lambda case: not case.discrete,
 )
-def maddpg(m, b, loss_function="l2", delay_actor=True, delay_value=True, gumbel_temperature=1.0):
+def maddpg(m, b, loss_function="l2", delay_actor=True, delay_value=True, gumbel_temperature=1.0, action_penalty=None):
     mu, Q, here = m.net("actor_network"), m.net("value_network"), presence(b)[0]
     target, (a, own, next_a) = Q.target(delay_value), actions(b, mu, mu.target(delay_actor), gumbel_temperature)
     q, y = Q(b.s, a), b.returns(target(b.next_s, next_a), target(b.s, a))
@@ -93,6 +100,7 @@ def maddpg(m, b, loss_function="l2", delay_actor=True, delay_value=True, gumbel_
         changed[..., i, :] = own[..., i, :]
         climbed.append(Q.frozen(b.s, changed)[..., i])
     return {
+        **penalty(b, mu, action_penalty, here),
         "loss_actor": b.reduce(-torch.stack(climbed, -1), live=here),
         "loss_value": b.reduce(distance(q, y, loss_function)),
         "pred_value": q[here].mean(),
@@ -106,7 +114,7 @@ def maddpg(m, b, loss_function="l2", delay_actor=True, delay_value=True, gumbel_
     GAE,
     {"edit": one_hot},
     {"gumbel_temperature": 0.5},
-    of_three(toy.categorical_actor, DISCRETE_CRITIC),
+    of_three(toy.categorical_actor, DISCRETE_CRITIC, action_penalty=0.3),
     when=lambda case: case.discrete,
 )
 def discrete_maddpg(m, b, **options):
@@ -120,10 +128,19 @@ LOCAL_MIXER = partial(cases.mixer, name="state_action_value")
     "FACMACLoss",
     *MIXED,
     *DETERMINISTIC,
-    of_three(toy.deterministic_actor, toy.action_critic, LOCAL_MIXER, **GAE),
-    of_three(toy.categorical_actor, DISCRETE_CRITIC, LOCAL_MIXER, gumbel_temperature=0.5),
+    of_three(toy.deterministic_actor, toy.action_critic, LOCAL_MIXER, action_penalty=0.3, **GAE),
+    of_three(toy.categorical_actor, DISCRETE_CRITIC, LOCAL_MIXER, gumbel_temperature=0.5, action_penalty=0.3),
 )
-def facmac(m, b, reward_aggregation, loss_function="l2", delay_actor=True, delay_value=True, gumbel_temperature=1.0):
+def facmac(
+    m,
+    b,
+    reward_aggregation,
+    loss_function="l2",
+    delay_actor=True,
+    delay_value=True,
+    gumbel_temperature=1.0,
+    action_penalty=None,
+):
     mu, Q, mix, (here, there) = m.net("actor_network"), m.net("value_network"), m.net("mixer_network"), presence(b)
     a, own, next_a = actions(b, mu, mu.target(delay_actor), gumbel_temperature)
 
@@ -134,6 +151,7 @@ def facmac(m, b, reward_aggregation, loss_function="l2", delay_actor=True, delay
     q = total(Q, mix, b.s, a, here)
     y = b.returns(total(*targets, b.next_s, next_a, there), total(*targets, b.s, a, here), reward=r)
     return {
+        **penalty(b, mu, action_penalty, here),
         "loss_actor": b.reduce(-total(Q.frozen, mix.frozen, b.s, own, here)),
         "loss_value": b.reduce(distance(q, y, loss_function)),
         "pred_value": q.mean(),
@@ -142,10 +160,8 @@ def facmac(m, b, reward_aggregation, loss_function="l2", delay_actor=True, delay
     }
 
 
-@formula(
-    "QPLEXLoss", *FACTORED, {"double_dqn": True}, of_three(toy.q_network, cases.duelling_mixer, double_dqn=True, **GAE)
-)
-def qplex(m, b, reward_aggregation, loss_function="l2", delay_value=True, double_dqn=False):
+@formula("QPLEXLoss", *FACTORED, {"double_dqn": False}, of_three(toy.q_network, cases.duelling_mixer, **GAE))
+def qplex(m, b, reward_aggregation, loss_function="l2", delay_value=True, double_dqn=True):
     Q, mix, (here, there) = m.net("local_value_network"), m.net("mixer_network"), presence(b)
 
     def total(Q, mix, s, a, present):
@@ -159,10 +175,11 @@ def qplex(m, b, reward_aggregation, loss_function="l2", delay_value=True, double
     return {"loss": b.reduce(distance(q, y, loss_function)), "priority": (q - y).abs()}
 
 
-def joint_targets(m, b, reward_aggregation, delay_value=True, delay_local_value=True):
+def joint_targets(m, b, reward_aggregation, delay_value=True, double_dqn=True):
     """``r + gamma Q'(s', each agent's best)`` of the unrestricted critic."""
     target, (here, there) = m.net("joint_value_network").target(delay_value), presence(b)
-    next_a = m.net("local_value_network").target(delay_local_value)(b.next_s).argmax(-1)
+    m.unread.discard("target_local_value_network.0")  # It is kept, since double_dqn can be assigned.
+    next_a = m.net("local_value_network").target(not double_dqn)(b.next_s).argmax(-1)
     r = shared_reward(b, reward_aggregation)
     return b.returns(target(b.next_s, hot(next_a, there)), target(b.s, hot(b.a, here)), reward=r)
 
@@ -173,7 +190,7 @@ WEIGHTED = (toy.q_network, cases.mixer, cases.joint_critic)
 @formula(
     "WeightedQMixerLoss",
     *FACTORED,
-    {"delay_local_value": False},
+    {"double_dqn": False},
     {"weighting": "central", "alpha": 0.4, "size": (64,)},
     of_three(*WEIGHTED, **GAE),
     of_three(*WEIGHTED, weighting="central", size=(200,)),
@@ -195,7 +212,7 @@ def weighted_qmix(m, b, weighting="optimistic", alpha=0.1, loss_function="l2", *
 @formula(
     "QTRANLoss",
     *FACTORED,
-    {"delay_local_value": False},
+    {"double_dqn": False},
     {"opt_coeff": 2.0, "nopt_coeff": 0.1},
     of_three(toy.q_network, cases.joint_critic, cases.team_state_critic, **GAE),
 )

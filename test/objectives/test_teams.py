@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from objectives.games import ACTION, OBSERVATION, Table, one_shot, writes
-from tensordict.nn import TensorDictModule
+from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
 from torch.testing import assert_close
 from torchrl import modules as rl
@@ -251,3 +251,58 @@ def test_an_actor_that_could_get_no_gradient_is_refused():
     actor = rl.ProbabilisticActor(logits, [("agents", "logits")], [ACTION], distribution_class=kind)
     with pytest.raises(ValueError, match="no gradient can pass"):
         objectives.MADDPGLoss(actor, toy.action_critic("agents"))(toy.batch("agents"))
+
+
+@pytest.mark.parametrize("aggregation", ["sum", "mean"])
+def test_a_team_loss_of_ones_own_aggregates_the_reward(aggregation):
+    class Own(objectives.multiagent.TeamValueLoss):
+        def __init__(self, agents, **options):
+            super().__init__(**options)
+            self.agents = self.add_network("agents_network", agents, "action_value")
+
+        def compute(self, step):
+            value, best = step.chosen(self.agents(step.now)).sum(-1), self.agents(step.next).amax(-1).sum(-1)
+            return {"loss": self.team_loss(step, value, self.team_target(step, value, best))}
+
+    agents, batch = toy.q_network("team"), toy.batch("team", discrete=True)
+    loss = Own(agents, reward_aggregation=aggregation)
+    loss.set_group("team")
+    now, ahead = (agents(side.clone())["team", "action_value"] for side in (batch, batch["next"]))
+    reward = getattr(batch["next", "team", "reward"], aggregation)((1, 2))
+    target = reward + 0.99 * ahead.amax(-1).sum(-1) * ~batch["next", "terminated"][:, 0]
+    assert_close(
+        loss(batch)["loss"], (now.gather(-1, batch["team", "action"][..., None]).sum((1, 2)) - target).square().mean()
+    )
+
+
+def test_the_penalty_takes_any_output_of_the_actor_and_no_illegal_logit():
+    table = Table([[3.0], [-1.0]])
+    actor = TensorDictSequential(
+        writes(table, [OBSERVATION], ("agents", "raw")), writes(nn.Tanh(), [("agents", "raw")], ACTION)
+    )
+    loss = objectives.MADDPGLoss(actor, writes(rivalry, [ACTION], ("agents", "state_action_value")), action_penalty=0.1)
+    loss.set_keys(penalized=("agents", "raw"))
+    assert_close(loss(one_shot(torch.randn(5, 2, 1)))["loss_penalty"], torch.tensor(0.1 * (9 + 1) / 2))
+    loss.set_keys(penalized="other")
+    with pytest.raises(ValueError, match="set_keys.penalized"):
+        loss(one_shot(torch.randn(5, 2, 1)))
+
+    logits = writes(Table([[2.0, -torch.inf], [-1e10, 0.0]]), [OBSERVATION], ("agents", "logits"))
+    actor = rl.ProbabilisticActor(
+        logits, [("agents", "logits")], [ACTION], distribution_class=torch.distributions.Categorical
+    )
+    critic = writes(lambda action: action[..., :1], [ACTION], ("agents", "state_action_value"))
+    assert objectives.MADDPGLoss(actor, critic, action_penalty=1)(one_shot(torch.tensor([[0, 1]])))["loss_penalty"] == 1
+
+
+@pytest.mark.parametrize("name", ["qtran", "optimistic"])
+def test_what_was_stored_with_no_target_of_the_agents_loads(name, tmp_path):
+    old, new = (
+        rlcore.Learner(factored(name, writes(nn.Linear(2, 3), [OBSERVATION], ("agents", "action_value")))) for _ in "ab"
+    )
+    old.loss.register_state_dict_post_hook(
+        lambda _, state, *rest: [state.pop(key) for key in list(state) if key.startswith("target_local")] and None
+    )
+    old.save(tmp_path / "old.pt")
+    new.load(tmp_path / "old.pt")
+    assert_close(new.loss.target_local_value_network_params.data, old.loss.local_value_network_params.data)

@@ -5,6 +5,7 @@ from rlcore.objectives.multiagent.facmac import FACMACLoss
 from rlcore.objectives.multiagent.happo import HAPPOLoss
 from rlcore.objectives.multiagent.maddpg import MADDPGLoss
 from rlcore.objectives.multiagent.mappo import IPPOLoss, MAPPOLoss
+from rlcore.objectives.multiagent.mixing import TeamValueLoss
 from rlcore.objectives.multiagent.qmixer import QMixerLoss
 from rlcore.objectives.multiagent.qplex import QPLEXLoss
 from rlcore.objectives.multiagent.qtran import QTRANLoss
@@ -20,5 +21,6 @@ __all__ = [
     "QMixerLoss",
     "QPLEXLoss",
     "QTRANLoss",
+    "TeamValueLoss",
     "WeightedQMixerLoss",
 ]

@@ -11,25 +11,24 @@ from torch import Tensor, nn
 
 from rlcore.batch.keys import Key
 from rlcore.batch.transitions import Transitions
-from rlcore.core.coefficients import Coefficient
+from rlcore.core.coefficients import Coefficient, OptionalCoefficient
 from rlcore.core.network_set import Trainers
 from rlcore.core.reader import Prioritized
 from rlcore.core.terms import Outputs
 from rlcore.functional.reduction import Reduction
-from rlcore.functional.value import Distance, distance_loss
+from rlcore.functional.value import Distance
 from rlcore.networks.network import Network
 from rlcore.objectives.multiagent.mixing import (
     Aggregation,
     TeamValueLoss,
-    add_mixer,
-    mix,
-    of_survivors,
 )
 from rlcore.objectives.parts.bellman import TransitionKeys
 from rlcore.objectives.parts.joint_actions import (
     act,
+    add_action_penalty,
     add_temperature,
     enter_group,
+    penalty_terms,
     showing,
     stored_one_hot,
     team_inputs,
@@ -67,6 +66,9 @@ class FACMACLoss(TeamValueLoss):
         gumbel_temperature: of the softmax whose gradient a categorical actor's hard samples have.
         reward_aggregation: "sum" or "mean" makes the team's reward from its agents'. The mean is over those that act or
             are rewarded.
+        action_penalty: the weight of ``loss_penalty``, the mean square of the action, or of a categorical actor's
+            logits. The authors' is 1e-3. ``set_keys(penalized=...)`` names another output of the actor, such as the
+            action before its tanh, which is what MADDPG's authors penalise.
         encoder_trained_by: whose losses train a shared encoder: "actor", "critics" or "both" (the default).
         reduction: how a loss for each step becomes the output: "mean" (the default), "sum" or "none".
         use_prioritized_weights: weigh steps by the batch's ``priority_weight``: "auto" if it has one, or a bool.
@@ -77,12 +79,14 @@ class FACMACLoss(TeamValueLoss):
         action: Key = ("agents", "action")
         local_value: Key = ("agents", "state_action_value")
         global_value: Key = "state_action_value"
+        penalized: Key | None = None
 
-    value_role = "global_value"
+    actor_terms = ("loss_actor", "loss_penalty")
     actor_network: TensorDictModuleBase
     value_network: TensorDictModuleBase
     mixer_network: TensorDictModuleBase
     gumbel_temperature: Coefficient
+    action_penalty: OptionalCoefficient
 
     def __init__(
         self,
@@ -94,6 +98,7 @@ class FACMACLoss(TeamValueLoss):
         delay_actor: bool = True,
         delay_value: bool = True,
         gumbel_temperature: float = 1.0,
+        action_penalty: float | None = None,
         reward_aggregation: Aggregation = None,
         encoder_trained_by: Trainers | None = None,
         reduction: Reduction | None = None,
@@ -103,9 +108,10 @@ class FACMACLoss(TeamValueLoss):
         self.actor = self.add_network("actor_network", actor_network, "action", target=delay_actor)
         self.critic = self.add_network("value_network", value_network, "local_value", target=delay_value)
         enter_group(self, actor_network, "action")
-        self.mixer = add_mixer(self, mixer_network, target=delay_value)
+        self.mixer = self.add_mixer(mixer_network, target=delay_value)
         self.network_set.choose_trainers(False, encoder_trained_by)
         add_temperature(self, gumbel_temperature)
+        add_action_penalty(self, action_penalty)
         self.delay_actor = delay_actor
         self.delay_value = delay_value
         self.refuse_changes("delay_actor", "delay_value")
@@ -115,23 +121,23 @@ class FACMACLoss(TeamValueLoss):
         stored = showing(step.now, stored_one_hot(step, action), is_stored=True) if is_discrete else step.now
 
         def taken(critic: Network, mixer: Network) -> Tensor:
-            return mix(mixer, step.now, local_value=step.acted.keep(critic.value(stored)))
+            return self.mix(mixer, step.now, local_value=step.acted.keep(critic.value(stored)))
 
         with torch.no_grad():
             ahead, next_action, _ = act(self.actor.target, step.next, self.gumbel_temperature)
-            utilities = of_survivors(step, self.critic.target.value(showing(ahead, next_action)))
-            next_value = mix(self.mixer.target, step.next, local_value=utilities)
+            utilities = self.of_survivors(step, self.critic.target.value(showing(ahead, next_action)))
+            next_value = self.mix(self.mixer.target, step.next, local_value=utilities)
         value = taken(self.critic, self.mixer)
         current = partial(taken, self.critic.target, self.mixer.target)
         target = self.team_target(step, value, next_value, current)
-        self.write_priority(step, (value - target).abs().unsqueeze(-1))
 
         utilities = step.acted.keep(self.critic.frozen.value(showing(acted, action)))
         return {
-            "loss_actor": step.reduce(-mix(self.mixer.frozen, step.now, local_value=utilities)),
-            "loss_value": step.states.reduce(distance_loss(value, target, self.loss_function)),
+            "loss_actor": step.reduce(-self.mix(self.mixer.frozen, step.now, local_value=utilities)),
+            "loss_value": self.team_loss(step, value, target),
             "pred_value": step.mean(value.detach()),
             "target_value": step.mean(target.detach()),
+            **penalty_terms(self.actor, acted, action, is_discrete, self.action_penalty),
         }
 
     def critic_for_estimator(self) -> None:
@@ -141,4 +147,5 @@ class FACMACLoss(TeamValueLoss):
         return team_inputs(self, "local_value")
 
     def list_outputs(self) -> list[Key]:
-        return ["loss_actor", "loss_value", "pred_value", "target_value"]
+        penalty = [] if self.action_penalty is None else ["loss_penalty"]
+        return ["loss_actor", "loss_value", "pred_value", "target_value", *penalty]

@@ -9,7 +9,7 @@ from tensordict.nn import TensorDictModuleBase
 
 from rlcore.batch.keys import Key
 from rlcore.batch.transitions import Frame, Transitions
-from rlcore.core.coefficients import Coefficient
+from rlcore.core.coefficients import Coefficient, OptionalCoefficient
 from rlcore.core.network_set import Trainers
 from rlcore.core.reader import Prioritized
 from rlcore.core.terms import Outputs
@@ -19,9 +19,11 @@ from rlcore.objectives.common import LossModule
 from rlcore.objectives.parts.bellman import TransitionKeys, checked_distance, trained_q
 from rlcore.objectives.parts.joint_actions import (
     act,
+    add_action_penalty,
     add_temperature,
     enter_group,
     own_values,
+    penalty_terms,
     showing,
     stored_action,
     stored_one_hot,
@@ -55,6 +57,9 @@ class MADDPGLoss(LossModule):
         delay_actor: bootstrap with the actions of a target of the actor.
         delay_value: bootstrap from a target of the value network.
         gumbel_temperature: of the softmax whose gradient a categorical actor's hard samples have.
+        action_penalty: the weight of ``loss_penalty``, the mean square of the action, or of a categorical actor's
+            logits. The authors' is 1e-3. ``set_keys(penalized=...)`` names another output of the actor, such as the
+            action before its tanh, which is what MADDPG's authors penalise.
         encoder_trained_by: whose losses train a shared encoder: "actor", "critics" or "both" (the default).
         reduction: how a loss for each step becomes the output: "mean" (the default), "sum" or "none".
         use_prioritized_weights: weigh steps by the batch's ``priority_weight``: "auto" if it has one, or a bool.
@@ -64,12 +69,15 @@ class MADDPGLoss(LossModule):
     class _AcceptedKeys(TransitionKeys):
         action: Key = "action"
         state_action_value: Key = "state_action_value"
+        penalized: Key | None = None
 
+    actor_terms = ("loss_actor", "loss_penalty")
     default_value_estimator = ValueEstimators.TD0
     value_role = "state_action_value"
     actor_network: TensorDictModuleBase
     value_network: TensorDictModuleBase
     gumbel_temperature: Coefficient
+    action_penalty: OptionalCoefficient
 
     def __init__(
         self,
@@ -80,6 +88,7 @@ class MADDPGLoss(LossModule):
         delay_actor: bool = True,
         delay_value: bool = True,
         gumbel_temperature: float = 1.0,
+        action_penalty: float | None = None,
         encoder_trained_by: Trainers | None = None,
         reduction: Reduction | None = None,
         use_prioritized_weights: Prioritized = "auto",
@@ -90,6 +99,7 @@ class MADDPGLoss(LossModule):
         self.critic = self.add_network("value_network", value_network, "state_action_value", target=delay_value)
         self.network_set.choose_trainers(False, encoder_trained_by)
         add_temperature(self, gumbel_temperature)
+        add_action_penalty(self, action_penalty)
         self.delay_actor = delay_actor
         self.delay_value = delay_value
         self.refuse_changes("delay_actor", "delay_value")
@@ -119,6 +129,7 @@ class MADDPGLoss(LossModule):
             "loss_value": step.states.reduce(distance_loss(value, target, self.loss_function)),
             "pred_value": step.mean(value.detach()),
             "target_value": step.mean(target.detach()),
+            **penalty_terms(self.actor, acted, own, is_discrete, self.action_penalty),
         }
 
     def critic_for_estimator(self) -> None:
@@ -128,4 +139,5 @@ class MADDPGLoss(LossModule):
         return team_inputs(self)
 
     def list_outputs(self) -> list[Key]:
-        return ["loss_actor", "loss_value", "pred_value", "target_value"]
+        penalty = [] if self.action_penalty is None else ["loss_penalty"]
+        return ["loss_actor", "loss_value", "pred_value", "target_value", *penalty]

@@ -15,16 +15,13 @@ from rlcore.core.forwarded import Forwarded
 from rlcore.core.reader import Prioritized
 from rlcore.core.terms import Outputs
 from rlcore.functional.reduction import Reduction
-from rlcore.functional.value import Distance, distance_loss
+from rlcore.functional.value import Distance
 from rlcore.networks.calling import reads
 from rlcore.networks.network import Network
 from rlcore.networks.policies.actions import SpaceChoice
 from rlcore.objectives.multiagent.mixing import (
     Aggregation,
     TeamValueLoss,
-    add_mixer,
-    mix,
-    of_survivors,
 )
 from rlcore.objectives.parts.bellman import TransitionKeys
 from rlcore.objectives.parts.greedy import GreedyQ
@@ -70,7 +67,6 @@ class QMixerLoss(TeamValueLoss):
         action_value: Key = ("agents", "action_value")
         action: Key = ("agents", "action")
 
-    value_role = "global_value"
     local_value_network: TensorDictModuleBase
     mixer_network: TensorDictModuleBase
     double_dqn = Forwarded[bool, bool]("greedy_q", "Whether the trained network picks the next action.")
@@ -96,20 +92,19 @@ class QMixerLoss(TeamValueLoss):
         self.action_space = self.greedy_q.space.name
         self.delay_value = delay_value
         self.refuse_changes("action_space", "delay_value")
-        self.mixer = add_mixer(self, mixer_network, target=delay_value)
+        self.mixer = self.add_mixer(mixer_network, target=delay_value)
 
     def compute(self, step: Transitions) -> Outputs:
         def taken(critic: Network, mixer: Network) -> Tensor:
-            return mix(mixer, step.now, local_value=self.greedy_q.space.chosen(critic(step.now), step, step.acted))
+            return self.mix(mixer, step.now, local_value=self.greedy_q.space.chosen(critic(step.now), step, step.acted))
 
         value = taken(self.critic, self.mixer)
         with torch.no_grad():
-            best = of_survivors(step, self.greedy_q.best_next(step))
-            next_value = mix(self.mixer.target, step.next, local_value=best)
+            best = self.of_survivors(step, self.greedy_q.best_next(step))
+            next_value = self.mix(self.mixer.target, step.next, local_value=best)
         current = partial(taken, self.critic.target, self.mixer.target)
         target = self.team_target(step, value, next_value, current)
-        self.write_priority(step, (value.detach() - target).abs().unsqueeze(-1))
-        return {"loss": step.states.reduce(distance_loss(value, target, self.loss_function))}
+        return {"loss": self.team_loss(step, value, target)}
 
     def critic_for_estimator(self) -> nn.Module | None:
         modules = self.network_modules()[:2]

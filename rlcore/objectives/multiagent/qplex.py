@@ -15,9 +15,9 @@ from rlcore.core.forwarded import Forwarded
 from rlcore.core.reader import Prioritized
 from rlcore.core.terms import Outputs
 from rlcore.functional.reduction import Reduction
-from rlcore.functional.value import Distance, distance_loss
+from rlcore.functional.value import Distance
 from rlcore.networks.network import Network
-from rlcore.objectives.multiagent.mixing import Aggregation, TeamValueLoss, add_mixer, mix
+from rlcore.objectives.multiagent.mixing import Aggregation, TeamValueLoss
 from rlcore.objectives.multiagent.utilities import Utilities, UtilityKeys, of_action
 from rlcore.objectives.parts.joint_actions import showing, team_inputs
 
@@ -62,7 +62,6 @@ class QPLEXLoss(TeamValueLoss):
         local_advantage: Key = ("agents", "advantage")
         global_value: Key = "chosen_action_value"
 
-    value_role = "global_value"
     local_value_network: TensorDictModuleBase
     mixer_network: TensorDictModuleBase
     double_dqn = Forwarded[bool, bool]("utilities", "Whether the trained network picks the next action.")
@@ -74,23 +73,23 @@ class QPLEXLoss(TeamValueLoss):
         *,
         loss_function: Distance = "l2",
         delay_value: bool = True,
-        double_dqn: bool = False,
+        double_dqn: bool = True,
         reward_aggregation: Aggregation = None,
         reduction: Reduction | None = None,
         use_prioritized_weights: Prioritized = "auto",
     ) -> None:
         super().__init__(loss_function, reward_aggregation, reduction, use_prioritized_weights)
-        self.utilities = Utilities(self, local_value_network, delay_value, double_dqn)
+        self.utilities = Utilities(self, local_value_network, delay_value, double_dqn and delay_value)
         self.critic = self.utilities.network
         self.delay_value = delay_value
         self.refuse_changes("delay_value")
-        self.mixer = add_mixer(self, mixer_network, target=delay_value)
+        self.mixer = self.add_mixer(mixer_network, target=delay_value)
 
     def compute(self, step: Transitions) -> Outputs:
         def joint(mixer: Network, frame: Frame, values: Tensor, action: Tensor) -> Tensor:
             chosen, shown = of_action(values, action), showing(frame, action, is_stored=not frame.is_next)
             advantage = of_action(values - values.amax(-1, keepdim=True), action).detach()
-            return mix(mixer, shown, local_value=chosen, local_advantage=advantage)
+            return self.mix(mixer, shown, local_value=chosen, local_advantage=advantage)
 
         def taken(critic: Network, mixer: Network) -> Tensor:
             values = critic(step.now)
@@ -98,11 +97,11 @@ class QPLEXLoss(TeamValueLoss):
 
         value = taken(self.critic, self.mixer)
         with torch.no_grad():
-            next_value = joint(self.mixer.target, step.next, *self.utilities.ahead(step))
+            ahead = self.critic.target(step.next)
+            next_value = joint(self.mixer.target, step.next, ahead, self.utilities.next_action(step, ahead))
         current = partial(taken, self.critic.target, self.mixer.target)
         target = self.team_target(step, value, next_value, current)
-        self.write_priority(step, (value - target).abs().unsqueeze(-1))
-        return {"loss": step.states.reduce(distance_loss(value, target, self.loss_function))}
+        return {"loss": self.team_loss(step, value, target)}
 
     def list_inputs(self) -> list[Key]:
         return team_inputs(self, "local_value", "local_advantage")

@@ -11,11 +11,12 @@ from torch import nn
 from rlcore.batch.keys import Key, team_key
 from rlcore.batch.transitions import Transitions
 from rlcore.core.coefficients import Coefficient
+from rlcore.core.forwarded import Forwarded
 from rlcore.core.reader import Prioritized
 from rlcore.core.terms import Outputs
 from rlcore.functional.reduction import Reduction
 from rlcore.functional.shapes import InputError, sum_to
-from rlcore.functional.value import Distance, distance_loss
+from rlcore.functional.value import Distance
 from rlcore.objectives.multiagent.mixing import Aggregation, TeamValueLoss
 from rlcore.objectives.multiagent.utilities import Utilities, UtilityKeys, of_action
 from rlcore.objectives.parts.joint_actions import showing, team_inputs
@@ -52,7 +53,7 @@ class QTRANLoss(TeamValueLoss):
         nopt_coeff: the weight of the constraint at the stored one.
         loss_function: the distance ``d``: "l1", "l2" or "smooth_l1".
         delay_value: bootstrap from a target of ``Q``.
-        delay_local_value: a target of the agents' network picks the next action. Without one it is double Q-learning.
+        double_dqn: the trained agents pick the next action (van Hasselt et al., 2015). Otherwise their target does.
         reward_aggregation: "sum" or "mean" makes the team's reward from its agents'. The mean is over those that act or
             are rewarded.
         reduction: how a loss for each step becomes the output: "mean" (the default), "sum" or "none".
@@ -70,6 +71,7 @@ class QTRANLoss(TeamValueLoss):
     state_value_network: TensorDictModuleBase
     opt_coeff: Coefficient
     nopt_coeff: Coefficient
+    double_dqn = Forwarded[bool, bool]("utilities", "Whether the trained network picks the next action.")
 
     def __init__(
         self,
@@ -81,17 +83,16 @@ class QTRANLoss(TeamValueLoss):
         nopt_coeff: float = 1.0,
         loss_function: Distance = "l2",
         delay_value: bool = True,
-        delay_local_value: bool = True,
+        double_dqn: bool = True,
         reward_aggregation: Aggregation = None,
         reduction: Reduction | None = None,
         use_prioritized_weights: Prioritized = "auto",
     ) -> None:
         super().__init__(loss_function, reward_aggregation, reduction, use_prioritized_weights)
-        self.utilities = Utilities(self, local_value_network, delay_local_value)
+        self.utilities = Utilities(self, local_value_network, True, double_dqn)
         self.critic = self.utilities.network
         self.delay_value = delay_value
-        self.delay_local_value = delay_local_value
-        self.refuse_changes("delay_value", "delay_local_value")
+        self.refuse_changes("delay_value")
         self.joint = self.add_network("joint_value_network", joint_value_network, "joint_value", target=delay_value)
         self.state_critic = self.add_network("state_value_network", state_value_network, "global_value")
         self.add_coefficients(opt_coeff=opt_coeff, nopt_coeff=nopt_coeff)
@@ -107,15 +108,14 @@ class QTRANLoss(TeamValueLoss):
                 f"network give one number for the team, {[*step.batch_size, 1]}."
             )
         with torch.no_grad():
-            next_value = self.joint.target.value(showing(step.next, self.utilities.ahead(step)[1]))
+            next_value = self.joint.target.value(showing(step.next, self.utilities.next_action(step)))
             joint_at_best = self.joint.value(showing(step.now, best))
         target = self.team_target(step, joint, next_value, lambda: self.joint.target.value(taken))
 
         gap_at_best = sum_to(of_action(values, best), step.ndim) - joint_at_best + offset
         gap = sum_to(of_action(values, action), step.ndim) - joint.detach() + offset
-        self.write_priority(step, (joint - target).abs().unsqueeze(-1))
         return {
-            "loss_td": step.states.reduce(distance_loss(joint, target, self.loss_function)),
+            "loss_td": self.team_loss(step, joint, target),
             "loss_opt": step.reduce(self.opt_coeff * gap_at_best.square()),
             "loss_nopt": step.reduce(self.nopt_coeff * gap.clamp_max(0).square()),
         }

@@ -53,12 +53,13 @@ class Utilities(GreedyQ):
         """Return the best action now, by these values."""
         return step.acted.keep(_best(values))
 
-    def ahead(self, step: Transitions) -> tuple[Tensor, Tensor]:
-        """Return the target's next values and the next action: its best, or with ``double_dqn`` the network's."""
+    def next_action(self, step: Transitions, by_target: Tensor | None = None) -> Tensor:
+        """Return the target's best next action, or with ``double_dqn`` the network's. Its values may be known."""
         with torch.no_grad():
-            values = self.network.target(step.next)
-            step.layout.observe(values)
-            ranking = self.network(step.next) if self.double_dqn else values
+            if self.double_dqn:
+                ranking = self.network(step.next)
+            else:
+                ranking = self.network.target(step.next) if by_target is None else by_target
+            step.layout.observe(ranking)
             # argmax would turn a NaN into a choice, which a central network then values as if nothing were wrong.
-            action = _best(ranking).masked_fill(ranking.isnan().any(-1, keepdim=True), torch.nan)
-            return values, of_survivors(step, action)
+            return of_survivors(step, _best(ranking).masked_fill(ranking.isnan().any(-1, keepdim=True), torch.nan))

@@ -13,12 +13,13 @@ from rlcore.batch.errors import check_choice
 from rlcore.batch.keys import Key, team_key
 from rlcore.batch.transitions import Transitions
 from rlcore.core.coefficients import Coefficient
+from rlcore.core.forwarded import Forwarded
 from rlcore.core.reader import Prioritized
 from rlcore.core.terms import Outputs
 from rlcore.functional.reduction import Reduction
 from rlcore.functional.shapes import InputError
 from rlcore.functional.value import Distance, distance_loss
-from rlcore.objectives.multiagent.mixing import Aggregation, TeamValueLoss, add_mixer, mix
+from rlcore.objectives.multiagent.mixing import Aggregation, TeamValueLoss
 from rlcore.objectives.multiagent.utilities import Utilities, UtilityKeys, of_action
 from rlcore.objectives.parts.joint_actions import showing, team_inputs
 
@@ -57,7 +58,7 @@ class WeightedQMixerLoss(TeamValueLoss):
         alpha: the small weight, in (0, 1].
         loss_function: the distance ``d``: "l1", "l2" or "smooth_l1".
         delay_value: bootstrap from a target of ``Q*``.
-        delay_local_value: a target of the agents' network picks the next action. Without one it is double Q-learning.
+        double_dqn: the trained agents pick the next action (van Hasselt et al., 2015). Otherwise their target does.
         reward_aggregation: "sum" or "mean" makes the team's reward from its agents'. The mean is over those that act or
             are rewarded.
         reduction: how a loss for each step becomes the output: "mean" (the default), "sum" or "none".
@@ -75,6 +76,7 @@ class WeightedQMixerLoss(TeamValueLoss):
     mixer_network: TensorDictModuleBase
     joint_value_network: TensorDictModuleBase
     alpha: Coefficient
+    double_dqn = Forwarded[bool, bool]("utilities", "Whether the trained network picks the next action.")
 
     def __init__(
         self,
@@ -86,18 +88,17 @@ class WeightedQMixerLoss(TeamValueLoss):
         alpha: float = 0.1,
         loss_function: Distance = "l2",
         delay_value: bool = True,
-        delay_local_value: bool = True,
+        double_dqn: bool = True,
         reward_aggregation: Aggregation = None,
         reduction: Reduction | None = None,
         use_prioritized_weights: Prioritized = "auto",
     ) -> None:
         super().__init__(loss_function, reward_aggregation, reduction, use_prioritized_weights)
-        self.utilities = Utilities(self, local_value_network, delay_local_value)
+        self.utilities = Utilities(self, local_value_network, True, double_dqn)
         self.critic = self.utilities.network
         self.delay_value = delay_value
-        self.delay_local_value = delay_local_value
-        self.refuse_changes("delay_value", "delay_local_value")
-        self.mixer = add_mixer(self, mixer_network, target=False)
+        self.refuse_changes("delay_value")
+        self.mixer = self.add_mixer(mixer_network, target=False)
         self.joint = self.add_network("joint_value_network", joint_value_network, "joint_value", target=delay_value)
         check_choice("weighting", weighting, ("optimistic", "central"))
         if not 0 < alpha <= 1:
@@ -109,9 +110,9 @@ class WeightedQMixerLoss(TeamValueLoss):
         values = self.critic(step.now)
         action = self.utilities.stored(step, values)
         taken = showing(step.now, action, is_stored=True)
-        mixed, joint = mix(self.mixer, step.now, local_value=of_action(values, action)), self.joint.value(taken)
+        mixed, joint = self.mix(self.mixer, step.now, local_value=of_action(values, action)), self.joint.value(taken)
         with torch.no_grad():
-            next_value = self.joint.target.value(showing(step.next, self.utilities.ahead(step)[1]))
+            next_value = self.joint.target.value(showing(step.next, self.utilities.next_action(step)))
         target = self.team_target(step, joint, next_value, lambda: self.joint.target.value(taken))
 
         error = distance_loss(mixed, target, self.loss_function)

@@ -9,9 +9,10 @@ from torch import Tensor
 from rlcore.batch.errors import show
 from rlcore.batch.keys import Key, is_under, join, parts
 from rlcore.batch.transitions import Frame, Transitions
+from rlcore.core.terms import Outputs
 from rlcore.functional.policy import hard_gumbel, one_hot
 from rlcore.functional.reduction import Reducer
-from rlcore.functional.shapes import InputError, action_index
+from rlcore.functional.shapes import InputError, action_index, widen
 from rlcore.networks.calling import reads, writes
 from rlcore.networks.network import Network
 from rlcore.networks.policies.distributions import Discrete
@@ -80,6 +81,32 @@ def act(actor: Network, frame: Frame, temperature: Tensor) -> tuple[Frame, Tenso
             "numbers, or make the actor a ProbabilisticActor with a categorical distribution."
         )
     return acted, action, False
+
+
+def add_action_penalty(loss: LossModule, weight: float | None) -> None:
+    """Register ``action_penalty``."""
+    if weight is not None and not weight >= 0:
+        raise InputError(f"action_penalty is {weight}. Pass a weight of 0 or more, or None.")
+    loss.add_coefficients(action_penalty=weight)
+
+
+def penalty_terms(actor: Network, acted: Frame, action: Tensor, is_discrete: bool, weight: Tensor | None) -> Outputs:
+    """Return ``loss_penalty``: the mean square of the entry ``penalized``, or else of the logits or the action."""
+    if weight is None:
+        return {}
+    step, key = acted.step, acted.step.key("penalized")
+    if key is None and is_discrete:
+        sampler = actor.facts.samplers[0]
+        key = {parts(name)[-1]: one for name, one in zip(sampler.dist_keys, sampler.in_keys, strict=True)}.get("logits")
+    if (key is not None or is_discrete) and key not in acted.written:
+        raise InputError(
+            f"action_penalty needs an output of the actor, which writes {show(list(acted.written))}. Name one with "
+            "set_keys(penalized=...)."
+        )
+    x = widen(action if key is None else acted[key])
+    if is_discrete:
+        x = x.masked_fill(x.softmax(-1) == 0, 0)  # The logit with which a network rules an action out.
+    return {"loss_penalty": step.reduce(weight * x.square().mean(-1))}
 
 
 def own_values(critic: Network, frame: Frame, own: Tensor, teammates: Tensor) -> Tensor:
