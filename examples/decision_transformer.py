@@ -13,7 +13,6 @@ import recordings
 import torch
 import torch.nn.functional as F
 from harness import Options, Run, Trial, launch, option, parts
-from harness.gym_tasks import Normalizer
 from tensordict import TensorDict
 from tensordict.nn import TensorDictModule
 from torch import Tensor, nn
@@ -21,6 +20,7 @@ from torchrl.data import Bounded, Unbounded
 from torchrl.envs import Compose, StepCounter, TargetReturn, TensorDictPrimer, TransformedEnv
 
 import rlcore
+from rlcore.modules import Standardizer
 from rlcore.objectives import DTLoss
 
 INPUTS = ["step_count", "return_to_go", "observation"]
@@ -71,7 +71,7 @@ class Transformer(nn.Module):
         super().__init__()
         self.embed = nn.ModuleList()
         for key in (*INPUTS, "action"):
-            normalizer = Normalizer(data[key].shape[-1])
+            normalizer = Standardizer(data[key].shape[-1])
             normalizer.update(data[key])
             self.embed.append(nn.Sequential(normalizer, nn.Linear(data[key].shape[-1], config.width)))
         self.position = nn.Parameter(0.1 * torch.randn(3 * config.context, config.width))

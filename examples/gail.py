@@ -10,12 +10,13 @@ from dataclasses import dataclass
 import recordings
 import torch
 from harness import Options, Run, episode_return, launch, option, parts
-from harness.gym_tasks import GymTrial, Normalizer
+from harness.gym_tasks import GymTrial
 from ppo import networks
 from tensordict.nn import TensorDictModule
 from torch import Tensor, nn
 
 import rlcore
+from rlcore.modules import Standardizer
 from rlcore.objectives import ClipPPOLoss, CombinedLoss, GAILLoss
 
 
@@ -55,7 +56,7 @@ def train(config: Config) -> None:
     test_env = recordings.copies(dataset, config.eval_episodes, config.seed + 1000)
     bounds = env.action_spec_unbatched.space
 
-    observations = Normalizer(expert["observation"].shape[-1])
+    observations = Standardizer(expert["observation"].shape[-1])
     observations.update(expert["observation"])
     actor, policy, critic = networks(env, observations, config.width)
     discriminator = Discriminator(sum(x.shape[-1] for x in expert.values()), config.width)

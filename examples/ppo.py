@@ -10,12 +10,13 @@ from typing import Any
 
 import torch
 from harness import Options, Run, episode_return, launch, option, parts
-from harness.gym_tasks import Copies, GymTrial, Normalizer
+from harness.gym_tasks import Copies, GymTrial
 from tensordict.nn import TensorDictModule, TensorDictModuleBase, TensorDictSequential
 from torch import Tensor, nn
 from torchrl.modules import IndependentNormal, ProbabilisticActor
 
 import rlcore
+from rlcore.modules import Standardizer
 from rlcore.objectives import ClipPPOLoss
 
 
@@ -93,7 +94,7 @@ def train(config: Config) -> None:
     test_env = Copies(config.env, config.eval_episodes, config.seed + 1000, config.env_arguments)
 
     # The statistics are a layer of the networks, so checkpoints and exported policies have them.
-    observations, returns = Normalizer(env.observation_spec["observation"].shape[-1]), Normalizer(1)
+    observations, returns = Standardizer(env.observation_spec["observation"].shape[-1]), Standardizer(1)
     first = observations if config.normalize_observations else nn.Identity()
     actor, policy, critic = networks(env, first, config.width)
 

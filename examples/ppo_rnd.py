@@ -11,11 +11,12 @@ from typing import Any
 import gymnasium
 import torch
 from harness import Options, Run, episode_return, launch, option, parts
-from harness.gym_tasks import Copies, GymTrial, Normalizer
+from harness.gym_tasks import Copies, GymTrial
 from ppo import mlp, networks
 from torch import nn
 
 import rlcore
+from rlcore.modules import Standardizer
 from rlcore.objectives import ClipPPOLoss, CombinedLoss, RNDLoss
 
 # FrozenLake with a long way from S round the holes, which end the episode. The only reward is 1, at G.
@@ -61,7 +62,7 @@ def train(config: Config) -> None:
     test_env = Copies(config.env, config.eval_episodes, config.seed + 1000, config.env_arguments)
     inputs = env.observation_spec["observation"].shape[-1]
 
-    observations, errors = Normalizer(inputs), Normalizer(1)
+    observations, errors = Standardizer(inputs), Standardizer(1)
     actor, policy, critic = networks(env, observations, config.width)
     predictor, target = (nn.Sequential(observations, mlp(inputs, 16, config.width, 1.0)) for _ in range(2))
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from harness import Options, Run, UsageError, episode_return, launch, option, parts
-from harness.gym_tasks import Copies, GymTrial, Normalizer
+from harness.gym_tasks import Copies, GymTrial
 from harness.options import check_fits
 from tensordict import TensorDictBase
 from tensordict.nn import NormalParamExtractor, TensorDictModule, TensorDictSequential
@@ -16,6 +16,7 @@ from torch import nn
 from torchrl.modules import MLP, AdditiveGaussianModule, ProbabilisticActor, TanhModule, TanhNormal, ValueOperator
 
 import rlcore
+from rlcore.modules import Standardizer
 from rlcore.objectives import SACLoss, SoftUpdate, TD3Loss
 
 
@@ -81,7 +82,7 @@ def train(config: Config) -> None:
     loss.make_value_estimator(gamma=config.gamma)
 
     # The buffer keeps raw observations. Outside the loss, the statistics have no target copies to lag behind.
-    normalizer = Normalizer(inputs) if config.normalize_observations else None
+    normalizer = Standardizer(inputs) if config.normalize_observations else None
     policy = actor
     if normalizer is not None:
         policy = TensorDictSequential(TensorDictModule(normalizer, ["observation"], ["observation"]), actor)

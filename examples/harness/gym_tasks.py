@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from tensordict import TensorDict, TensorDictBase
-from torch import Tensor, nn
+from torch import Tensor
 from torchrl.data import Bounded, Categorical, Composite, Unbounded
 from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 
@@ -194,27 +194,3 @@ class GymTrial(Trial):
         with set_exploration_type(acting), torch.random.fork_rng(devices=[]):
             returns = [self.env.first_returns(self.policy, self._scored_steps) for _ in range(self.episodes)]
         return {"eval_return": float(np.mean(returns))}
-
-
-class Normalizer(nn.Module):
-    """Standardises by the mean and deviation of all that ``update`` has been given. A call changes neither."""
-
-    def __init__(self, size: int) -> None:
-        super().__init__()
-        self.mean, self.scale = nn.Buffer(torch.zeros(size)), nn.Buffer(torch.ones(size))
-        # The count, the mean and the variance. In float32, a long run's new rows would round to nothing.
-        self.moments = nn.Buffer(torch.zeros(3, size, dtype=torch.float64))
-
-    def forward(self, x: Tensor) -> Tensor:
-        # An entry that has been constant so far has next to no scale.
-        return ((x - self.mean) / self.scale).clamp(-10, 10)
-
-    @torch.no_grad()
-    def update(self, x: Tensor) -> None:
-        rows, (count, mean, variance) = x.reshape(-1, len(self.mean)).double(), self.moments
-        count += len(rows)
-        share, shift = len(rows) / count, rows.mean(0) - mean
-        mean += share * shift
-        variance.copy_(variance.lerp(rows.var(0, correction=0), share) + share * (1 - share) * shift**2)
-        self.mean.copy_(mean)
-        self.scale.copy_((variance + 1e-8).sqrt())

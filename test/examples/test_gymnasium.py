@@ -17,7 +17,7 @@ import rlcore
 sys.path.append(str(EXAMPLES))
 
 from harness import UsageError, parts
-from harness.gym_tasks import Copies, GymTrial, Normalizer
+from harness.gym_tasks import Copies, GymTrial
 
 PPO = "envs=2 steps=16 epochs=1 iterations=2 eval_episodes=2 eval_steps=5 hydra.run.dir=run"
 OFF_POLICY = "frames_per_batch=20 updates=3 eval_episodes=2 eval_steps=5 hydra.run.dir=run"
@@ -125,15 +125,6 @@ def test_a_task_that_does_not_fit_is_refused(name, arguments, pixels, message):
 def test_a_squashed_actor_needs_a_bounded_vector(actions):
     with pytest.raises(UsageError, match="a vector with bounds"):
         parts.squashed_gaussian_actor(GymWrapper(Count(actions=actions)), 4)
-
-
-def test_the_normalizer_has_the_statistics_of_all_rows():
-    data, normalizer = 100 + torch.randn(50, 3) * torch.tensor([1.0, 20.0, 0.0]), Normalizer(3)
-    for part in (data[:1], data[1:21].reshape(4, 5, 3), data[21:]):
-        normalizer.update(part)
-    varying = data[:, :2].numpy()
-    np.testing.assert_allclose(normalizer(data)[:, :2], (varying - varying.mean(0)) / varying.std(0), atol=1e-3)
-    assert normalizer(torch.tensor([[0, 0, 100.0], [0, 0, 101.0]]))[:, 2].tolist() == [0, 10]
 
 
 def assert_ratios_of_one(folder):
