@@ -33,6 +33,7 @@ class History:
         happened: the stored entries at each position. Those past a run's end come from its next observations.
         own: the frame's entries at each step.
         group: where the agents of ``RESPAWN`` lie.
+        moves_by_one: whether each next observation lies just one position on.
         stays: the steps whose next observation is unknown, so that their own value stands in; or ``None``.
     """
 
@@ -53,7 +54,7 @@ class History:
             self.own[RESPAWN] = self.happened[RESPAWN] = respawn
         self._steps = torch.arange(runs.index.shape[1], device=runs.index.device).expand(runs.index.shape)
         self._landing: Tensor | None = None
-        self._moves_by_one = False
+        self.moves_by_one = False
         self.stays: Tensor | None = None
         if frame.is_next and continues:
             self._look_ahead()
@@ -102,7 +103,7 @@ class History:
 
     def _extend_by_one(self) -> None:
         """``_extend`` where each next observation lies one position on, which takes no search."""
-        self._moves_by_one = True
+        self.moves_by_one = True
         goes_on = self.runs.valid[:, 1:]
         for key, own in self.own.items():
             now = self.happened[key]
@@ -166,7 +167,7 @@ class History:
         One round serves all, unless steps that land together differ, as in the action that each of them drew.
         """
         pending = self.runs.valid
-        if self._moves_by_one:
+        if self.moves_by_one:
             yield {key: torch.cat([self.happened[key][:, :1], own], 1) for key, own in self.own.items()}, pending
             return
         if self._landing is None:
@@ -187,8 +188,8 @@ class History:
     def at_steps(self, outputs: Entries, start: int) -> Entries:
         """Return for each step its position's outputs, which begin at position ``start``."""
         if self._landing is None and not start:
-            return {key: x[:, 1:] for key, x in outputs.items()} if self._moves_by_one else outputs
-        places = ((self._steps + self._moves_by_one if self._landing is None else self._landing) - start).clamp_min(0)
+            return {key: x[:, 1:] for key, x in outputs.items()} if self.moves_by_one else outputs
+        places = ((self._steps + self.moves_by_one if self._landing is None else self._landing) - start).clamp_min(0)
         return {key: self._at(value, places) for key, value in outputs.items()}
 
     def unseen(self, actions_matter: bool) -> Tensor | None:

@@ -43,6 +43,8 @@ class Call:
         moves_objects: it may keep statistics in objects that are no modules, which a target's call must leave alone.
         withheld: its state keys under which a batch holds another module's memory.
         in_runs: whether the entries are ``[runs, steps, ...]``, with no episode's start after the first step.
+        of_now: a call on the next frame puts the current frame's outputs here, if its pass goes through them. Only
+            those need a gradient.
         can_swap: whether compiled code may put other tensors into the network, where eager code calls a replica.
         is_apart: the call is only a test, and leaves no trace in the network.
         is_checked: whether to make sure that a replica reads none of the network's own tensors.
@@ -63,6 +65,7 @@ class Call:
     moves_objects: bool = False
     withheld: Collection[Key] = ()
     in_runs: bool = False
+    of_now: dict[Key, Tensor] | None = None
     can_swap: bool = True
     is_apart: bool = False
     is_checked: bool = True

@@ -4,13 +4,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from tensordict import TensorDict
-from tensordict.nn import TensorDictModule
+from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch.testing import assert_close
-from torchrl.modules import VDNMixer, set_recurrent_mode
+from torchrl.modules import QValueModule, VDNMixer, set_recurrent_mode
 
 import rlcore
 from rlcore.modules import AgentMLP, RecurrentAgent
-from rlcore.objectives import QMixerLoss, SoftUpdate
+from rlcore.objectives import DQNLoss, QMixerLoss, SoftUpdate
 
 AGENTS, ACTIONS, WIDTH = 3, 4, 8
 sharing = pytest.mark.parametrize("shared", [True, False])
@@ -103,3 +103,65 @@ def test_wrong_inputs_are_named():
         AgentMLP(5, ACTIONS, AGENTS)(seen, torch.zeros(2, AGENTS, ACTIONS))
     with pytest.raises(ValueError, match=r"must end in \[4, 5\]"):
         AgentMLP(5, ACTIONS, 4)(seen)
+
+
+def next_differs(batch):
+    batch["next", "agents", "observation"][:, 1] += 1
+
+
+def mask_differs(batch):
+    batch["next", "agents", "action_mask"][:, 1, :, 1:] = False
+
+
+def ends_early(batch):
+    batch["collector", "mask"] = torch.arange(6) < torch.tensor([[6], [3], [1]])
+    batch["next", "terminated"][1, 2] = True
+    batch["next", "agents", "observation"][1, 2:] = torch.nan
+
+
+def starts_anew(batch):
+    batch["next", "terminated"][1, 2] = True
+
+
+@pytest.mark.parametrize(
+    ("edit", "burn_in", "passes"),
+    [
+        (None, 0, 2),
+        (ends_early, 0, 2),
+        (mask_differs, 0, 3),
+        (next_differs, 0, None),
+        (starts_anew, 0, None),
+        (None, 2, None),
+    ],
+)
+def test_double_q_shares_one_pass_only_where_that_changes_no_number(edit, burn_in, passes, monkeypatch):
+    seen, action = torch.randn(3, 7, AGENTS, 5), torch.zeros(3, 6, AGENTS, dtype=torch.long)
+    legal = (torch.rand(3, 7, AGENTS, ACTIONS) < 0.7) | (torch.arange(ACTIONS) == 0)
+    sides = TensorDict(agents={"observation": seen, "action_mask": legal}, batch_size=[3, 7])
+    batch = sides[:, :-1].clone().set(("agents", "action"), action).set("next", sides[:, 1:].clone())
+    batch["next"].update({"reward": torch.randn(3, 6), "terminated": torch.zeros(3, 6, dtype=torch.bool)})
+    edit and edit(batch)
+
+    class Own(RecurrentAgent):
+        """A subclass is not known to be free of noise, so it gets a pass for each frame."""
+
+    calls, gru, results = [], torch.gru, []
+    monkeypatch.setattr(torch._VF, "gru", lambda *inputs: calls.append(0) or gru(*inputs), raising=False)
+    for kind in (Own, RecurrentAgent):
+        torch.manual_seed(0)
+        network, keys = kind(5, ACTIONS, AGENTS), [("agents", name) for name in ("action", "action_value", "chosen")]
+        agents = TensorDictModule(
+            network, [("agents", "observation"), ("agents", "memory")], [keys[1], ("next", "agents", "memory")]
+        )
+        policy = TensorDictSequential(agents, QValueModule("categorical", keys[1], ("agents", "action_mask"), keys))
+        loss = DQNLoss(policy, double_dqn=True)
+        loss.set_group("agents")
+        loss.burn_in = burn_in
+        SoftUpdate(loss, tau=0.1)
+        network.load_state_dict(kind(5, ACTIONS, AGENTS).state_dict())
+        loss(batch.clone())
+        calls.clear()
+        value = loss(batch.clone())["loss"]
+        results.append((value, torch.autograd.grad(value, list(network.parameters()))))
+    assert_close(*results)
+    assert passes in (None, len(calls))

@@ -130,12 +130,11 @@ class _Unroller:
 
     def _can_reset_by_masks(self) -> bool:
         """Say whether ``Stepper.with_resets`` gives what the runs give. Its noise would fall on other steps."""
-        rates = [
-            one.p if isinstance(one, Dropout) else one.dropout
-            for one in self._whole.modules()
-            if one.training and isinstance(one, Dropout | nn.RNNBase)
-        ]
-        return bool(self.states) and self.step.timeline.spans is None and not any(rates)
+        return bool(self.states) and self.step.timeline.spans is None and not self._drops_out()
+
+    def _drops_out(self) -> bool:
+        layers = [one for one in self._whole.modules() if one.training and isinstance(one, Dropout | nn.RNNBase)]
+        return any(one.p if isinstance(one, Dropout) else one.dropout for one in layers)
 
     def _stepper(self) -> Stepper:
         run = partial(self._work, self._terms)
@@ -144,7 +143,32 @@ class _Unroller:
     def __call__(self, call: Call, work: Work) -> Entries:
         self._terms = call
         self._work = work
-        step, groups = self.step, self._runs()
+        groups = self._runs()
+        if call.of_now is None:
+            return self._on(groups)
+        both = self._both_frames(groups[0])
+        if both is None:
+            with torch.no_grad():
+                return self._on(groups)
+        call.of_now.update({key: self._in_batch(x[:, :-1], 0) for key, x in both.items()})
+        return {key: self._in_batch(x[:, 1:].detach(), 0) for key, x in both.items()}
+
+    def _both_frames(self, rows: Segments) -> Entries | None:
+        """Return the outputs on each row's steps and on one more, if each next frame is just the following step."""
+        if not rows.in_rows or rows.starts is not None or rows.warm or self._drops_out():
+            return None
+        history = History(self.frame, rows, self.inputs, self.states + self.markers, self.continues)
+        if not history.moves_by_one or RESPAWN in history.own:
+            return None
+        ((branch, _),) = history.branches()
+        if not all(equal(history.happened[key], x, 0) for key, x in branch.items()):
+            return None
+        branch |= self._marks(rows, _length(branch))
+        outputs = self._evaluate(branch, branch, self._first_state(history))
+        return {key: x for key, x in outputs.items() if parts(key)[0] != "next"}
+
+    def _on(self, groups: list[Segments]) -> Entries:
+        step = self.step
         if groups[0].in_rows:
             rows = groups[0]
             outputs = self._unroll(rows) if rows.starts is None else self._with_resets(rows)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from tensordict.nn import TensorDictModuleBase, TensorDictSequential
@@ -95,15 +94,16 @@ class QMixerLoss(TeamValueLoss):
         self.mixer = self.add_mixer(mixer_network, target=delay_value)
 
     def compute(self, step: Transitions) -> Outputs:
-        def taken(critic: Network, mixer: Network) -> Tensor:
-            return self.mix(mixer, step.now, local_value=self.greedy_q.space.chosen(critic(step.now), step, step.acted))
+        def taken(values: Tensor, mixer: Network) -> Tensor:
+            return self.mix(mixer, step.now, local_value=self.greedy_q.space.chosen(values, step, step.acted))
 
-        value = taken(self.critic, self.mixer)
+        value = taken(self.greedy_q.now(step), self.mixer)
         with torch.no_grad():
             best = self.of_survivors(step, self.greedy_q.best_next(step))
             next_value = self.mix(self.mixer.target, step.next, local_value=best)
-        current = partial(taken, self.critic.target, self.mixer.target)
-        target = self.team_target(step, value, next_value, current)
+        target = self.team_target(
+            step, value, next_value, lambda: taken(self.critic.target(step.now), self.mixer.target)
+        )
         return {"loss": self.team_loss(step, value, target)}
 
     def critic_for_estimator(self) -> nn.Module | None:

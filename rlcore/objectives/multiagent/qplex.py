@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from tensordict.nn import TensorDictModuleBase
@@ -91,16 +90,16 @@ class QPLEXLoss(TeamValueLoss):
             advantage = of_action(values - values.amax(-1, keepdim=True), action).detach()
             return self.mix(mixer, shown, local_value=chosen, local_advantage=advantage)
 
-        def taken(critic: Network, mixer: Network) -> Tensor:
-            values = critic(step.now)
+        def taken(values: Tensor, mixer: Network) -> Tensor:
             return joint(mixer, step.now, values, self.utilities.stored(step, values))
 
-        value = taken(self.critic, self.mixer)
+        value = taken(self.utilities.now(step), self.mixer)
         with torch.no_grad():
             ahead = self.critic.target(step.next)
             next_value = joint(self.mixer.target, step.next, ahead, self.utilities.next_action(step, ahead))
-        current = partial(taken, self.critic.target, self.mixer.target)
-        target = self.team_target(step, value, next_value, current)
+        target = self.team_target(
+            step, value, next_value, lambda: taken(self.critic.target(step.now), self.mixer.target)
+        )
         return {"loss": self.team_loss(step, value, target)}
 
     def list_inputs(self) -> list[Key]:

@@ -98,7 +98,7 @@ class QTRANLoss(TeamValueLoss):
         self.add_coefficients(opt_coeff=opt_coeff, nopt_coeff=nopt_coeff)
 
     def compute(self, step: Transitions) -> Outputs:
-        values = self.critic(step.now)
+        values = self.utilities.now(step)
         action, best = self.utilities.stored(step, values), self.utilities.best(step, values)
         taken = showing(step.now, action, is_stored=True)
         joint, offset = self.joint.value(taken), self.state_critic.value(step.now)

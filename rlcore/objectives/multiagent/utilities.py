@@ -57,7 +57,7 @@ class Utilities(GreedyQ):
         """Return the target's best next action, or with ``double_dqn`` the network's. Its values may be known."""
         with torch.no_grad():
             if self.double_dqn:
-                ranking = self.network(step.next)
+                ranking = self.ranking(step)
             else:
                 ranking = self.network.target(step.next) if by_target is None else by_target
             step.layout.observe(ranking)

@@ -107,7 +107,7 @@ class WeightedQMixerLoss(TeamValueLoss):
         self.add_coefficients(alpha=alpha)
 
     def compute(self, step: Transitions) -> Outputs:
-        values = self.critic(step.now)
+        values = self.utilities.now(step)
         action = self.utilities.stored(step, values)
         taken = showing(step.now, action, is_stored=True)
         mixed, joint = self.mix(self.mixer, step.now, local_value=of_action(values, action)), self.joint.value(taken)

@@ -45,6 +45,7 @@ class GreedyQ:
             module = QValueActor(module, action_space=self.space.name)
         self.network = loss.add_network(name, cast(TensorDictModuleBase, module), "action_value", target=delay)
         self.double_dqn = double_dqn
+        self._ranking = f"next values of {name}"
         self._greedy_role = greedy_role
         self._has_q_head = any(type(layer) is QValueModule for layer in module.modules())
 
@@ -60,9 +61,21 @@ class GreedyQ:
             )
         self._double_dqn = double
 
+    def now(self, step: Transitions) -> Tensor:
+        """Return each action's value. With ``double_dqn`` the same pass may give ``ranking``."""
+        if not self._double_dqn:
+            return self.network(step.now)
+        values, step.cache[self._ranking] = self.network.now_and_next(step)
+        return values
+
+    def ranking(self, step: Transitions) -> Tensor:
+        """Return the trained network's next values, with no gradient."""
+        with torch.no_grad():
+            return step.once(self._ranking, lambda: self.network(step.next))
+
     def taken(self, step: Transitions, worth: Callable[[Tensor], Tensor] | None = None) -> Tensor:
         """Return Q(s, a) of the stored action. Where none was taken, return ``worth``: by default the best value."""
-        values = self.network(step.now)
+        values = self.now(step)
         return or_idle(step, self.space.chosen(values, step, step), lambda: (worth or self.space.best)(values))
 
     def taken_by_target(self, step: Transitions) -> Tensor:
@@ -79,4 +92,4 @@ class GreedyQ:
                 return step.layout.numbers(step.key(role), network.written(network.target.run(step.next), role))
             values = network.target(step.next)
             step.layout.observe(values)
-            return self.space.best(values, network(step.next) if self._double_dqn else None)
+            return self.space.best(values, self.ranking(step) if self._double_dqn else None)
