@@ -20,7 +20,7 @@ from torchrl.data import TensorSpec
 from torchrl.modules import set_recurrent_mode
 
 from rlcore.batch.errors import missing_entry
-from rlcore.batch.keys import Key, join, parts
+from rlcore.batch.keys import Key, is_under, join, parts
 from rlcore.networks.calling import find_sampler, state_keys
 from rlcore.networks.exploration import interaction
 from rlcore.networks.weights.slots import is_unbuilt
@@ -134,7 +134,11 @@ def export_policy(policy: Any, example: TensorDictBase, path: StrPath) -> None:
     policy, untouched = (_on_the_cpu(policy).eval().requires_grad_(False) for _ in range(2))
     states = state_keys(policy)
     markers = [key for key in policy.in_keys if parts(key)[-1] == "is_init"]
-    inputs = [key for key in policy.in_keys if key not in states + markers]
+    # A sequence lists "params" as an input even where an earlier stage writes each entry under it.
+    made = [key for key in policy.in_keys if any(key != one and is_under(one, key) for one in policy.out_keys)]
+    inputs = [
+        key for key in policy.in_keys if key not in states + markers and (key not in made or key in example.keys(True))
+    ]
     for key in inputs:
         if example.get(key, None) is None:
             raise missing_entry(example, key, None, "export_policy needs it in the example.")
