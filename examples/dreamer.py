@@ -156,8 +156,8 @@ def train(config: Config) -> None:
         return torch.stack(steps, 1)
 
     class Filtered(Trial):
-        def scores(self) -> dict[str, float]:
-            return {"eval_return": float(play(ExplorationType.DETERMINISTIC)["next", "reward"].sum(1).mean())}
+        def outcomes(self) -> dict[str, list[float]]:
+            return {"eval_return": play(ExplorationType.DETERMINISTIC)["next", "reward"].sum(1).flatten().tolist()}
 
         def export(self, path: Path) -> None:
             raise UsageError("Dreamer's actor reads the world model's state, and is no policy alone. Valid: evaluate.")

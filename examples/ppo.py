@@ -1,4 +1,4 @@
-"""PPO on any Gymnasium task, with discrete or continuous actions.
+"""PPO on any Gymnasium task, with discrete or continuous actions, or a head for each part of an action.
 
 python examples/ppo.py [env=Acrobot-v1 ...]
 python examples/ppo.py --config-name ppo_mujoco [env=Hopper-v5 ...]
@@ -9,10 +9,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from harness import Options, Run, episode_return, launch, option, parts
+from harness import Options, Run, episode_return, heads, launch, option, parts
 from harness.gym_tasks import Copies, GymTrial
 from tensordict.nn import TensorDictModule, TensorDictModuleBase, TensorDictSequential
 from torch import Tensor, nn
+from torchrl.data import Composite
 from torchrl.modules import IndependentNormal, ProbabilisticActor
 
 import rlcore
@@ -70,9 +71,12 @@ class Gaussian(nn.Module):
 
 def networks(env: Copies, first: nn.Module, width: int) -> tuple[TensorDictModuleBase, ...]:
     """Return the actor, the policy to deploy and the critic, which all begin with the layer ``first``."""
-    inputs, actions = env.observation_spec["observation"].shape[-1], env.action_spec_unbatched
+    inputs, actions = env.observation_spec["observation"].shape[-1], env.full_action_spec_unbatched["action"]
     critic = TensorDictModule(nn.Sequential(first, mlp(inputs, 1, width, 1.0)), ["observation"], ["state_value"])
-    if actions.dtype.is_floating_point:
+    if isinstance(actions, Composite):
+        trunk = nn.Sequential(first, mlp(inputs, heads.outputs(actions), width, 0.01))
+        policy = actor = heads.actor(trunk, actions, ["observation"])
+    elif actions.dtype.is_floating_point:
         low, high = actions.space.low, actions.space.high
         trunk = nn.Sequential(first, mlp(inputs, len(low), width, 0.01), Gaussian(low, high))
         actor = ProbabilisticActor(
@@ -90,8 +94,8 @@ def networks(env: Copies, first: nn.Module, width: int) -> tuple[TensorDictModul
 
 
 def train(config: Config) -> None:
-    env = Copies(config.env, config.envs, config.seed, config.env_arguments)
-    test_env = Copies(config.env, config.eval_episodes, config.seed + 1000, config.env_arguments)
+    env = Copies(config.env, config.envs, config.seed, config.env_arguments, separate_heads=True)
+    test_env = Copies(config.env, config.eval_episodes, config.seed + 1000, config.env_arguments, separate_heads=True)
 
     # The statistics are a layer of the networks, so checkpoints and exported policies have them.
     observations, returns = Standardizer(env.observation_spec["observation"].shape[-1]), Standardizer(1)

@@ -1,26 +1,26 @@
-"""Evaluates, renders or exports a run's policy, or draws the curves of several runs.
+"""Runs an experiment, compares runs, or evaluates, renders or exports a run's policy.
 
+python examples/runs.py sweep FOLDER [option=value ...] --algorithms qmix mappo [--seeds 0 1 2] [--jobs 2]
+python examples/runs.py plot|table|json FOLDER [FOLDER ...] [--metric eval_return] [--output curves.png]
 python examples/runs.py evaluate|render|export RUN [option=value ...]
-python examples/runs.py plot FOLDER [FOLDER ...] [--metric eval_return] [--output curves.png]
 
-RUN is a run's folder or its checkpoint. plot finds every run under its folders, and those that differ only in the seed
-share a line.
+An algorithm is iql, vdn, qmix, ippo or mappo, with EPyMARL's settings, or a script, such as qmix_vdn. In quotes it may
+have options of its own. RUN is a run's folder or a checkpoint. Runs that differ only in the seed share a line.
 """
 
 from __future__ import annotations
 
 import argparse
-import contextlib
-import csv
 import json
+import re
 import runpy
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
-from harness import UsageError, curves
-from harness.options import choose_from
-from harness.stored import CHECKPOINT, EARLIER, find_checkpoint, origin
+from harness import UsageError, reports
+from harness.stored import find_checkpoint, origin
+from harness.sweep import sweep
 
 
 def use(command: str, run: Path, overrides: Sequence[str]) -> None:
@@ -35,49 +35,42 @@ def use(command: str, run: Path, overrides: Sequence[str]) -> None:
     runpy.run_path(str(script), run_name="__main__")
 
 
-def flattened(options: Mapping[str, object], prefix: str = "") -> set[str]:
-    each = [
-        flattened(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {f"{prefix}{name}={value}"}
-        for name, value in options.items()
-    ]
-    return set().union(*each)
+def report(command: str, folders: Sequence[Path], metric: str, output: Path | None) -> None:
+    lines = reports.find(folders)
+    if command == "json":
+        reports.write_json(lines, output)
+    else:
+        print(reports.table(lines, metric))
+    if command == "plot":
+        reports.plot(lines, metric, output)
+    if output is not None:
+        print(f"Saved {output}")
 
 
-def read(path: Path) -> curves.Rows:
-    with open(path, newline="", encoding="utf-8") as file, contextlib.suppress(ValueError, TypeError):
-        rows = [{name: float(x) for name, x in row.items() if x} for row in csv.DictReader(file)]
-        if all("frames" in row and "iteration" in row for row in rows):
-            return rows
-    raise UsageError(f"{path} is not from one of these examples. Pass only the folders that hold their runs.")
+def experiment(folder: Path, algorithms: list[str], seeds: list[int], options: list[str], jobs: int) -> None:
+    sweep(folder, algorithms, seeds, options, jobs)
+    lines = reports.find([folder])
+    evaluates = all(one.extra.get("evaluations") for runs in lines.values() for one in runs)
+    metric = "eval_return" if evaluates else "train_return"
+    print(reports.table(lines, metric))
+    reports.plot(lines, metric, folder / "curves.png")
+    if evaluates:
+        reports.write_json(lines, folder / "marl_eval.json")
+    print(f"Saved curves.png{' and marl_eval.json' * evaluates} in {folder}")
 
 
-def plot(folders: Sequence[Path], metric: str, output: Path) -> None:
-    alike: dict[tuple[str, frozenset[str]], list[curves.Rows]] = {}
-    found = [[x for x in one.rglob("metrics.csv") if EARLIER not in x.relative_to(one).parts] for one in folders]
-    if not all(found):
-        raise UsageError(f"There is no metrics.csv under {folders[found.index([])]}. Pass folders that hold runs.")
-    for path in sorted({x.resolve() for paths in found for x in paths}):
-        rows = read(path)
-        names = {name: None for row in rows for name in row}
-        if rows and metric not in names:
-            raise UsageError(f"{path} has no {metric}. Pass --metric. {choose_from(metric, names)}")
-        script, options = origin(path.with_name(CHECKPOINT))
-        settings = frozenset(flattened({**options, "seed": None, "logger": None}))
-        alike.setdefault((script or str(path.parent), settings), []).extend([rows] if rows else [])
-    lines = {}
-    for (script, settings), every in alike.items():
-        # A resumed run repeats the rows of the interrupted one, which is then no run of its own.
-        runs = [one for one in every if not any(other != one and other[: len(one)] == one for other in every)]
-        common = frozenset.intersection(*[other for name, other in alike if name == script])
-        label = f"{' '.join([script, *sorted(settings - common)])} ({len(runs)} run{'s' * (len(runs) != 1)})"
-        lines[label] = (metric, runs)
-        if last := [[row[metric] for row in rows if metric in row][-1] for rows in runs]:
-            print(f"{label}: last {metric} {sum(last) / len(last):.2f}, from {min(last):.2f} to {max(last):.2f}")
-    try:
-        curves.draw(lines, output, metric)
-    except (ValueError, OSError) as error:
-        raise UsageError(f"{output} cannot be drawn: {error}") from None
-    print(f"Saved {output}")
+def _is_option(word: str) -> bool:
+    return re.match(r"[+~\w.]+=", word) is not None
+
+
+def _sorted_out(given: argparse.Namespace, rest: list[str]) -> tuple[list[str], list[int], list[str]]:
+    """Return a sweep's algorithms, seeds and options. An option may stand anywhere, also after a list."""
+    words = [*given.options, *given.algorithms, *given.seeds, *rest]
+    algorithms, seeds = ([word for word in one if not _is_option(word)] for one in (given.algorithms, given.seeds))
+    if not (algorithms and seeds and all(map(str.isdecimal, seeds)) and all(map(_is_option, given.options))):
+        raise UsageError("Pass options as name=value, --algorithms by their names, and --seeds as numbers.")
+    file = [f"--config-name={given.config_name}"] if given.config_name else []
+    return algorithms, [int(seed) for seed in seeds], [*file, *filter(_is_option, words)]
 
 
 def main() -> None:
@@ -87,15 +80,30 @@ def main() -> None:
         one = commands.add_parser(name)
         one.add_argument("run", type=Path)
         one.add_argument("overrides", nargs="*")
-    one = commands.add_parser("plot")
-    one.add_argument("folders", nargs="+", type=Path)
-    one.add_argument("--metric", default="train_return")
-    one.add_argument("--output", type=Path, default=Path("curves.png"))
-    given = parser.parse_args()
+    for name, output in {"plot": Path("curves.png"), "table": None, "json": Path("marl_eval.json")}.items():
+        one = commands.add_parser(name)
+        one.add_argument("folders", nargs="+", type=Path)
+        one.set_defaults(metric="train_return", output=output)
+        if name != "json":
+            one.add_argument("--metric")
+        if name != "table":
+            one.add_argument("--output", type=Path)
+    one = commands.add_parser("sweep", allow_abbrev=False)
+    one.add_argument("folder", type=Path)
+    one.add_argument("options", nargs="*")
+    one.add_argument("--algorithms", nargs="+", required=True)
+    one.add_argument("--seeds", nargs="+", default=["0", "1", "2"])
+    one.add_argument("--jobs", type=int, default=1, help="how many runs go at once")
+    one.add_argument("--config-name", "-cn", help="a file of options for all runs")
+    given, rest = parser.parse_known_args()
+    if rest and (given.command != "sweep" or not all(map(_is_option, rest))):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
     sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        if given.command == "plot":
-            plot(given.folders, given.metric, given.output)
+        if given.command == "sweep":
+            experiment(given.folder, *_sorted_out(given, rest), given.jobs)
+        elif "folders" in given:
+            report(given.command, given.folders, given.metric, given.output)
         else:
             use(given.command, given.run, given.overrides)
     except (UsageError, FileNotFoundError) as error:

@@ -9,7 +9,7 @@ if sys.getfilesystemencoding() == "ascii":
 
 from harness.command_line import launch
 from harness.options import Options, UsageError, option
-from harness.run import Run
+from harness.run import Goal, Run
 from harness.trial import Trial, episode_return
 
-__all__ = ["Options", "Run", "Trial", "UsageError", "episode_return", "launch", "option"]
+__all__ = ["Goal", "Options", "Run", "Trial", "UsageError", "episode_return", "launch", "option"]

@@ -25,7 +25,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import InterpolationResolutionError, MissingMandatoryValue, OmegaConfBaseException
 
 import rlcore
-from harness.options import Options, UsageError, check_values, layered
+from harness.options import Options, UsageError, check_values, earlier_values, layered
 from harness.stored import RANK, find_checkpoint, origin
 
 Config = TypeVar("Config", bound=Options)
@@ -95,7 +95,7 @@ def _prepare(schema: type, script: Path) -> Path | None:
     if given.resume is not None:
         _, options = origin(checkpoint := find_checkpoint(given.resume))
         with contextlib.suppress(UsageError):  # They are another script's. Learner.load says whether the rest fits.
-            base = [OmegaConf.to_container(layered(schema, *base, options))]
+            base = [OmegaConf.to_container(layered(schema, *base, earlier_values(schema()), options))]
         if given.command != "train":
             output["run"]["dir"] = str(checkpoint.parent)
     elif given.command != "train":

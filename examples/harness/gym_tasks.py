@@ -13,20 +13,21 @@ import gymnasium
 import numpy as np
 import torch
 from gymnasium import spaces
-from tensordict import TensorDict, TensorDictBase
+from tensordict import NestedKey, TensorDict, TensorDictBase
 from torch import Tensor
-from torchrl.data import Bounded, Categorical, Composite, Unbounded
+from torchrl.data import Categorical, Composite, Unbounded
 from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 
+from harness import heads
 from harness.options import UsageError, check_fits
-from harness.trial import Trial
+from harness.trial import Outcomes, Trial
 
 Policy = Callable[[TensorDictBase], TensorDictBase]
 STEPS = 1000
 
 
 def make_task(name: str, arguments: Mapping[str, object], pixels: bool = False) -> gymnasium.Env:
-    """Return a task whose observation is a vector or an image, and whose discrete actions count from 0."""
+    """Return a task whose observation is a vector or an image."""
     if ":" in name and os.getcwd() not in sys.path:  # In module:Name-v0, the module may lie in the current folder.
         sys.path.append(os.getcwd())
     try:
@@ -38,19 +39,31 @@ def make_task(name: str, arguments: Mapping[str, object], pixels: bool = False) 
         env = gymnasium.make(name, **arguments)
     except Exception as error:  # Each task has errors of its own for a wrong argument.
         raise UsageError(f"env is {name}, which Gymnasium cannot make: {type(error).__name__}: {error}") from None
-    seen, done = env.observation_space, env.action_space
-    if not isinstance(done, spaces.Discrete) and not (isinstance(done, spaces.Box) and done.dtype.kind == "f"):
-        raise UsageError(f"env is {name}, whose actions are {done}. Valid: Discrete, or a Box of floats.")
+    seen = env.observation_space
     if pixels and not (isinstance(seen, spaces.Box) and len(seen.shape) == 3):
         raise UsageError(f"env is {name}, which observes {seen}. Valid: images, as height x width x channels.")
     if not seen.is_np_flattenable:
         raise UsageError(f"env is {name}, which observes {seen}. Valid: spaces of a fixed size.")
     is_ready = pixels or (isinstance(seen, spaces.Box) and len(seen.shape) == 1)
-    env = env if is_ready else gymnasium.wrappers.FlattenObservation(env)
-    if isinstance(done, spaces.Discrete) and done.start:
-        env = gymnasium.wrappers.TransformAction(env, lambda index: index + done.start, spaces.Discrete(done.n))
-        env.first_actions = {"action": torch.tensor(done.start)}
-    return env
+    return env if is_ready else gymnasium.wrappers.FlattenObservation(env)
+
+
+def picture_of(env: gymnasium.Env) -> np.ndarray:
+    task = env.unwrapped
+    if "rgb_array" not in task.metadata.get("render_modes", ()):
+        raise UsageError("This task cannot be drawn. Valid: evaluate, export.")
+    task.render_mode = "rgb_array"
+    try:
+        picture = task.render()
+    except Exception as error:  # Each task's graphics library has errors of its own.
+        raise UsageError(f"The task was not drawn: {error}. With no display, try xvfb-run -a.") from None
+    if picture.dtype != np.uint8:  # MinAtar's has colours from 0 to 1, and one pixel for each cell.
+        picture = (255 * picture).astype(np.uint8).repeat(24, 0).repeat(24, 1)
+    return picture
+
+
+def _is_chosen(key: NestedKey) -> bool:
+    return key == "action" or "log_prob" in key if isinstance(key, str) else key[0] == "action"
 
 
 class Copies(EnvBase):
@@ -58,17 +71,27 @@ class Copies(EnvBase):
 
     An observation is an image as the task gives it, with ``pixels``. Otherwise it is a float32 vector, as
     ``gymnasium.spaces.flatten`` makes it: a Discrete is one-hot, and the parts of a Dict or a Tuple are joined.
-    An action is an index from 0, or a vector, which is clipped to the task's bounds.
+    An action is an index from 0, or a vector, which is clipped to the task's bounds. With ``separate_heads`` it may
+    have parts, each of which is one of those.
     """
 
     def __init__(
-        self, name: str, count: int, seed: int, arguments: Mapping[str, object] | None = None, pixels: bool = False
+        self,
+        name: str,
+        count: int,
+        seed: int,
+        arguments: Mapping[str, object] | None = None,
+        pixels: bool = False,
+        separate_heads: bool = False,
     ) -> None:
         super().__init__(batch_size=[count])
         self._envs = [make_task(name, arguments or {}, pixels) for _ in range(count)]
         seen, self._space = self._envs[0].observation_space, self._envs[0].action_space
         self.time_limit: int | None = getattr(self._envs[0].spec, "max_episode_steps", None)
-        self.first_actions = getattr(self._envs[0], "first_actions", {})
+        self._heads = heads.heads_of(self._space)
+        if "" not in self._heads and not separate_heads:
+            raise UsageError(f"env is {name}, whose actions are {self._space}. Valid: Discrete, or a Box. Run ppo.py.")
+        self.first_actions = heads.first_actions(self._heads, ("action",))
         self._dtype = seen.dtype if pixels else np.float32
         self._now, self._returns = np.zeros((count, *seen.shape), self._dtype), np.zeros(count)
         observation = Unbounded(self._now.shape, dtype=torch.from_numpy(self._now).dtype)
@@ -78,11 +101,7 @@ class Copies(EnvBase):
             {flag: Categorical(2, (count, 1), dtype=torch.bool) for flag in ("done", "terminated", "truncated")},
             shape=[count],
         )
-        if isinstance(self._space, spaces.Discrete):
-            self.action_spec = Categorical(int(self._space.n), (count,))
-        else:
-            low, high = (torch.tensor(x).float().flatten() for x in (self._space.low, self._space.high))
-            self.action_spec = Bounded(low, high, low.shape).expand(count, len(low))
+        self.full_action_spec = Composite(action=heads.spec_of(self._heads, [count]), shape=[count])
         self._set_seed(seed)
 
     def _set_seed(self, seed: int | None) -> None:
@@ -97,13 +116,10 @@ class Copies(EnvBase):
     def _observe(self) -> TensorDict:
         return TensorDict({"observation": torch.tensor(self._now)}, self.batch_size)
 
-    def _advance(self, action: Tensor) -> dict[str, np.ndarray]:
+    def _advance(self, action: Tensor | TensorDictBase) -> dict[str, np.ndarray]:
         """Step each copy and reset none, so that an episode's last observation is its own."""
-        space, actions = self._space, action.detach().numpy()
-        if isinstance(space, spaces.Discrete):
-            actions = actions.tolist()
-        else:
-            actions = actions.reshape(-1, *space.shape).astype(space.dtype).clip(space.low, space.high)
+        numbers = heads.as_numbers(action, list(self._heads), self.batch_size)
+        actions = [heads.assembled(self._space, iter(own)) for own in numbers.tolist()]
         results = [env.step(one) for env, one in zip(self._envs, actions, strict=True)]
         observation, reward, terminated, truncated, _ = zip(*results, strict=True)
         self._now = np.array(observation, self._dtype)
@@ -136,7 +152,7 @@ class Copies(EnvBase):
             with torch.no_grad(), set_exploration_type(ExplorationType.RANDOM):
                 for _ in range(steps):
                     acted = policy(self._observe())
-                    chosen = {key: x.numpy() for key, x in acted.items() if key == "action" or "log_prob" in key}
+                    chosen = {key: x.numpy() for key, x in acted.items(True, True) if _is_chosen(key)}
                     now.append({"observation": self._now, **chosen})
                     result = self._advance(acted["action"])
                     self._returns += result["reward"][:, 0]
@@ -160,17 +176,7 @@ class Copies(EnvBase):
 
     def render(self, mode: str = "rgb_array") -> np.ndarray:
         """Return a picture of the first copy."""
-        task = self._envs[0].unwrapped
-        if mode not in task.metadata.get("render_modes", ()):
-            raise UsageError("This task cannot be drawn. Valid: evaluate, export.")
-        task.render_mode = mode
-        try:
-            picture = task.render()
-        except Exception as error:  # Each task's graphics library has errors of its own.
-            raise UsageError(f"The task was not drawn: {error}. With no display, try xvfb-run -a.") from None
-        if picture.dtype != np.uint8:  # MinAtar's has colours from 0 to 1, and one pixel for each cell.
-            picture = (255 * picture).astype(np.uint8).repeat(24, 0).repeat(24, 1)
-        return picture
+        return picture_of(self._envs[0])
 
 
 @dataclass
@@ -189,8 +195,8 @@ class GymTrial(Trial):
         self.steps = self.steps or min(self._scored_steps, STEPS)  # A film is held in the memory.
 
     @torch.no_grad()
-    def scores(self) -> dict[str, float]:
+    def outcomes(self) -> Outcomes:
         acting = ExplorationType.RANDOM if self.samples else ExplorationType.DETERMINISTIC
         with set_exploration_type(acting), torch.random.fork_rng(devices=[]):
             returns = [self.env.first_returns(self.policy, self._scored_steps) for _ in range(self.episodes)]
-        return {"eval_return": float(np.mean(returns))}
+        return {"eval_return": np.concatenate(returns).tolist()}

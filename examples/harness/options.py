@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from omegaconf import MISSING, DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
@@ -19,10 +20,17 @@ class UsageError(Exception):
 
 
 def option(
-    default: object = MISSING, low: float | None = None, high: float = math.inf, choices: Iterable[object] = ()
+    default: object = MISSING,
+    low: float | None = None,
+    high: float = math.inf,
+    choices: Iterable[object] = (),
+    earlier: object = MISSING,
 ) -> Any:
-    """Return a field whose value must lie in a range, or be one of some choices. The default may be left to YAML."""
-    return field(default=default, metadata={"low": low, "high": high, "choices": tuple(choices)})
+    """Return a field whose value must lie in a range, or be one of some choices. The default may be left to YAML.
+
+    ``earlier`` is its value in a stored run that lacks it, whose networks were built that way.
+    """
+    return field(default=default, metadata={"low": low, "high": high, "choices": tuple(choices), "earlier": earlier})
 
 
 @dataclass
@@ -74,6 +82,13 @@ def check_values(options: Any, prefix: str = "") -> None:
             raise UsageError(f"{name} is {value}. Valid: {low} {'or more' if high == math.inf else f'to {high}'}.")
 
 
+def earlier_values(options: object) -> dict[str, object]:
+    """Return the layer of settings that lies under those of a stored run."""
+    values = {one.name: one.metadata.get("earlier", MISSING) for one in dataclasses.fields(options)}
+    values |= {name: earlier_values(x) for name, x in vars(options).items() if dataclasses.is_dataclass(x)}
+    return {name: value for name, value in values.items() if value != MISSING}
+
+
 def layered(schema: type, *layers: Mapping[str, object]) -> DictConfig:
     """Return the schema's defaults with each layer of settings over them."""
     merged = OmegaConf.structured(schema)
@@ -93,3 +108,10 @@ def check_fits(name: str, value: object, size: float) -> None:
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else math.inf
     if size > memory:
         raise UsageError(f"{name} is {value}, which takes about {size / 1e9:,.0f} GB of {memory / 1e9:.0f}. Lower it.")
+
+
+def check_device(device: str) -> None:
+    try:
+        torch.zeros(1, device=device)
+    except (RuntimeError, AssertionError, ImportError):
+        raise UsageError(f"train.device is {device}. Valid: cpu{', cuda' * torch.cuda.is_available()}.") from None

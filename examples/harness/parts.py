@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import torch
+from gymnasium.spaces import Discrete
+from gymnasium.wrappers import TransformAction
 from tensordict import NestedKey
 from tensordict.nn import NormalParamExtractor, TensorDictModule, TensorDictModuleBase, TensorDictSequential
 from torch import nn
@@ -12,13 +14,22 @@ from torchrl.envs import DoubleToFloat, EnvBase, GymWrapper, RewardSum, Transfor
 from torchrl.modules import MLP, MaskedCategorical, ProbabilisticActor, TanhNormal, ValueOperator
 
 from harness.gym_tasks import make_task
+from harness.heads import heads_of
 from harness.options import UsageError
 
 
 def gym_env(name: str, seed: int) -> EnvBase:
     """Return one copy of a task, for torchrl's collector."""
-    task = GymWrapper(make_task(name, {}), categorical_action_encoding=True)
-    env = TransformedEnv(task, RewardSum()).append_transform(DoubleToFloat())
+    task = make_task(name, {})
+    space = task.action_space
+    if "" not in heads_of(space):
+        raise UsageError(f"env is {name}, whose actions are {space}. Valid: Discrete, or a Box. Run ppo.py.")
+    if isinstance(space, Discrete) and space.start:
+        task = TransformAction(task, lambda index: index + space.start, Discrete(space.n))
+        task.first_actions = {"action": torch.tensor(space.start)}
+    env = TransformedEnv(GymWrapper(task, categorical_action_encoding=True), RewardSum()).append_transform(
+        DoubleToFloat()
+    )
     env.set_seed(seed)
     return env
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 import os
 import pickle
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 
 import torch
 import yaml
+from filelock import FileLock, Timeout
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import OmegaConf
 from tensordict import TensorDict
@@ -21,7 +23,8 @@ from harness.options import UsageError
 from rlcore.objectives import LossModule
 from rlcore.objectives.value import ValueEstimatorBase
 
-CHECKPOINT, EARLIER, RECORD = "checkpoint.pt", "earlier", ".hydra"
+CHECKPOINT, BEST, EARLIER, RECORD = "checkpoint.pt", "best.pt", "earlier", ".hydra"
+ENTRY = "command.json"  # In a sweep, it lies beside the folders of one algorithm's seeds.
 RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 
 
@@ -32,12 +35,31 @@ def find_checkpoint(source: str | Path) -> Path:
     return path.resolve()
 
 
+def extra_of(checkpoint: Path) -> dict[str, Any]:
+    """Return what a run saved beside its learner. For a damaged file that is nothing: ``Learner.load`` says why."""
+    with contextlib.suppress(RuntimeError, pickle.UnpicklingError, LookupError, TypeError, OSError):
+        return torch.load(checkpoint, "cpu", weights_only=True, mmap=True)["extra"]
+    return {}
+
+
+def best_return(checkpoint: Path) -> float:
+    """Return the evaluation for which a best checkpoint was saved."""
+    return (extra_of(checkpoint).get("rows") or [{}])[-1].get("eval_return", -math.inf)
+
+
+def lock(folder: Path) -> FileLock:
+    """Keep other processes from training in a folder, until the lock is released or this one ends."""
+    held = FileLock(folder / ".lock", blocking=False)
+    try:
+        held.acquire()
+    except Timeout:
+        raise UsageError(f"Another process is training in {folder}. Wait for it, or end it.") from None
+    return held
+
+
 def origin(checkpoint: Path) -> tuple[str | None, dict[str, Any]]:
     """Return the name of the script that wrote a checkpoint, and the options that a resumed run inherits."""
-    extra, record = {}, checkpoint.parent / RECORD
-    # Learner.load says what is wrong with a damaged file.
-    with contextlib.suppress(RuntimeError, pickle.UnpicklingError, LookupError, TypeError, OSError):
-        extra = torch.load(checkpoint, "cpu", weights_only=True, mmap=True)["extra"]
+    extra, record = extra_of(checkpoint), checkpoint.parent / RECORD
     if "script" not in extra and (record / "hydra.yaml").is_file():  # The first checkpoints hold no options.
         options = OmegaConf.to_container(OmegaConf.load(record / "config.yaml"))
         extra = {"script": OmegaConf.load(record / "hydra.yaml").hydra.job.config_name, "options": options}
@@ -60,7 +82,7 @@ def set_aside(folder: Path) -> Path:
     """Move the results in a used folder to ``earlier/<number>``, and return that."""
     place = next(path for n in itertools.count(1) if not (path := folder / EARLIER / str(n)).exists())
     place.mkdir(parents=True)
-    for name in (CHECKPOINT, RECORD, "metrics.csv", "learning_curve.png", "policy.pt2", "policy.gif", "team.gif"):
+    for name in (CHECKPOINT, BEST, RECORD, "metrics.csv", "learning_curve.png", "policy.pt2", "policy.gif", "team.gif"):
         if (folder / name).exists():
             (folder / name).rename(place / name)
     return place
@@ -89,6 +111,19 @@ def load_with_options(learner: rlcore.Learner, path: Path) -> dict[str, Any]:
     state.update(changed)
     loss.load_state_dict(state)
     return extra
+
+
+def is_same_task(before: dict[str, Any], now: dict[str, Any]) -> bool:
+    """Say whether a stored buffer's rows are those that these options would collect."""
+
+    def task(options: dict[str, Any]) -> list[object]:
+        env = options.get("env")
+        if isinstance(env, dict) and isinstance(before.get("env"), dict):  # A stored run may lack newer options.
+            env = {name: env.get(name) for name in before["env"] if name not in ("processes", "build_seconds")}
+        standardizes = (options.get("model") or {}).get("standardize_observations", False)
+        return [env, options.get("env_arguments"), options.get("sequence_length"), standardizes]
+
+    return task(before) == task(now)
 
 
 def saved_buffer(buffer: ReplayBuffer) -> dict[str, Any]:

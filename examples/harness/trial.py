@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -18,16 +18,30 @@ from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 import rlcore
 from harness.options import UsageError
 
+Outcomes = dict[str, list[float]]  # a number for each episode
+
 
 def episode_return(batch: TensorDictBase, key: NestedKey = "episode_reward") -> float:
     """Return the mean return, by ``RewardSum``, of the episodes that ended in the batch; NaN if none did."""
     return float(batch["next", key][batch["next", "done"].squeeze(-1)].mean())
 
 
-def named_returns(name: str, by_group: Mapping[str, Tensor]) -> dict[str, float]:
-    """Return the mean over all agents' returns, ``[episodes, agents]``, and each group's if there are several."""
-    each = {f"{name}_{group}": float(x.mean()) for group, x in by_group.items()} if len(by_group) > 1 else {}
-    return {name: float(torch.cat(list(by_group.values()), -1).mean()), **each}
+def named_returns(name: str, by_group: Mapping[str, Tensor]) -> Outcomes:
+    """Return the means over all agents' returns, ``[episodes, agents]``, and each group's if there are several."""
+    each = {f"{name}_{group}": x.mean(-1).tolist() for group, x in by_group.items()} if len(by_group) > 1 else {}
+    return {name: torch.cat(list(by_group.values()), -1).mean(-1).tolist(), **each}
+
+
+def named_numbers(prefix: str, endings: Sequence[Mapping[str, float]]) -> Outcomes:
+    """Return the numbers with which episodes ended. One that an episode lacks is 0, as in EPyMARL."""
+    names = dict.fromkeys(name for one in endings for name in one)
+    return {
+        prefix + "info_" * name.startswith("return") + name: [one.get(name, 0.0) for one in endings] for name in names
+    }
+
+
+def means(outcomes: Outcomes) -> dict[str, float]:
+    return {name: float(torch.tensor(values, dtype=torch.float64).mean()) for name, values in outcomes.items()}
 
 
 @dataclass
@@ -40,6 +54,7 @@ class Trial:
         episodes: how often that is repeated.
         film: the name of the GIF in the run's folder.
         films_at_end: whether training ends with rendering.
+        statistics: what the policy has learnt outside the loss. The run saves it.
     """
 
     env: EnvBase
@@ -48,17 +63,18 @@ class Trial:
     episodes: int = 1
     film: str = "policy.gif"
     films_at_end: bool = False
+    statistics: torch.nn.Module | None = None
 
     @torch.no_grad()
-    def _play(self, callback: Callable[[EnvBase, TensorDictBase], None] | None = None) -> TensorDictBase:
-        ends = {"break_when_any_done": not self.env.batch_size, "callback": callback}
+    def play(self, callback: Callable[[EnvBase, TensorDictBase], None] | None = None) -> TensorDictBase:
         with set_exploration_type(ExplorationType.DETERMINISTIC):
-            return self.env.rollout(self.steps, self.policy, **ends)
+            return self.env.rollout(self.steps, self.policy, callback, break_when_any_done=not self.env.batch_size)
 
-    def scores(self) -> dict[str, float]:
+    def outcomes(self) -> Outcomes:
+        """Play, and return "eval_return" and any other numbers."""
         returns: dict[str, list[Tensor]] = {}
         with torch.random.fork_rng(devices=[]):
-            for data in (self._play() for _ in range(self.episodes)):
+            for data in (self.play() for _ in range(self.episodes)):
                 done = data["next", "done"].long()
                 for key in self.env.reward_keys:
                     first = data["next", key].reshape(*data.shape, -1) * (done.cumsum(-2) == done)
@@ -66,7 +82,7 @@ class Trial:
         return named_returns("eval_return", {group: torch.cat(each) for group, each in returns.items()})
 
     def evaluate(self) -> float:
-        return self.scores()["eval_return"]
+        return means(self.outcomes())["eval_return"]
 
     def picture(self) -> Image.Image:
         if not hasattr(self.env, "render"):
@@ -83,14 +99,13 @@ class Trial:
             pictures.append(self.picture())
             pictures[-1].thumbnail((280, 280), Image.LANCZOS)
 
-        self._play(snap)
+        self.play(snap)
         snap()
         pictures[0].save(path, save_all=True, append_images=pictures[1:], duration=50, loop=0, optimize=True)
 
-    def export(self, path: Path) -> None:
+    def export(self, path: Path, example: TensorDictBase | None = None) -> None:
         """Write the policy, with the task's own actions: they count from its ``first_actions``, if it has those."""
         firsts = getattr(self.env, "first_actions", {})
         shifts = [TensorDictModule(partial(torch.add, other=first), [key], [key]) for key, first in firsts.items()]
-        rlcore.export_policy(
-            TensorDictSequential(self.policy, *shifts) if shifts else self.policy, self.env.reset(), path
-        )
+        policy = TensorDictSequential(self.policy, *shifts) if shifts else self.policy
+        rlcore.export_policy(policy, self.env.reset() if example is None else example, path)

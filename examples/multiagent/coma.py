@@ -28,11 +28,12 @@ def make_loss(config: Config, group: Group) -> COMALoss:
     sizes = {"n_agents": group.agents, "num_cells": [config.model.width] * 2, "device": config.train.device}
     shared = config.model.shared_parameters
     logits = MultiAgentMLP(group.observations, group.actions, centralized=False, share_params=shared, **sizes)
-    critic = COMACritic(group.observations, num_actions=group.actions, **sizes)
+    state, reads = (group.state_shape[0], ("state",)) if group.has_state else (0, ())
+    critic = COMACritic(group.observations, num_actions=group.actions, state_features=state, **sizes)
 
     loss = COMALoss(
         group.categorical_policy(logits),
-        group.module(critic, "action_value", reads=("observation", "other_actions")),
+        group.module(critic, "action_value", reads=("observation", "other_actions", *reads)),
         entropy_coeff=config.loss.entropy_eps,
     )
     return loss.make_value_estimator(gamma=config.loss.gamma, lmbda=config.loss.lmbda)
@@ -50,8 +51,8 @@ def train(config: Config) -> None:
         compile=config.compile,
     )
 
-    rows = max(task.minibatch // config.env.max_steps, 1)  # TD(lambda) needs each environment's steps together.
-    run = Run(config, learner, config.collector.n_iters, task.trial(*actors))
+    rows = max(task.minibatch // task.steps, 1)  # TD(lambda) needs each environment's steps together.
+    run = Run(config, learner, task.goal, task.trial(*actors))
     for batch in run.batches(task.collect(*actors)):
         task.share_rewards(batch)
         run.check(batch)

@@ -27,17 +27,11 @@ class Config(team.Config):
 
 
 def make_loss(config: Config, group: Group) -> HAPPOLoss:
-    mlp = partial(MultiAgentMLP, n_agents=group.agents, num_cells=[config.model.width] * 2, device=config.train.device)
-    own = partial(mlp, group.observations, centralized=False, share_params=config.model.shared_parameters)
-    if group.is_continuous:
-        actor = group.gaussian_policy(own(2 * group.actions))
-    else:
-        actor = group.categorical_policy(own(group.actions))
-    critic = mlp(group.observations, 1, centralized=True, share_params=True)
-
+    layers, shared, device = [config.model.width] * 2, config.model.shared_parameters, config.train.device
+    mlp = partial(MultiAgentMLP, n_agents=group.agents, num_cells=layers, device=device)
     loss = HAPPOLoss(
-        actor,
-        group.module(critic, "state_value"),
+        group.stochastic_policy(partial(mlp, group.observations, centralized=False, share_params=shared)),
+        group.central_critic(layers, share_params=True, device=device),
         clip_epsilon=config.loss.clip_epsilon,
         entropy_coeff=config.loss.entropy_eps,
         fixed_order=config.loss.fixed_order,
@@ -46,19 +40,19 @@ def make_loss(config: Config, group: Group) -> HAPPOLoss:
 
 
 def train(config: Config) -> None:
-    task = Task(config)
+    task = Task(config, takes_heads=True)
     losses = {group.name: make_loss(config, group) for group in task.groups}
     actors, loss = [one.actor_network for one in losses.values()], team.together(losses)
     learner = rlcore.Learner(loss, lr=config.train.lr, max_grad_norm=config.train.max_grad_norm, compile=config.compile)
 
-    run = Run(config, learner, config.collector.n_iters, task.trial(*actors))
+    run = Run(config, learner, task.goal, task.trial(*actors))
     for batch in run.batches(task.collect(*actors)):
         task.share_rewards(batch)
         run.check(batch)
         for one in losses.values():
             one.value_estimator(batch)  # Advantages need the steps in order, so they come before the shuffle.
         # One round: these epochs for each agent in turn, and then for the critics.
-        steps = batch.select(*losses).reshape(-1)
+        steps = batch.select(*losses, "state", strict=False).reshape(-1)
         metrics = learner.fit(steps, epochs=config.train.num_epochs, minibatch_size=task.minibatch)
         run.log(batch.numel(), metrics, **task.returns(batch), **run.evaluate(config.eval.evaluation_interval))
 

@@ -19,6 +19,7 @@ from rlcore.objectives import FACMACLoss, MADDPGLoss, SoftUpdate
 @dataclass
 class Loss(team.Bootstrapping):
     algorithm: str = option(choices=("maddpg", "facmac"))
+    action_penalty: float | None = option(None, 0)  # The authors have 1e-3.
 
 
 @dataclass
@@ -36,11 +37,13 @@ def make_loss(config: Config, group: Group) -> MADDPGLoss | FACMACLoss:
     values = mlp(inputs, 1, centralized=is_central, share_params=shared and not is_central, activation_class=nn.ReLU)
     critic = group.module(values, "state_action_value", ("observation", "action"))
 
+    penalty = config.loss.action_penalty
     if is_central:
-        return MADDPGLoss(actor, critic).make_value_estimator(gamma=config.loss.gamma)
-    mixing = QMixer((group.agents, group.observations), 32, group.agents, config.train.device)
-    mixer = TensorDictModule(mixing, [(group.name, "state_action_value"), group.observation], ["state_action_value"])
-    return FACMACLoss(actor, critic, mixer, reward_aggregation="mean").make_value_estimator(gamma=config.loss.gamma)
+        return MADDPGLoss(actor, critic, action_penalty=penalty).make_value_estimator(gamma=config.loss.gamma)
+    mixing = QMixer(group.state_shape, 32, group.agents, config.train.device)
+    mixer = TensorDictModule(mixing, [(group.name, "state_action_value"), group.state], ["state_action_value"])
+    loss = FACMACLoss(actor, critic, mixer, reward_aggregation="mean", action_penalty=penalty)
+    return loss.make_value_estimator(gamma=config.loss.gamma)
 
 
 def train(config: Config) -> None:
@@ -57,7 +60,7 @@ def train(config: Config) -> None:
     )
 
     buffer, batches = task.replay(), task.collect(*policies, *explorers)
-    run = Run(config, learner, config.collector.n_iters, task.trial(*policies), buffer)
+    run = Run(config, learner, task.goal, task.trial(*policies), buffer)
     for _ in run:
         for group, explorer in zip(task.groups, explorers, strict=True):
             (explorer.sigma if group.is_continuous else explorer.eps).fill_(config.exploration.after(run.frames))

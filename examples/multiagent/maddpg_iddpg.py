@@ -49,7 +49,7 @@ def train(config: Config) -> None:
     )
 
     buffer, batches = task.replay(), task.collect(*policies, *explorers)
-    run = Run(config, learner, config.collector.n_iters, task.trial(*policies), buffer)
+    run = Run(config, learner, task.goal, task.trial(*policies), buffer)
     for _ in run:
         for explorer in explorers:
             explorer.sigma.fill_(config.exploration.after(run.frames))

@@ -1,4 +1,4 @@
-"""MAPPO or IPPO on any VMAS scenario or PettingZoo parallel environment, with continuous or discrete actions.
+"""MAPPO or IPPO on a task of VMAS, PettingZoo or Gymnasium, with actions of any kind.
 
 python examples/multiagent/mappo_ippo.py [model.centralised_critic=false env.continuous_actions=false ...]
 python examples/multiagent/mappo_ippo.py env.scenario_name=transport env.scenario.n_packages=2
@@ -33,18 +33,15 @@ class Config(team.Config):
 def make_loss(config: Config, group: Group) -> ClipPPOLoss:
     central, shared, layers = config.model.centralised_critic, config.model.shared_parameters, [config.model.width] * 2
     mlp = partial(MultiAgentMLP, n_agents=group.agents, num_cells=layers, device=config.train.device)
-    if group.is_continuous:
-        actor = group.gaussian_policy(
-            mlp(group.observations, 2 * group.actions, centralized=False, share_params=shared)
-        )
+    actor = group.stochastic_policy(partial(mlp, group.observations, centralized=False, share_params=shared))
+    if central:  # With shared weights it would give all agents one value, although their rewards differ.
+        critic = group.central_critic(layers, share_params=False, device=config.train.device)
     else:
-        actor = group.categorical_policy(mlp(group.observations, group.actions, centralized=False, share_params=shared))
-    # With shared weights, a central critic would give all agents one value, although their rewards differ.
-    critic = mlp(group.observations, 1, centralized=central, share_params=shared and not central)
+        critic = group.module(mlp(group.observations, 1, centralized=False, share_params=shared), "state_value")
 
     loss = (MAPPOLoss if central else IPPOLoss)(
         actor,
-        group.module(critic, "state_value"),
+        critic,
         clip_epsilon=config.loss.clip_epsilon,
         entropy_coeff=config.loss.entropy_eps,
         normalize_advantage=False,  # The estimator does it once for each batch, which ranks then share more cheaply.
@@ -54,7 +51,7 @@ def make_loss(config: Config, group: Group) -> ClipPPOLoss:
 
 
 def train(config: Config) -> None:
-    task = Task(config, runs_on_ranks=True)
+    task = Task(config, runs_on_ranks=True, takes_heads=True)
     losses = {group.name: make_loss(config, group) for group in task.groups}
     actors, loss = [one.actor_network for one in losses.values()], team.together(losses)
     learner = rlcore.Learner(
@@ -64,12 +61,12 @@ def train(config: Config) -> None:
         compile=config.compile,
     )
 
-    run = Run(config, learner, config.collector.n_iters, task.trial(*actors))
+    run = Run(config, learner, task.goal, task.trial(*actors))
     for batch in run.batches(task.collect(*actors)):
         run.check(batch)
         for one in losses.values():
             one.value_estimator(batch)  # Advantages need the steps in order, so they come before the shuffle.
-        steps = batch.select(*losses).reshape(-1)
+        steps = batch.select(*losses, "state", strict=False).reshape(-1)
         metrics = learner.fit(steps, epochs=config.train.num_epochs, minibatch_size=task.minibatch)
         run.log(batch.numel(), metrics, **task.returns(batch), **run.evaluate(config.eval.evaluation_interval))
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import torch
+from tensordict import NestedKey
 from tensordict.nn import TensorDictModule
 from torch import Tensor, nn
 from torchrl.data import Composite, Unbounded
@@ -24,7 +26,17 @@ class AgentGRU(nn.Module):
         return x + states, states
 
 
-def add_memory(env: EnvBase, group: str, width: int) -> TensorDictModule:
+class OwnGRUs(nn.ModuleList):
+    """An ``AgentGRU`` for each agent."""
+
+    def forward(self, observation: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        each = [gru(*own) for gru, *own in zip(self, observation.split(1, -2), state.split(1, -2), strict=True)]
+        return torch.cat([features for features, _ in each], -2), torch.cat([states for _, states in each], -2)
+
+
+def add_memory(
+    env: EnvBase, group: str, width: int, is_shared: bool = True, reads: NestedKey | None = None
+) -> TensorDictModule:
     """Return a module that writes ``(group, "features")``, and make ``env`` zero its state at each reset."""
     *agents, inputs = env.observation_spec[group, "observation"].shape
     state = Composite(
@@ -33,8 +45,6 @@ def add_memory(env: EnvBase, group: str, width: int) -> TensorDictModule:
         device=env.device,
     )
     env.append_transform(TensorDictPrimer(state, expand_specs=False, reset_key="_reset"))
-    reads, writes = (
-        [(group, "observation"), (group, "memory")],
-        [(group, "features"), ("next", group, "memory")],
-    )
-    return TensorDictModule(AgentGRU(inputs, width).to(env.device), reads, writes)
+    gru = AgentGRU(inputs, width) if is_shared else OwnGRUs(AgentGRU(inputs, width) for _ in range(agents[-1]))
+    writes = [(group, "features"), ("next", group, "memory")]
+    return TensorDictModule(gru.to(env.device), [reads or (group, "observation"), (group, "memory")], writes)

@@ -38,9 +38,9 @@ def make_loss(config: Config, group: Group) -> QMixerLoss:
     utilities = (group.name, "chosen_action_value")
     if config.loss.mixer_type == "vdn":
         mixer, inputs = VDNMixer(group.agents, config.train.device), [utilities]
-    else:  # The state on which the mixing depends is all of the group's observations.
-        mixer = QMixer((group.agents, group.observations), 32, group.agents, config.train.device)
-        inputs = [utilities, group.observation]
+    else:
+        mixer = QMixer(group.state_shape, 32, group.agents, config.train.device)
+        inputs = [utilities, group.state]
 
     loss = QMixerLoss(
         group.greedy_policy(group.module(values, "action_value")),
@@ -66,7 +66,7 @@ def train(config: Config) -> None:
     )
 
     buffer, batches = task.replay(), task.collect(*policies, *explorers)
-    run = Run(config, learner, config.collector.n_iters, task.trial(*policies), buffer)
+    run = Run(config, learner, task.goal, task.trial(*policies), buffer)
     for _ in run:
         for explorer in explorers:
             explorer.eps.fill_(config.exploration.after(run.frames))

@@ -23,6 +23,7 @@ class Loss(team.Bootstrapping):
     algorithm: str = option(choices=("qplex", "ow_qmix", "cw_qmix", "qtran"))
     alpha: float = option(low=1e-9, high=1)
     nopt_coeff: float = option(low=0)
+    double_dqn: bool = True
 
 
 @dataclass
@@ -32,7 +33,7 @@ class Config(team.ExploringConfig):
 
 def make_loss(config: Config, group: Group) -> QPLEXLoss | WeightedQMixerLoss | QTRANLoss:
     def for_the_team(network: nn.Module, writes: str, *reads: str) -> TensorDictModule:
-        return TensorDictModule(network, [(group.name, name) for name in reads], [writes])
+        return TensorDictModule(network, [group.key(name) for name in reads], [writes])
 
     layers = {"num_cells": [config.model.width] * 2, "device": config.train.device}
     shared, algorithm, utility = config.model.shared_parameters, config.loss.algorithm, "chosen_action_value"
@@ -40,22 +41,20 @@ def make_loss(config: Config, group: Group) -> QPLEXLoss | WeightedQMixerLoss | 
         group.observations, group.actions, group.agents, centralized=False, share_params=shared, **layers
     )
     policy = group.greedy_policy(group.module(values, "action_value"))
-    state = (group.agents, group.observations)  # All of the group's observations.
+    state, options = group.state_shape, {"double_dqn": config.loss.double_dqn, "reward_aggregation": "mean"}
 
     if algorithm == "qplex":
         duelling = QPLEXMixer(state, group.agents, group.actions, **layers)
-        mixer = for_the_team(duelling, utility, utility, "advantage", "action", "observation")
-        return QPLEXLoss(policy, mixer, double_dqn=True, reward_aggregation="mean")
+        mixer = for_the_team(duelling, utility, utility, "advantage", "action", "state")
+        return QPLEXLoss(policy, mixer, **options)
     unrestricted = JointCritic(state, group.agents, group.actions, **layers)
-    joint = for_the_team(unrestricted, "joint_value", "observation", "action")
+    joint = for_the_team(unrestricted, "joint_value", "state", "action")
     if algorithm == "qtran":
-        offset = for_the_team(JointCritic(state, **layers), "state_value", "observation")
-        return QTRANLoss(policy, joint, offset, nopt_coeff=config.loss.nopt_coeff, reward_aggregation="mean")
-    mixer = for_the_team(QMixer(state, 32, group.agents, config.train.device), utility, utility, "observation")
+        offset = for_the_team(JointCritic(state, **layers), "state_value", "state")
+        return QTRANLoss(policy, joint, offset, nopt_coeff=config.loss.nopt_coeff, **options)
+    mixer = for_the_team(QMixer(state, 32, group.agents, config.train.device), utility, utility, "state")
     weighting = "optimistic" if algorithm == "ow_qmix" else "central"
-    return WeightedQMixerLoss(
-        policy, mixer, joint, weighting=weighting, alpha=config.loss.alpha, reward_aggregation="mean"
-    )
+    return WeightedQMixerLoss(policy, mixer, joint, weighting=weighting, alpha=config.loss.alpha, **options)
 
 
 def train(config: Config) -> None:
@@ -73,7 +72,7 @@ def train(config: Config) -> None:
     )
 
     buffer, batches = task.replay(), task.collect(*policies, *explorers)
-    run = Run(config, learner, config.collector.n_iters, task.trial(*policies), buffer)
+    run = Run(config, learner, task.goal, task.trial(*policies), buffer)
     for _ in run:
         for explorer in explorers:
             explorer.eps.fill_(config.exploration.after(run.frames))

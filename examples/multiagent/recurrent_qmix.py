@@ -24,11 +24,18 @@ class Loss(team.Bootstrapping):
 
 
 @dataclass
+class Model(team.Model):
+    shared_memory: bool = option(False, earlier=True)  # One GRU for all, also without shared_parameters.
+
+
+@dataclass
 class Config(team.ExploringConfig):
+    model: Model = field(default_factory=Model)
     loss: Loss = field(default_factory=Loss)
 
 
 def make_loss(config: Config, task: Task, group: Group) -> QMixerLoss:
+    is_shared = config.model.shared_parameters or config.model.shared_memory
     add_memory(task.test_env, group.name, config.model.width)
     head = MultiAgentMLP(
         config.model.width,
@@ -39,12 +46,12 @@ def make_loss(config: Config, task: Task, group: Group) -> QMixerLoss:
         num_cells=[config.model.width] * 2,
         device=config.train.device,
     )
-    memory = add_memory(task.env, group.name, config.model.width)
-    mixer = QMixer((group.agents, group.observations), 32, group.agents, config.train.device)
+    memory = add_memory(task.env, group.name, config.model.width, is_shared, group.observation)
+    mixer = QMixer(group.state_shape, 32, group.agents, config.train.device)
 
     loss = QMixerLoss(
         group.greedy_policy(memory, group.module(head, "action_value", reads=("features",))),
-        TensorDictModule(mixer, [(group.name, "chosen_action_value"), group.observation], ["chosen_action_value"]),
+        TensorDictModule(mixer, [(group.name, "chosen_action_value"), group.state], ["chosen_action_value"]),
         reward_aggregation="mean",
     )
     loss.set_group(group.name)
@@ -53,7 +60,8 @@ def make_loss(config: Config, task: Task, group: Group) -> QMixerLoss:
 
 
 def train(config: Config) -> None:
-    task, steps = Task(config, continuous=False), config.env.max_steps
+    task = Task(config, continuous=False)
+    steps = task.steps
     if config.loss.burn_in >= steps:
         raise team.UsageError(f"loss.burn_in is {config.loss.burn_in}. Valid: below env.max_steps, {steps}.")
     losses = {group.name: make_loss(config, task, group) for group in task.groups}
@@ -67,19 +75,20 @@ def train(config: Config) -> None:
         compile=config.compile,
     )
 
-    buffer, behaviour = task.replay(steps), TensorDictSequential(*policies, *explorers)
-    run = Run(config, learner, config.collector.n_iters, task.trial(*policies), buffer)
+    buffer, behaviour = task.replay(steps), TensorDictSequential(*task.standardizers, *policies, *explorers)
+    run = Run(config, learner, task.goal, task.trial(*policies), buffer)
     for _ in run:
         for explorer in explorers:
             explorer.eps.fill_(config.exploration.after(run.frames))
         with torch.no_grad(), set_exploration_type(ExplorationType.RANDOM):
             batch = task.env.rollout(steps, behaviour, break_when_any_done=False)
-        episodes, done = task.transitions(batch), batch["next", "done"].squeeze(-1).long()
-        episodes["collector", "mask"] = done.cumsum(-1) == done  # Each row is one episode, then padding.
+        episodes, done = task.transitions(task.standardized(batch)), batch["next", "done"].squeeze(-1).long()
+        episodes["collector", "mask"] = is_kept = done.cumsum(-1) == done  # Each row is one episode, then padding.
         run.check(episodes)
         buffer.extend(episodes)
         metrics = learner.replay(buffer, task.updates)
-        run.log(batch.numel(), metrics, **task.returns(batch), **run.evaluate(config.eval.evaluation_interval))
+        task.observe(batch)
+        run.log(int(is_kept.sum()), metrics, **task.returns(batch), **run.evaluate(config.eval.evaluation_interval))
 
 
 if __name__ == "__main__":

@@ -67,7 +67,7 @@ def train(config: Config) -> None:
     )
 
     buffer = task.replay()
-    run = Run(config, learner, config.collector.n_iters, task.trial(*policies), buffer)
+    run = Run(config, learner, task.goal, task.trial(*policies), buffer)
     for batch in run.batches(task.collect(*policies)):
         run.check(batch)
         buffer.extend(task.transitions(batch).reshape(-1))

@@ -3,51 +3,69 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from operator import attrgetter
 from pathlib import Path
-from typing import Any
 
 sys.path.append(str(Path(__file__).resolve().parents[1]))
 
 from harness import Options, Run, Trial, UsageError, episode_return, launch, option, parts  # isort: skip
 
+import evaluation
 import games
 import torch
-from harness.options import check_fits
+from harness import heads
+from harness.options import check_device, check_fits
 from harness.stored import RANK, RANKS
-from harness.trial import named_returns
-from tensordict import TensorDictBase
-from tensordict.nn import NormalParamExtractor, TensorDictModule, TensorDictModuleBase, TensorDictSequential
+from harness.trial import Outcomes, means, named_numbers, named_returns
+from parallel_games import ParallelGames
+from tensordict import NestedKey, TensorDictBase
+from tensordict.nn import (
+    NormalParamExtractor,
+    ProbabilisticTensorDictModule,
+    TensorDictModule,
+    TensorDictModuleBase,
+    TensorDictSequential,
+)
 from torch import nn
 from torchrl import modules as rl
 from torchrl.data import Composite, ReplayBuffer
-from torchrl.envs import EnvBase, RewardSum, StepCounter, TransformedEnv
+from torchrl.envs import EnvBase, ExplorationType, RewardSum, StepCounter, TransformedEnv, set_exploration_type
 
 import rlcore
+from rlcore.modules import AgentMLP, Standardizer
 from rlcore.objectives import LossModule
 
-__all__ = ["RANKS", "Options", "Run", "Trial", "UsageError", "episode_return", "launch", "option", "parts"]
+__all__ = [
+    "RANKS",
+    "Options",
+    "Run",
+    "Trial",
+    "UsageError",
+    "check_fits",
+    "episode_return",
+    "launch",
+    "option",
+    "parts",
+]
 
 # These give the options' types and ranges. Their defaults are in the YAML file beside each script.
 
 
 @dataclass
-class Env:
-    """``scenario_name`` is one of VMAS's, or the import path of your own or of a PettingZoo parallel environment."""
-
-    scenario_name: str = option()
-    scenario: dict[str, Any] = field(default_factory=dict)  # Its own arguments.
+class Env(games.Options):
     continuous_actions: bool | None = None  # By default what the algorithm needs, or else the task's own kind.
-    max_steps: int = option(low=1)
-    build_seconds: float = option(10.0, 1, 10**6)
+    one_team: bool = False  # Unlike agents are padded into one group. In a Gymnasium task they always are.
+    action_heads: bool = option(True, earlier=False)  # In the PPO scripts, each part of an action has a head.
 
 
 @dataclass
 class Model:
     shared_parameters: bool = option()
     width: int = option(low=1)
+    standardize_observations: bool = False
 
 
 @dataclass
@@ -71,10 +89,8 @@ class Train:
 
 
 @dataclass
-class Eval:
+class Eval(evaluation.Options):
     evaluation_interval: int = option(low=0)
-    evaluation_episodes: int = option(low=1)
-    render: bool = option()
 
 
 @dataclass
@@ -130,16 +146,47 @@ class ExploringConfig(ReplayConfig):
 class Group:
     """Agents with the same spaces: their sizes and keys, and the heads that turn a network into their policy."""
 
-    def __init__(self, env: EnvBase, name: str) -> None:
-        self.name, self.observation, self.action = name, (name, "observation"), (name, "action")
+    def __init__(self, env: EnvBase, name: str, standardizes: bool = False) -> None:
+        seen = env.observation_spec
+        self.name, self.action = name, (name, "action")
+        self.observation = (name, "standardized" if standardizes else "observation")
         self.spec = env.full_action_spec_unbatched[self.action]
-        self.is_continuous = self.spec.dtype.is_floating_point
-        self.agents, self.observations = env.observation_spec[self.observation].shape[-2:]
-        self.actions = self.spec.shape[-1] if self.is_continuous else self.spec.space.n
-        self.legal = (name, "action_mask") if "action_mask" in env.observation_spec[name].keys() else None
+        self.has_heads = isinstance(self.spec, Composite)
+        self.is_continuous = not self.has_heads and self.spec.dtype.is_floating_point
+        self.agents, self.observations = seen[name, "observation"].shape[-2:]
+        if self.has_heads:
+            self.actions = heads.outputs(self.spec)
+        else:
+            self.actions = self.spec.shape[-1] if self.is_continuous else self.spec.space.n
+        self.legal = (name, "action_mask") if "action_mask" in seen[name].keys() else None
+        # What a mixer or a central critic reads: the task's global state, or else all of the group's observations.
+        self.has_state = "state" in seen.keys()
+        self.state = "state" if self.has_state else self.observation
+        self.state_shape = tuple(seen["state"].shape[-1:]) if self.has_state else (self.agents, self.observations)
+
+    def key(self, name: str) -> NestedKey:
+        return {"observation": self.observation, "state": self.state}.get(name, (self.name, name))
 
     def module(self, network: nn.Module, writes: str, reads: tuple[str, ...] = ("observation",)) -> TensorDictModule:
-        return TensorDictModule(network, [(self.name, key) for key in reads], [(self.name, writes)])
+        return TensorDictModule(network, [self.key(name) for name in reads], [(self.name, writes)])
+
+    def stochastic_policy(self, network: Callable[[int], nn.Module]) -> rl.ProbabilisticActor:
+        """Return the policy that suits the actions. ``network`` makes one with a given number of outputs."""
+        if self.has_heads:
+            reads = [self.observation, *[self.legal] * bool(self.legal)]
+            return heads.actor(network(self.actions), self.spec, reads, (self.name,))
+        if self.is_continuous:
+            return self.gaussian_policy(network(2 * self.actions))
+        return self.categorical_policy(network(self.actions))
+
+    def central_critic(self, num_cells: list[int], share_params: bool, device: str) -> TensorDictModule:
+        """Return a module that writes each agent's "state_value", from the state."""
+        options = {"centralized": True, "share_params": share_params, "num_cells": num_cells, "device": device}
+        if self.has_state:
+            critic = AgentMLP(*self.state_shape, 1, self.agents, agent_id=False, **options)
+        else:
+            critic = rl.MultiAgentMLP(self.observations, 1, self.agents, **options)
+        return self.module(critic, "state_value", ("state",))
 
     def gaussian_policy(self, network: nn.Module) -> rl.ProbabilisticActor:
         """The network gives a mean and a deviation for each action, whose samples are squashed into the bounds."""
@@ -183,35 +230,65 @@ def together(losses: Mapping[str, LossModule]) -> LossModule:
     return rlcore.CombinedLoss(losses) if len(losses) > 1 else next(iter(losses.values()))
 
 
+@dataclass
+class TeamTrial(Trial):
+    """A trial that also reports the numbers in the task's info. ``acting`` plays in the place of the policy."""
+
+    acting: TensorDictModuleBase | None = None
+    samples: bool = False
+
+    @torch.no_grad()
+    def play(self, callback: Callable[[EnvBase, TensorDictBase], None] | None = None) -> TensorDictBase:
+        with set_exploration_type(ExplorationType.RANDOM if self.samples else ExplorationType.DETERMINISTIC):
+            return self.env.rollout(self.steps, self.acting, callback, break_when_any_done=False)
+
+    def outcomes(self) -> Outcomes:
+        return super().outcomes() | named_numbers("eval_", [own[0] for own in _take_endings(self.env)])
+
+
+def _take_endings(env: TransformedEnv) -> list[list[dict[str, float]]]:
+    return env.base_env.games.take_endings() if isinstance(env.base_env, ParallelGames) else []
+
+
 class Task:
     """The environments for training and for evaluation. Under torchrun each rank has its share of the former.
 
-    ``continuous`` is the kind of action that the algorithm needs, or None if it takes both.
+    ``continuous`` is the kind of action that the algorithm needs, or None if it takes both. With ``takes_heads`` it
+    also takes an action that has parts.
 
     Attributes:
+        steps: the most that an episode has.
         frames: the steps that this rank collects in each iteration.
         minibatch: this rank's share of a minibatch.
         updates: the number of minibatches in each iteration.
     """
 
-    def __init__(self, config: Config, continuous: bool | None = None, runs_on_ranks: bool = False) -> None:
+    def __init__(
+        self, config: Config, continuous: bool | None = None, runs_on_ranks: bool = False, takes_heads: bool = False
+    ) -> None:
         self.config, env, device = config, config.env, config.train.device
         self._refuse_mistakes(continuous, runs_on_ranks)
         self.frames = config.collector.frames_per_batch // RANKS
         self.minibatch = max(config.train.minibatch_size // RANKS, 1)
         self.updates = config.train.num_epochs * -(-self.frames // self.minibatch)
+        self.goal = config.eval.goal(config.collector.n_iters)
         wanted = env.continuous_actions if continuous is None else continuous
         renders = config.command == "render" or (config.command == "train" and config.eval.render)
-        self._make = games.find(
-            env.scenario_name,
-            env.scenario,
-            device=device,
-            continuous=wanted,
-            renders=renders,
-            seconds=env.build_seconds,
-        )
-        one = self.make_env(1, config.seed)
-        self.groups = [Group(one, name) for name in one.group_map]
+        wishes = games.Wishes(device, wanted, env.one_team, takes_heads and env.action_heads, renders)
+        self._found = games.find(env, wishes)
+        self.steps = self._found.max_steps
+        if config.collector.frames_per_batch % (self.steps * RANKS):
+            raise UsageError(
+                f"collector.frames_per_batch is {config.collector.frames_per_batch}. Valid: a multiple of "
+                f"env.max_steps times the processes, {self.steps * RANKS}."
+            )
+        one, standardizes = self.make_env(1, config.seed), config.model.standardize_observations
+        self.groups = [Group(one, name, standardizes) for name in one.group_map]
+        self.standardizers = nn.ModuleList(
+            TensorDictModule(Standardizer(group.observations), [(group.name, "observation")], [group.observation])
+            for group in self.groups
+            if standardizes
+        ).to(device)
         if wanted is not None and any(group.is_continuous != wanted for group in self.groups):
             raise UsageError(
                 f"{env.scenario_name} gives no {'continuous' if wanted else 'discrete'} actions. Ask for them with its "
@@ -219,23 +296,19 @@ class Task:
             )
         self._refuse_absurd_sizes(one.fake_tensordict())
         self.test_env = self.make_env(config.eval.evaluation_episodes, config.seed + 1)
-        self.env = self.make_env(self.frames // env.max_steps, config.seed + 1000 * RANK)
+        self.env = self.make_env(self.frames // self.steps, config.seed + 1000 * RANK)
 
     def _refuse_mistakes(self, continuous: bool | None, runs_on_ranks: bool) -> None:
-        config, device = self.config, self.config.train.device
+        config = self.config
         if RANKS > 1 and not runs_on_ranks:
             raise UsageError("This example runs in one process. Valid under torchrun: mappo_ippo.py.")
+        if RANKS > 1 and config.model.standardize_observations:
+            raise UsageError(
+                "model.standardize_observations keeps one process's statistics. Valid under torchrun: false."
+            )
         if continuous is not None and config.env.continuous_actions not in (None, continuous):
             raise UsageError(f"env.continuous_actions must be {str(continuous).lower()} for this algorithm.")
-        if config.collector.frames_per_batch % (config.env.max_steps * RANKS):
-            raise UsageError(
-                f"collector.frames_per_batch is {config.collector.frames_per_batch}. Valid: a multiple of "
-                f"env.max_steps times the processes, {config.env.max_steps * RANKS}."
-            )
-        try:
-            torch.zeros(1, device=device)
-        except (RuntimeError, AssertionError, ImportError):
-            raise UsageError(f"train.device is {device}. Valid: cpu{', cuda' * torch.cuda.is_available()}.") from None
+        check_device(config.train.device)
 
     def _refuse_absurd_sizes(self, step: TensorDictBase) -> None:
         config, agents, width = self.config, sum(group.agents for group in self.groups), self.config.model.width
@@ -247,7 +320,7 @@ class Task:
         minibatch = self.minibatch if isinstance(config, ReplayConfig) else min(self.minibatch, self.frames)
         sizes = {
             "collector.frames_per_batch": self.frames * rollout,
-            "eval.evaluation_episodes": config.eval.evaluation_episodes * config.env.max_steps * rollout,
+            "eval.evaluation_episodes": config.eval.evaluation_episodes * self.steps * rollout,
             "model.width": 20 * weights,
             "train.minibatch_size": minibatch * (stored + 32 * agents * width),
             "buffer.memory_size": config.buffer.memory_size * stored if isinstance(config, ReplayConfig) else 0,
@@ -256,19 +329,46 @@ class Task:
             check_fits(name, f"{attrgetter(name)(config)} for {agents} agents" if size else 0, size)
 
     def make_env(self, count: int, seed: int) -> TransformedEnv:
-        env = TransformedEnv(self._make(count, seed), StepCounter(self.config.env.max_steps))
+        found, device = self._found, self.config.train.device
+        copies = (
+            found.on_device(count, seed) if found.on_device else ParallelGames(found.simulators(count, seed), device)
+        )
+        env = TransformedEnv(copies, StepCounter(self.steps))
         for group in env.group_map:
             env.append_transform(RewardSum([(group, "reward")], [(group, "episode_reward")], reset_keys=["_reset"]))
         return env
 
     def collect(self, *modules: TensorDictModuleBase) -> Iterator[TensorDictBase]:
         """Yield batches of shape ``[environments, steps]``, in which these modules act."""
-        return iter(parts.collect(self.env, TensorDictSequential(*modules), self.frames))
+        for batch in parts.collect(self.env, TensorDictSequential(*self.standardizers, *modules), self.frames):
+            yield self.standardized(batch)
+            self.observe(batch)  # Only now, because a policy that learns from a batch must start as the one that acted.
+
+    def standardized(self, batch: TensorDictBase) -> TensorDictBase:
+        for stage in self.standardizers:
+            stage(batch)
+            stage(batch["next"])
+        return batch
+
+    def observe(self, batch: TensorDictBase) -> None:
+        """Add a batch to the statistics of the observations, if they are standardised."""
+        for group, stage in zip(self.groups, self.standardizers, strict=False):
+            stage.module.update(batch[group.name, "observation"], batch.get((group.name, "mask"), None))
 
     def transitions(self, batch: TensorDictBase) -> TensorDictBase:
         """Return what a replay buffer must keep of a batch."""
-        names = ("observation", "mask", "action_mask", "memory", "action", "reward", "done", "terminated")
-        keys = [(group.name, name) for group in self.groups for name in names]
+        names = (
+            "observation",
+            "standardized",
+            "mask",
+            "action_mask",
+            "memory",
+            "action",
+            "reward",
+            "done",
+            "terminated",
+        )
+        keys = ["state", *[(group.name, name) for group in self.groups for name in names]]
         ahead = [("next", key) for key in (*keys, "done", "terminated") if key[-1] != "memory"]
         return batch.select(*keys, *ahead, strict=False)
 
@@ -280,14 +380,36 @@ class Task:
     def replay(self, steps: int = 1) -> ReplayBuffer:
         """Return a buffer whose rows have this many steps."""
         rows = (max(size // steps, 1) for size in (self.config.buffer.memory_size, self.minibatch))
-        return parts.replay(*rows, self.config.train.device)
+        buffer = parts.replay(*rows, self.config.train.device)
+        if self.standardizers:  # A sample gets the statistics of now.
+            buffer.append_transform(self.standardized)
+        return buffer
 
     def trial(self, *policies: TensorDictModuleBase) -> Trial:
-        policy, steps = TensorDictSequential(*policies), self.config.env.max_steps
-        return Trial(self.test_env, policy, steps, film="team.gif", films_at_end=self.config.eval.render)
+        how, policy = self.config.eval, TensorDictSequential(*self.standardizers, *policies)
+        if how.policy == "sampled" and not any(isinstance(x, ProbabilisticTensorDictModule) for x in policy.modules()):
+            raise UsageError("eval.policy is sampled, and this policy is no distribution. Valid: greedy.")
+        mistakes = [self._mistakes(group) for group in self.groups] if how.policy == "epsilon_greedy" else []
+        return TeamTrial(
+            self.test_env,
+            policy,
+            self.steps,
+            film="team.gif",
+            films_at_end=how.render,
+            statistics=self.standardizers or None,
+            acting=TensorDictSequential(policy, *mistakes),
+            samples=how.policy == "sampled",
+        )
+
+    def _mistakes(self, group: Group) -> TensorDictModule:
+        if group.is_continuous or group.has_heads:
+            raise UsageError("eval.policy is epsilon_greedy, which needs one choice for each agent. Valid: greedy.")
+        replace = partial(evaluation.sometimes_random, choices=group.actions, epsilon=self.config.eval.epsilon)
+        return TensorDictModule(replace, [group.action, *[group.legal] * bool(group.legal)], [group.action])
 
     def returns(self, batch: TensorDictBase) -> dict[str, float]:
-        """Return the mean returns of the episodes that ended in the batch."""
+        """Return the mean returns of the episodes that ended in the batch, and the means of their infos' numbers."""
         ended = batch["next", "done"].squeeze(-1)
         totals = {group.name: batch["next", group.name, "episode_reward"][ended].squeeze(-1) for group in self.groups}
-        return named_returns("train_return", totals)
+        endings = [one for own in _take_endings(self.env) for one in own]
+        return means(named_returns("train_return", totals) | named_numbers("train_", endings))

@@ -81,12 +81,11 @@ class Tournament(Trial):
         super().__init__(env, policy, steps=9, episodes=config.eval_games)
         self.chance = random.Random(config.seed)
 
-    def scores(self) -> dict[str, float]:
+    def outcomes(self) -> dict[str, list[float]]:
         rewards = torch.stack([against_random(self.policy, side, self.episodes, self.chance) for side in PLAYERS])
         shares = {"wins_first": rewards[0] > 0, "wins_second": rewards[1] > 0, "defeats": rewards < 0}
-        rates = {name: float(games.float().mean()) for name, games in shares.items()}
-        tqdm.write(" ".join(f"{name}={rate:.1%}" for name, rate in rates.items()))
-        return {"eval_return": float(rewards.mean()), **rates}
+        tqdm.write(" ".join(f"{name}={games.float().mean():.1%}" for name, games in shares.items()))
+        return {name: games.float().flatten().tolist() for name, games in {"eval_return": rewards, **shares}.items()}
 
 
 def train_dqn(config: Config, env: EnvBase) -> None:

@@ -19,6 +19,7 @@ TEAM = (
     "env.max_steps=10 collector.frames_per_batch=40 collector.n_iters=2 train.num_epochs=1 "
     "train.minibatch_size=20 eval.evaluation_episodes=2"
 )
+EPISODES = "collector.frames=200 eval.frames=100 eval.evaluation_episodes=3"
 # Importing these takes most of a short run's time, so one server does it and forks.
 SERVER = multiprocessing.get_context("forkserver")
 SERVER.set_forkserver_preload(
@@ -30,6 +31,8 @@ SERVER.set_forkserver_preload(
             "pettingzoo",
             "minari",
             "networkx",
+            "scipy.stats",
+            "lbforaging",
             "torch._inductor.compile_fx",
             "torch.export.pt2_archive._package",
         ),
@@ -39,7 +42,7 @@ SERVER.set_forkserver_preload(
 
 def _arguments(script, options):
     """A short run would spend most of its time compiling."""
-    is_compiled = script in ("dqn", "mpo", "sac_td3", "offline") or "ppo_mujoco" in options
+    is_compiled = script in ("dqn", "mpo", "sac_td3", "offline") or "episodic" in script or "ppo_mujoco" in options
     return shlex.split(options) + ["compile=false"] * (
         is_compiled and "compile" not in options and "--cfg" not in options
     )

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from examples.running import EXAMPLES, MAPPO, TEAM, rows, run, run_fresh, running, wait_for
+from examples.running import EPISODES, EXAMPLES, MAPPO, TEAM, rows, run, run_fresh, running, wait_for
 from PIL import Image
 
 import rlcore
@@ -37,6 +37,11 @@ RUNS = [
     ("multiagent/sac", f"{TEAM} loss.climb_own_value=true"),
     ("multiagent/sac", f"{TEAM} env.continuous_actions=false model.centralised_critic=false"),
     ("multiagent/recurrent_qmix", f"{TEAM} loss.burn_in=2"),
+    ("multiagent/episodic_q", f"{EPISODES} collector.episodes=2 train.batch_size=2 --config-name epymarl_lbf"),
+    (
+        "multiagent/episodic_ppo",
+        f"{EPISODES} collector.episodes=2 env.scenario_name=rware-tiny-2ag-v2 env.max_steps=50",
+    ),
     ("multiagent/mixed_teams", "iterations=2 episodes_per_batch=2"),
     ("multiagent/mixed_teams", "iterations=2 episodes_per_batch=2 task=tag both_learn=true"),
     ("multiagent/tictactoe", f"{SHORT} frames_per_batch=100 eval_games=5"),

@@ -34,13 +34,13 @@ def test_a_sweep_gives_the_single_runs_wherever_it_stands(tmp_path):
     run(MAPPO, f"{TEAM} seed=1 hydra.run.dir=alone", tmp_path)
     run(MAPPO, f"hydra.sweep.dir=sweep -m seed=0,1 {TEAM}", tmp_path)
     first, second, alone = (
-        [{**row, "seconds": 0} for row in rows(tmp_path / x)] for x in ("sweep/0", "sweep/1", "alone")
+        [{**row, "seconds": 0, "cpu_seconds": 0} for row in rows(tmp_path / x)] for x in ("sweep/0", "sweep/1", "alone")
     )
     assert second == alone != first
 
     printed = run("runs", "plot sweep --metric eval_return", tmp_path)
     low, high = sorted([first[-1]["eval_return"], second[-1]["eval_return"]])
-    assert f"(2 runs): last eval_return {(low + high) / 2:.2f}, from {low:.2f} to {high:.2f}" in printed
+    assert f"(2 runs) | {(low + high) / 2:.2f} ({low:.2f} to {high:.2f}) |" in printed
     assert (tmp_path / "curves.png").exists()
 
 

@@ -23,10 +23,19 @@ def games(monkeypatch):
     return importlib.import_module("games")
 
 
+def in_one_batch(games, copies, groups):
+    players, simulators = importlib.import_module("players"), importlib.import_module("simulators")
+    roster, each = players.ZooGame.describe(copies[0], groups, False), iter(copies)
+    made = simulators.InTurn(
+        lambda *rest: players.ZooGame(next(each), *rest), roster, games.Rules(9, "own"), len(copies), 0
+    )
+    return importlib.import_module("parallel_games").ParallelGames(made, "cpu")
+
+
 class Loose:
     """Its space leaves out the mask, and its agent stays listed after it has terminated at the first step."""
 
-    agents = ["one"]
+    agents = possible_agents = ["one"]
 
     def __init__(self, actions, mask):
         self.action_space, self.observation_space = lambda _: actions, lambda _: Discrete(2)
@@ -50,7 +59,7 @@ class Loose:
     ],
 )
 def test_a_loosely_written_game_is_read_rightly(games, actions, mask, legal):
-    batch = games.ParallelGames([Loose(actions, mask)], {"agents": ["one"]}, 0, "cpu").rollout(3)
+    batch = in_one_batch(games, [Loose(actions, mask)], {"agents": ["one"]}).rollout(3)
     assert batch["agents", "action_mask"].flatten().tolist() == legal
     assert batch["agents", "observation"].flatten().tolist() == [0, 1] and batch["next", "terminated"].all()
 
@@ -61,7 +70,7 @@ def test_a_group_takes_no_name_that_the_batch_or_a_module_uses(games):
 
 
 def test_a_batch_of_games_says_who_is_present_and_why_an_episode_ended(games):
-    env = games.ParallelGames([Relay(4), Relay(3)], {"runner": ["runner_0", "runner_1"], "coach": ["coach"]}, 0, "cpu")
+    env = in_one_batch(games, [Relay(4), Relay(3)], {"runner": ["runner_0", "runner_1"], "coach": ["coach"]})
 
     def best(step: TensorDict):
         step["runner", "action"] = step["runner", "observation"].argmax(-1)

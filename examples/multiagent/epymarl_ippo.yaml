@@ -1,0 +1,3 @@
+# For episodic_ppo.py: where EPyMARL's ippo.yaml differs from its mappo.yaml.
+model:
+  centralised_critic: false

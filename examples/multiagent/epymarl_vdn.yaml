@@ -1,0 +1,3 @@
+# For episodic_q.py: where EPyMARL's vdn.yaml differs from its qmix.yaml.
+loss:
+  algorithm: vdn
