@@ -10,7 +10,9 @@ from torch import nn
 from torchrl import modules as rl
 from training.twins import Twins, traced  # noqa: F401
 
+import rlcore
 from rlcore import objectives, toy
+from rlcore import objectives as O
 from rlcore.training.compiled import inductor
 
 with_traces = pytest.mark.usefixtures("traced")
@@ -159,3 +161,18 @@ def test_inductor_on_both():
     twins = Twins(make, tolerance=1e-4)
     assert twins.run(lambda: masked(dtype=torch.float32), steps=7) == []
     assert twins.counts["graphs"] == 1 and twins.counts["compiled"] >= 3
+
+
+@pytest.mark.usefixtures("traced")
+@pytest.mark.parametrize("popart", [False, True])
+def test_a_normalising_head_compiles(popart):
+    def make():
+        layers = nn.Sequential(nn.Linear(3, 8), nn.Tanh(), rlcore.modules.NormalizedValueHead(8, popart=popart))
+        return O.ClipPPOLoss(toy.gaussian_actor(), Module(layers, ["observation"], ["state_value"])).double()
+
+    twins = Twins(make)
+    for _ in range(8):
+        twins.step(
+            toy.batch(size=(4, 6)).double().set(("collector", "mask"), torch.arange(6) < torch.randint(1, 6, (4, 1)))
+        )
+    assert twins.counts["compiled"] > 0
