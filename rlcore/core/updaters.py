@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -14,9 +14,11 @@ from rlcore.compat.types import UpdaterType, is_peer_loss, peer_target_slots
 from rlcore.core.network_set import network_sets, target_networks
 from rlcore.functional.shapes import check_unit_interval
 from rlcore.internals import BUFFERS, UNCOMPILED, copy_all, lerp_all
+from rlcore.modules import NormalizedValueHead, Standardizer
 from rlcore.networks.weights.members import Member, Members
 from rlcore.networks.weights.slots import Slot, tensor_at
 
+Pace: TypeAlias = Literal["weight", "buffer", "copied"]
 _HALF = (torch.float16, torch.bfloat16)
 
 
@@ -109,7 +111,8 @@ class TargetNetUpdater(UpdaterType):
 class SoftUpdate(TargetNetUpdater):
     """Polyak averaging: ``target += tau (network - target)`` (Lillicrap et al., 2015). ``eps`` is ``1 - tau``.
 
-    Integer and sparse buffers are copied. Half-precision targets are averaged in float32, or small steps would round
+    Integer and sparse buffers are copied, and so are the running statistics of ``rlcore.modules``.
+    Half-precision targets are averaged in float32, or small steps would round
     to nothing.
 
     >>> from rlcore import toy
@@ -151,7 +154,7 @@ class SoftUpdate(TargetNetUpdater):
             elif target.dtype in _HALF:
                 self._precise[index] = _averaged(self._before_rounding(index, target), sources[index].float(), tau)
                 target.copy_(self._precise[index])
-            elif not (target.is_floating_point() or target.is_complex()):
+            elif self._is_copied(index, target):
                 target.copy_(sources[index])
             elif self._slots[index][1][1] == BUFFERS:
                 target.copy_(_averaged(target, sources[index], tau))
@@ -162,21 +165,34 @@ class SoftUpdate(TargetNetUpdater):
         if targets:
             lerp_all(targets, sources, tau)
 
-    def pairs(self) -> list[tuple[Tensor, Tensor, bool]] | None:
-        """Return each source, its target and whether they are buffers; ``None`` if ``average`` cannot move them all."""
+    def _is_copied(self, index: int, target: Tensor) -> bool:
+        # Weights are trained for the present statistics. An average that starts from 0 and 1 would suit none.
+        owner, kind, _ = self._slots[index][0]
+        is_statistic = kind == BUFFERS and isinstance(owner, Standardizer | NormalizedValueHead)
+        return is_statistic or not (target.is_floating_point() or target.is_complex())
+
+    def pairs(self) -> list[tuple[Tensor, Tensor, Pace]] | None:
+        """Return each source, its target and how it follows; ``None`` if ``average`` cannot move them all."""
         sources, targets = self._tensors()
         if any(target.dtype in _HALF or target.layout is not torch.strided for target in targets):
             return None
-        return list(zip(sources, targets, [slot[1] == BUFFERS for _, slot in self._slots], strict=True))
+        paces: list[Pace] = [
+            "copied"
+            if self._is_copied(index, target)
+            else "buffer"
+            if self._slots[index][1][1] == BUFFERS
+            else "weight"
+            for index, target in enumerate(targets)
+        ]
+        return list(zip(sources, targets, paces, strict=True))
 
     @staticmethod
-    def average(source: Tensor, target: Tensor, is_buffer: bool, tau: Tensor) -> Tensor:
+    def average(source: Tensor, target: Tensor, pace: Pace, tau: Tensor) -> Tensor:
         """Return what ``step`` makes of one of the ``pairs``."""
-        if not (target.is_floating_point() or target.is_complex()):
+        if pace == "copied":
             return source
-        return (
-            _averaged(target, source, tau.to(target.dtype)) if is_buffer else target.lerp(source, tau.to(target.dtype))
-        )
+        tau = tau.to(target.dtype)
+        return _averaged(target, source, tau) if pace == "buffer" else target.lerp(source, tau)
 
     def _before_rounding(self, index: int, target: Tensor) -> Tensor:
         """Return a half-precision target in float32: as the last step left it, wherever it is unchanged since."""

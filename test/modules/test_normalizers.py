@@ -130,3 +130,25 @@ def test_a_head_that_may_be_another_outputs_is_refused():
     costs.set_keys(value="cost_value")
     costs(toy.batch())
     assert not head.statistics.moments.any()
+
+
+@either_kind
+def test_a_soft_target_has_the_present_statistics(popart):
+    critic, batch = critic_with(NormalizedValueHead(16, popart=popart)), toy.batch()
+    loss = objectives.ValueLoss(critic, delay_value=True)
+    learner = rlcore.Learner(loss, lr=0.0, target_updater=objectives.SoftUpdate(loss, tau=0.01))
+    for _ in range(3):
+        learner.step(batch.clone().set("value_target", 1000 + 100 * torch.randn(8, 1)))
+        ahead = loss.value_estimator(batch.clone())["next", "state_value"]
+        assert_close(ahead, critic.module(batch["next", "observation"]))
+
+
+def test_twins_and_targets_follow_the_statistics_of_the_inputs():
+    layer, batch = Standardizer(3), toy.batch(discrete=True)
+    critic = TensorDictModule(nn.Sequential(layer, nn.Linear(3, 4)), ["observation"], ["action_value"])
+    loss = objectives.DiscreteSACLoss(toy.categorical_actor(), critic, action_space="categorical", num_actions=4)
+    updater = objectives.SoftUpdate(loss, tau=0.01)
+    layer.update(100 + batch["observation"])
+    updater.step()
+    means = [x for name, x in loss.state_dict().items() if name.endswith(".mean")]
+    assert len(means) > 2 and all(x.equal(layer.mean) for x in means)

@@ -168,7 +168,9 @@ def test_inductor_on_both():
 def test_a_normalising_head_compiles(popart):
     def make():
         layers = nn.Sequential(nn.Linear(3, 8), nn.Tanh(), rlcore.modules.NormalizedValueHead(8, popart=popart))
-        return O.ClipPPOLoss(toy.gaussian_actor(), Module(layers, ["observation"], ["state_value"])).double()
+        return O.ClipPPOLoss(
+            toy.gaussian_actor(), Module(layers, ["observation"], ["state_value"]), delay_value=True
+        ).double()
 
     twins = Twins(make)
     for _ in range(8):

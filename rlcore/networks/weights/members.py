@@ -19,6 +19,7 @@ from torchrl.modules import MultiAgentNetBase
 from rlcore.batch.keys import Key
 from rlcore.functional.shapes import InputError
 from rlcore.internals import children
+from rlcore.modules import NormalizedValueHead, Standardizer
 from rlcore.networks.weights.mirrors import Mirroring, is_mirror, mend_copy, singular_vectors
 from rlcore.networks.weights.slots import KINDS, Slot, is_unbuilt, paired, slots, tensor_at
 from rlcore.networks.weights.structure import Structure
@@ -238,6 +239,9 @@ class Members:
             return layer is not self.first and any(layer is part for part in shared_layers)
 
         shared_layers = [part for other in self.earlier for module in other.modules for part in module.modules()]
+        # The statistics of the inputs are the user's to update, and so the same in all twins. A head's are its own.
+        of_heads = [layer.statistics for layer in self.first.modules() if isinstance(layer, NormalizedValueHead)]
+        shared_layers += [x for x in self.first.modules() if isinstance(x, Standardizer) and x not in of_heads]
         twin = Mirroring(make, is_tied)(self.first, self.first, old)
         _shuffle(twin, fresh)
         return twin

@@ -13,7 +13,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from rlcore.core.terms import Outputs
-from rlcore.core.updaters import SoftUpdate
+from rlcore.core.updaters import Pace, SoftUpdate
 from rlcore.networks.direct.adam import is_plain_adam, step_hooks
 from rlcore.training.gradients import CLIP_EPSILON, clipping_groups, limits_by_name, norm_metrics
 from rlcore.training.update import Update
@@ -45,7 +45,7 @@ class Descent:
         self._states = [
             one.state.get(p, {}) for one in trained.optimizers for g in one.param_groups for p in g["params"]
         ]
-        self._soft: list[tuple[SoftUpdate, list[tuple[Tensor, Tensor, bool]]]] = []
+        self._soft: list[tuple[SoftUpdate, list[tuple[Tensor, Tensor, Pace]]]] = []
         self._numbers: list[float] = []
         self.tensors: list[Tensor] = []
         self.key: Hashable = None
@@ -182,8 +182,8 @@ class Descent:
         write(counts, count)
         for index, (updater, pairs) in enumerate(self._soft if self._update.actor_is_due else ()):
             tau = settings[_GROUP_SETTINGS * len(self._groups) + index]
-            for source, target, is_buffer in pairs:
-                write(target, updater.average(values.get(source, source), values.get(target, target), is_buffer, tau))
+            for source, target, pace in pairs:
+                write(target, updater.average(values.get(source, source), values.get(target, target), pace, tau))
         for tensor, value in values.items():  # Last, so that a failure before leaves every tensor as it was.
             tensor.copy_(value)
 
