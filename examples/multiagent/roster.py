@@ -11,7 +11,6 @@ import numpy as np
 from gymnasium import Space, spaces
 from harness import heads
 from harness.options import UsageError
-from torch.utils._pytree import tree_leaves
 
 Arrays = dict[str, np.ndarray]
 FLAGS = ("done", "terminated", "truncated")
@@ -29,6 +28,30 @@ def flat(space: Space, seen: object) -> np.ndarray:
     if not isinstance(space, spaces.Box):
         return spaces.flatten(space, seen)
     return np.ravel(seen) / 255 if space.dtype == np.uint8 and space.high.flat[0] == 255 else np.ravel(seen)
+
+
+def _joined_mask(space: Space, mask: object) -> np.ndarray:
+    """Return a mask in the order of the space's heads. Its parts may be named, listed or joined, and None allows all."""
+    if mask is None:
+        return np.ones(sum(getattr(head, "n", 0) for head in heads.heads_of(space).values()), bool)
+    if isinstance(mask, Mapping):
+        if not isinstance(space, spaces.Dict) or mask.keys() - space.keys():
+            raise UsageError(f"An action_mask has the parts {list(mask)}. Valid: those of {space}.")
+        parts = [(part, mask.get(name)) for name, part in space.items()]
+    elif isinstance(mask, tuple | list) and any(one is None or not np.isscalar(one) for one in mask):
+        own = (
+            space
+            if isinstance(space, spaces.Tuple)
+            else []
+            if isinstance(space, spaces.Dict)
+            else heads.heads_of(space).values()
+        )
+        if len(own) != len(mask):
+            raise UsageError(f"An action_mask lists {len(mask)} parts. Valid: those of {space}, named as there.")
+        parts = list(zip(own, mask, strict=True))
+    else:
+        return np.ravel(mask).astype(bool)
+    return np.concatenate([_joined_mask(*part) for part in parts])
 
 
 class Moves:
@@ -66,7 +89,7 @@ class Moves:
         """Return which choices a game's mask allows. If it allows none, or there is no mask, all are allowed."""
         if mask is None or not self.sizes:
             return np.ones(self.choices, bool)
-        joined = np.concatenate([np.ravel(x) for x in tree_leaves(mask)]).astype(bool)  # The parts may be apart.
+        joined = _joined_mask(self.space, mask)
         if len(joined) != sum(self.sizes):
             raise UsageError(f"An action_mask has {len(joined)} entries. Valid for {self.space}: {sum(self.sizes)}.")
         parts = [part | ~part.any() for part in np.split(joined, np.cumsum(self.sizes)[:-1])]

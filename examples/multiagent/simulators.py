@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import signal
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -151,7 +152,8 @@ class InProcesses(Simulators):
         super().__init__(roster, rules, copies, seed)
         share, processes = partial(InTurn, make, roster, rules, seed=seed), min(processes, copies)
         shares = [partial(_Share, share, list(range(first, copies, processes))) for first in range(processes)]
-        self._workers = gymnasium.vector.AsyncVectorEnv(shares, shared_memory=False)
+        start = "fork" if sys.platform == "linux" else None  # A process that starts afresh imports torch again.
+        self._workers = gymnasium.vector.AsyncVectorEnv(shares, shared_memory=False, context=start)
         self._workers.call("build")
         self._numbers: dict[int, Numbers] = {}
 

@@ -12,7 +12,7 @@ import pytest
 import torch
 from examples.relay import Relay
 from examples.running import EXAMPLES, TEAM, rows, run
-from gymnasium.spaces import Discrete, MultiDiscrete
+from gymnasium.spaces import Dict, Discrete, MultiDiscrete
 from tensordict import TensorDict
 
 
@@ -56,6 +56,9 @@ class Loose:
         (MultiDiscrete([2, 2]), np.array([0, 1, 1, 1]), [0, 0, 1, 1]),
         (MultiDiscrete([2, 3]), (np.array([1, 1]), np.array([0, 1, 0])), [0, 1, 0, 0, 1, 0]),
         (MultiDiscrete([2, 3]), [[0, 1], [1, 1, 0]], [0, 0, 0, 1, 1, 0]),
+        (MultiDiscrete([2, 2]), (None, [0, 1]), [0, 1, 0, 1]),
+        (Dict(attack=Discrete(2), move=Discrete(2)), {"move": [1, 0], "attack": [0, 1]}, [0, 0, 1, 0]),
+        (Dict(attack=Discrete(2), move=Discrete(2)), {"move": [1, 0], "attack": None}, [1, 0, 1, 0]),
     ],
 )
 def test_a_loosely_written_game_is_read_rightly(games, actions, mask, legal):
