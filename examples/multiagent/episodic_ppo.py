@@ -58,13 +58,15 @@ def make_critic(config: Config, team: Team) -> TensorDictModule:
 def train(config: Config) -> None:
     team, lr, epochs = Team(config), config.train.lr, config.train.num_epochs
     actor = parts.categorical_actor(team.module("logits"), group=("agents",), legal=team.legal)
+    critic = make_critic(config, team)
     loss = MAPPOLoss(
         actor,
-        make_critic(config, team),
+        critic,
         clip_epsilon=config.loss.clip_epsilon,
         entropy_coeff=config.loss.entropy_eps,
         loss_critic_type="l2",
         normalize_advantage=False,
+        advantage_norm=critic.module[-1] if config.loss.standardize_returns else None,
         delay_value=True,
     )
     loss.set_group("agents")

@@ -24,6 +24,10 @@ class JointCritic(nn.Module):
 
     An agent whose action is all zeros adds nothing. QTRAN's authors take "features" with the default ``num_cells``.
     Weighted QMIX's take "values" of a second network of agents, with ``num_cells=(256, 256, 256)``.
+    What computes the third input goes before the critic in one sequence. For QTRAN that is the agents' own module::
+
+        critic = TensorDictModule(joint, ["state", ("agents", "action"), ("next", "agents", "memory")], ["joint_value"])
+        QTRANLoss(policy, TensorDictSequential(agents, critic), state_value)
 
     >>> JointCritic((3, 5), n_agents=3, num_actions=4)(torch.zeros(7, 3, 5), torch.zeros(7, 3, 4)).shape
     torch.Size([7, 1])
