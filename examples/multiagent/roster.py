@@ -31,7 +31,7 @@ def flat(space: Space, seen: object) -> np.ndarray:
 
 
 def _joined_mask(space: Space, mask: object) -> np.ndarray:
-    """Return a mask in the order of the space's heads. Its parts may be named, listed or joined, and None allows all."""
+    """Return a mask in the order of the space's heads. Its parts are named, listed or joined. None allows all."""
     if mask is None:
         return np.ones(sum(getattr(head, "n", 0) for head in heads.heads_of(space).values()), bool)
     if isinstance(mask, Mapping):
