@@ -146,7 +146,7 @@ class Network:
 
     def now_and_next(self, step: Transitions) -> tuple[Tensor, Tensor]:
         """Return the output on both frames, the second with no gradient. A stock RNN gives both in one pass."""
-        facts, key, of_now = self.facts, step.key(self.output or ""), dict[Key, Tensor]()
+        facts, key = self.facts, step.key(self.output or "")
         remembers = facts.known is not None and facts.known.time == "past" and not facts.known.batch_statistics
         is_alone = not (self.ensemble or facts.noisy or facts.suppliers or sharing_of(step, facts.shared))
         if not (remembers and facts.is_stock and is_alone and step.ndim) or torch.compiler.is_compiling():
@@ -154,6 +154,7 @@ class Network:
             with torch.no_grad():
                 return now, self(step.next)
         job = self._remainder(self._job(self._members(step.now)[0], step.next), "call")
+        of_now: dict[Key, Tensor] = {}
         job.call.of_now = of_now
         ahead = widen(self._pick(job.outputs(job.values(), key), key, self.output))
         return widen(of_now[key]) if of_now else self(step.now), ahead
