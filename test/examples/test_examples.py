@@ -37,7 +37,10 @@ RUNS = [
     ("multiagent/sac", f"{TEAM} loss.climb_own_value=true"),
     ("multiagent/sac", f"{TEAM} env.continuous_actions=false model.centralised_critic=false"),
     ("multiagent/recurrent_qmix", f"{TEAM} loss.burn_in=2"),
-    ("multiagent/episodic_q", f"{EPISODES} collector.episodes=2 train.batch_size=2 --config-name epymarl_lbf"),
+    (
+        "multiagent/episodic_q",
+        f"{EPISODES} collector.episodes=2 train.batch_size=2 env.bootstrap_at_limit=true --config-name epymarl_lbf",
+    ),
     (
         "multiagent/episodic_ppo",
         f"{EPISODES} collector.episodes=2 env.scenario_name=rware-tiny-2ag-v2 env.max_steps=50",
@@ -88,7 +91,7 @@ def test_a_short_run_leaves_its_files(script, options, tmp_path):
     assert ("tensorboard" in options) == bool(list(folder.rglob("events.out.*")))
     if script != "dreamer" and "compile" not in options:
         run("runs", f"export {folder}", tmp_path)
-        has_memory = any(word in script for word in ("recurrent", "mixed", "lstm", "rnn", "transformer"))
+        has_memory = any(word in script for word in ("recurrent", "episodic", "mixed", "lstm", "rnn", "transformer"))
         assert bool(rlcore.load_policy(folder / "policy.pt2").initial_state(1)) == has_memory
 
 
