@@ -112,8 +112,7 @@ class SoftUpdate(TargetNetUpdater):
     """Polyak averaging: ``target += tau (network - target)`` (Lillicrap et al., 2015). ``eps`` is ``1 - tau``.
 
     Integer and sparse buffers are copied, and so are the running statistics of ``rlcore.modules``.
-    Half-precision targets are averaged in float32, or small steps would round
-    to nothing.
+    Half-precision targets are averaged in float32, or small steps would round to nothing.
 
     >>> from rlcore import toy
     >>> from rlcore.objectives import DQNLoss
@@ -154,9 +153,9 @@ class SoftUpdate(TargetNetUpdater):
             elif target.dtype in _HALF:
                 self._precise[index] = _averaged(self._before_rounding(index, target), sources[index].float(), tau)
                 target.copy_(self._precise[index])
-            elif self._is_copied(index, target):
+            elif (pace := self._pace(index, target)) == "copied":
                 target.copy_(sources[index])
-            elif self._slots[index][1][1] == BUFFERS:
+            elif pace == "buffer":
                 target.copy_(_averaged(target, sources[index], tau))
             else:
                 plain.append(index)
@@ -165,25 +164,20 @@ class SoftUpdate(TargetNetUpdater):
         if targets:
             lerp_all(targets, sources, tau)
 
-    def _is_copied(self, index: int, target: Tensor) -> bool:
+    def _pace(self, index: int, target: Tensor) -> Pace:
+        (owner, kind, _), (_, target_kind, _) = self._slots[index]
         # Weights are trained for the present statistics. An average that starts from 0 and 1 would suit none.
-        owner, kind, _ = self._slots[index][0]
         is_statistic = kind == BUFFERS and isinstance(owner, Standardizer | NormalizedValueHead)
-        return is_statistic or not (target.is_floating_point() or target.is_complex())
+        if is_statistic or not (target.is_floating_point() or target.is_complex()):
+            return "copied"
+        return "buffer" if target_kind == BUFFERS else "weight"
 
     def pairs(self) -> list[tuple[Tensor, Tensor, Pace]] | None:
         """Return each source, its target and how it follows; ``None`` if ``average`` cannot move them all."""
         sources, targets = self._tensors()
         if any(target.dtype in _HALF or target.layout is not torch.strided for target in targets):
             return None
-        paces: list[Pace] = [
-            "copied"
-            if self._is_copied(index, target)
-            else "buffer"
-            if self._slots[index][1][1] == BUFFERS
-            else "weight"
-            for index, target in enumerate(targets)
-        ]
+        paces = [self._pace(index, target) for index, target in enumerate(targets)]
         return list(zip(sources, targets, paces, strict=True))
 
     @staticmethod
