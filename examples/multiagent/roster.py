@@ -39,14 +39,8 @@ def _joined_mask(space: Space, mask: object) -> np.ndarray:
             raise UsageError(f"An action_mask has the parts {list(mask)}. Valid: those of {space}.")
         parts = [(part, mask.get(name)) for name, part in space.items()]
     elif isinstance(mask, tuple | list) and any(one is None or not np.isscalar(one) for one in mask):
-        own = (
-            space
-            if isinstance(space, spaces.Tuple)
-            else []
-            if isinstance(space, spaces.Dict)
-            else heads.heads_of(space).values()
-        )
-        if len(own) != len(mask):
+        own = space if isinstance(space, spaces.Tuple) else heads.heads_of(space).values()
+        if isinstance(space, spaces.Dict) or len(own) != len(mask):
             raise UsageError(f"An action_mask lists {len(mask)} parts. Valid: those of {space}, named as there.")
         parts = list(zip(own, mask, strict=True))
     else:
