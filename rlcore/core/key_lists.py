@@ -17,9 +17,19 @@ Listing = Callable[[], Sequence[Key]]
 Returned: TypeAlias = (
     TensorDictBase | Mapping[str, Tensor] | tuple[TensorDictBase, TensorDictBase] | Tensor | tuple[Tensor, ...]
 )
-IN_KEYS = Forwarded[list[Key], Sequence[Key] | None]("key_lists", "The entries that are read.")
-OUT_KEYS = Forwarded[list[Key], Sequence[Key] | None]("key_lists", "The outputs, in a keyword call's order.")
 _LISTS = ("in_keys", "out_keys")
+
+
+def _forwarded(name: str, doc: str) -> Forwarded[list[Key], Sequence[Key] | None]:
+    """Return a property, since tensordict deletes any other class attribute of these names to make a list of it."""
+    made = property(
+        lambda owner: getattr(owner.key_lists, name), lambda owner, keys: setattr(owner.key_lists, name, keys), doc=doc
+    )
+    return cast("Forwarded[list[Key], Sequence[Key] | None]", made)
+
+
+IN_KEYS = _forwarded("in_keys", "The entries that are read.")
+OUT_KEYS = _forwarded("out_keys", "The outputs, in a keyword call's order.")
 
 
 def is_term_name(name: object) -> bool:

@@ -251,6 +251,26 @@ def test_a_subclass_keeps_its_own_gamma_out_keys_and_target_entropy():
     assert_close(loss_alpha, entropy + 100)
 
 
+def test_making_a_base_class_leaves_the_key_lists_of_all_others():
+    critic = toy.state_critic()
+    loss, estimator = DQNLoss(toy.q_network()), value.GAE(gamma=0.9, lmbda=0.9, value_network=critic)
+    assert objectives.LossModule().out_keys == ["loss"]
+    assert "observation" in value.ValueEstimatorBase(value_network=critic).in_keys
+    for module in (loss, estimator):
+        assert ("next", "reward") in module.in_keys
+    assert loss.out_keys == ["loss"]
+    assert "advantage" in estimator.out_keys
+
+
+def test_a_subclass_extends_in_keys_through_its_parents_property():
+    class Own(DQNLoss):
+        @DQNLoss.in_keys.getter
+        def in_keys(self):
+            return [*DQNLoss.in_keys.fget(self), "weight"]
+
+    assert Own(toy.q_network()).in_keys == [*DQNLoss(toy.q_network()).in_keys, "weight"]
+
+
 @pytest.mark.parametrize("kind", [value.GAE, value.TDLambdaEstimator])
 def test_a_value_estimate_that_passes_through_changes_nothing(kind):
     class Through(kind):
