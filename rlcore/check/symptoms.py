@@ -183,7 +183,8 @@ def time_limit_as_termination(loss: Loss, step: Transitions, reads: list[Read]) 
             join("next", step.flow_keys.candidates("terminated")[-1]),
             f'{at_limit} of {len(ages)} episodes are "terminated" after exactly {int(limit)} steps, which '
             "looks like a time limit.",
-            'A time limit must be "truncated", so that it bootstraps: use StepCounter(n), not VmasEnv(max_steps=n).',
+            'To bootstrap there, set "truncated" and clear "terminated" at that step, or lift the task\'s own limit '
+            "(max_steps in VMAS) and add StepCounter(n). If the limit is a rule of the game, the flags are right.",
         )
 
 
